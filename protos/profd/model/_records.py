@@ -1,0 +1,152 @@
+from __future__ import annotations
+
+from enum import Enum
+
+from msgspec import Struct
+
+STORE_FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+class State(str, Enum):
+    """Where a capture or a target stands, in the order of its life."""
+
+    WAITING = "waiting"
+    WARMUP = "warmup"
+    RECORDING = "recording"
+    FINISHING = "finishing"
+    STORING = "storing"
+    COMPLETE = "complete"
+    PARTIAL = "partial"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self in (State.COMPLETE, State.PARTIAL, State.FAILED, State.CANCELLED)
+
+    @property
+    def has_result(self) -> bool:
+        return self in (State.COMPLETE, State.PARTIAL)
+
+
+class Role(str, Enum):
+    TRAINER = "trainer"
+    WORKER = "worker"
+    PROCESS = "process"
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """What to record, and when."""
+
+    active_iters: int | None = None
+    duration_s: float | None = None
+    until_stopped: bool = False
+    wait: int = 0
+    warmup: int | None = None
+    repeat: int | None = None
+    start_step: int | None = None
+    timeout_s: float | None = None
+    scopes: tuple[str, ...] = ()
+    scope_filters: tuple[str, ...] = ()
+    activities: tuple[str, ...] = ()
+    shapes: bool = False
+    stacks: bool = False
+    memory: bool = False
+    flops: bool = False
+    modules: bool = False
+    workers: bool = False
+    max_memory_bytes: int | None = None
+    inline_finish: bool = False
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    """A process that has an agent."""
+
+    pid: int = 0
+    parent: int | None = None
+    role: Role = Role.PROCESS
+    rank: int | None = None
+    world_size: int | None = None
+    job: str = ""
+    host: str = ""
+    command: str = ""
+    step: int = 0
+    step_ms: float | None = None
+    since_step_s: float | None = None
+    step_source: str = ""
+    python_version: str = ""
+    torch_version: str = ""
+    inline_reason: str = ""
+    refusal: str = ""
+    capture_id: str = ""
+    stale: bool = False
+
+
+class Artifact(Struct, frozen=True, kw_only=True):
+    """One zstd-compressed file of a stored capture."""
+
+    kind: str
+    file: str
+    pid: int
+    size: int
+    sha256: str
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """One process's share of a capture."""
+
+    pid: int = 0
+    rank: int | None = None
+    world_size: int | None = None
+    host: str = ""
+    command: str = ""
+    state: State = State.WAITING
+    reason: str = ""
+    first_step: int | None = None
+    last_step: int | None = None
+    steps: int = 0
+    step_source: str = ""
+    events: int = 0
+    pause_ms: float = 0.0
+    start_ms: float = 0.0
+    stop_ms: float = 0.0
+    normal_step_ms: float | None = None
+    notes: tuple[str, ...] = ()
+    artifacts: tuple[Artifact, ...] = ()
+    process_started: float = 0.0
+    clock_offset_ns: int = 0
+
+    @property
+    def label(self) -> str:
+        """How messages name this target."""
+        return f"pid {self.pid}" if self.rank is None else f"rank {self.rank} (pid {self.pid})"
+
+
+class Capture(Struct, frozen=True, kw_only=True):
+    id: str
+    state: State = State.WAITING
+    created: float = 0.0
+    options: Options = Options()
+    targets: tuple[Target, ...] = ()
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        return [artifact for target in self.targets for artifact in target.artifacts]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    """The file that makes a folder a capture."""
+
+    format: int = STORE_FORMAT
+    capture: Capture
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """A change in the daemon."""
+
+    time: float
+    kind: str
+    pid: int | None = None
+    capture_id: str = ""
+    detail: str = ""
