@@ -1,0 +1,147 @@
+"""The state that readers share while they fill one Trace."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from profd.trace._model import METADATA, SPAN, Events, Rank, Sample, Trace, Track, parse_args
+
+K = TypeVar("K")
+TrackKey = tuple[int, int | str, int | str]
+
+# Unix time stays below this until 2116, and the sum of two such times fits in 64 bits.
+MAX_NS = 2**62 - 1
+
+
+class Interner(dict[K, int]):
+    """Numbers each key as it is first looked up."""
+
+    def __init__(self) -> None:
+        self.keys_in_order: list[K] = []
+
+    def __missing__(self, key: K) -> int:
+        self[key] = number = len(self.keys_in_order)
+        self.keys_in_order.append(key)
+        return number
+
+
+class Row(NamedTuple):
+    """An event that a reader makes itself."""
+
+    name: str
+    category: str
+    track: int
+    start: int
+    duration: int
+    args: Mapping[str, Any] | None = None
+    phase: int = SPAN
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.names = Interner[str]()
+        self.tracks = Interner[TrackKey]()
+        self.arguments = bytearray()
+        self.ranks: list[Rank] = []
+        self.samples: list[Sample] = []
+        self.warnings: list[str] = []
+        self._empty = self.names[""]
+        self._parts = [self.table([])]
+
+    def track(self, pid: int | str, tid: int | str) -> int:
+        """A track of the rank that is being read."""
+        return self.tracks[len(self.ranks), pid, tid]
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def args(self, events: Events, row: int) -> dict[str, Any]:
+        at = int(events.args_at[row])
+        return parse_args(self.arguments[at : at + int(events.args_size[row])])
+
+    def add_args(self, events: Events, row: int, more: Mapping[str, Any]) -> None:
+        raw = _encode({**self.args(events, row), **more})
+        events.args_at[row], events.args_size[row] = len(self.arguments), len(raw)
+        self.arguments += raw
+
+    def table(self, rows: Sequence[Row]) -> Events:
+        args = [b"" if row.args is None else _encode(row.args) for row in rows]
+        size = np.array([len(raw) for raw in args], np.int32)
+        at = len(self.arguments) + np.cumsum(size, dtype=np.int64) - size
+        self.arguments += b"".join(args)
+        return Events(
+            phase=np.array([row.phase for row in rows], np.uint8),
+            name=np.array([self.names[row.name] for row in rows], np.int32),
+            category=np.array([self.names[row.category] for row in rows], np.int32),
+            track=np.array([row.track for row in rows], np.int32),
+            start=np.array([row.start for row in rows], np.int64),
+            duration=np.array([row.duration for row in rows], np.int64),
+            link=np.full(len(rows), -1, np.int64),
+            extra=np.full(len(rows), self._empty, np.int32),
+            args_at=at,
+            args_size=size,
+        )
+
+    def add_rank(self, rank: Rank, events: Events) -> None:
+        self.ranks.append(rank)
+        self._parts.append(events)
+
+    def finish(self, base_ns: int | None = None) -> Trace:
+        """Without `base_ns`, time is counted from the second in which the first event began."""
+        events = Events.join(self._parts[1:] or self._parts)
+        self._parts.clear()
+        if base_ns is None:
+            starts = events.start[events.phase != METADATA]
+            base_ns = int(starts.min()) // 10**9 * 10**9 if len(starts) else 0
+        used = np.flatnonzero(np.bincount(events.track))
+        renumber = np.full(len(self.tracks), -1, np.int32)
+        renumber[used] = np.arange(len(used))
+        tracks = self._named_tracks(events, used.tolist())
+        events.track[:] = renumber[events.track]
+        samples = [s._replace(track=int(renumber[s.track])) for s in self.samples]
+        return Trace(
+            events=events,
+            names=self.names.keys_in_order,
+            tracks=tracks,
+            ranks=self.ranks,
+            samples=[sample for sample in samples if sample.track >= 0],
+            base_ns=base_ns,
+            warnings=tuple(self.warnings),
+            arguments=self.arguments,
+        )
+
+    def _named_tracks(self, events: Events, used: list[int]) -> list[Track]:
+        keys = self.tracks.keys_in_order
+        processes: dict[tuple[int, int | str], str] = {}
+        threads: dict[TrackKey, str] = {}
+        for row in np.flatnonzero(events.phase == METADATA).tolist():
+            what, key = self.names.keys_in_order[events.name[row]], keys[events.track[row]]
+            if what == "process_name":
+                processes[key[:2]] = str(self.args(events, row).get("name", ""))
+            elif what == "thread_name":
+                threads[key] = str(self.args(events, row).get("name", ""))
+        return [
+            Track(*key, process_name=processes.get(key[:2], ""), name=threads.get(key, ""))
+            for key in (keys[track] for track in used)
+        ]
+
+
+def name_process(track: int, name: str) -> Row:
+    return Row("process_name", "", track, 0, 0, {"name": name}, METADATA)
+
+
+def name_thread(track: int, name: str) -> Row:
+    return Row("thread_name", "", track, 0, 0, {"name": name}, METADATA)
+
+
+def _encode(args: Mapping[str, Any]) -> bytes:
+    try:
+        return json.dumps(args, allow_nan=False).encode()
+    except ValueError:
+        # Strict JSON has no NaN or Infinity, so they become strings.
+        return json.dumps(json.loads(json.dumps(args), parse_constant=str)).encode()

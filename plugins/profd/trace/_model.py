@@ -1,0 +1,247 @@
+"""The trace model: one table of events, and the things that its columns point to."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+SPAN = ord("X")
+METADATA = ord("M")
+FLOWS = tuple(b"stf")
+STEP_PREFIX = "ProfilerStep#"
+_STEP = re.compile(STEP_PREFIX + r"([0-9]{1,20})")
+
+
+class Kind(IntEnum):
+    """What an event is, whichever version of Kineto named its category."""
+
+    OTHER = 0
+    """Anything that is not a span: metadata, flows, instants and counters."""
+    STEP = 1
+    HOST = 2
+    """An operator or a scope. Spans of unknown categories count as this."""
+    PYTHON = 3
+    LAUNCH = 4
+    """A call of the GPU's runtime or driver."""
+    DEVICE = 5
+    """A kernel, a copy or a memset."""
+    DEVICE_SCOPE = 6
+    DELEGATE = 7
+    PROFILER = 8
+    """Kineto's spans about itself."""
+
+
+_KINDS = {
+    category: kind
+    for kind, categories in {
+        Kind.PYTHON: ("python_function",),
+        Kind.LAUNCH: ("cuda_runtime", "cuda_driver", "xpu_runtime", "Runtime"),
+        Kind.DEVICE: ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"),
+        Kind.DEVICE_SCOPE: ("gpu_user_annotation", "cuda_sync"),
+        Kind.DELEGATE: ("delegate",),
+        Kind.PROFILER: ("Trace", "overhead"),
+    }.items()
+    for category in categories
+}
+
+
+@dataclass(frozen=True)
+class Events:
+    """Columns of equal length, in no particular order."""
+
+    phase: NDArray[np.uint8]
+    """The Chrome format's `ph` as a byte. Begin and end pairs are read as spans, `X`."""
+    name: NDArray[np.int32]
+    """An index into `Trace.names`, as are `category` and `extra`."""
+    category: NDArray[np.int32]
+    track: NDArray[np.int32]
+    """An index into `Trace.tracks`."""
+    start: Ints
+    """Nanoseconds: Unix time, where the source has it."""
+    duration: Ints
+    link: Ints
+    """The `id` that joins the ends of a flow within one rank, or -1."""
+    extra: NDArray[np.int32]
+    """Any other keys of the Chrome event, as the inside of a JSON object."""
+    args_at: Ints
+    args_size: NDArray[np.int32]
+
+    def __len__(self) -> int:
+        return len(self.phase)
+
+    @property
+    def end(self) -> Ints:
+        return self.start + self.duration
+
+    def take(self, rows: Ints | Mask) -> Events:
+        return Events(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    @staticmethod
+    def join(parts: Sequence[Events]) -> Events:
+        if len(parts) == 1:
+            return parts[0]
+        columns = ([getattr(part, column.name) for part in parts] for column in fields(Events))
+        return Events(*map(np.concatenate, columns))
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One target of a capture, or one file. `number` is None outside distributed jobs."""
+
+    number: int | None = None
+    pid: int | None = None
+    host: str = ""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """The top-level keys of its Kineto file."""
+
+
+@dataclass(frozen=True)
+class Track:
+    """A thread, a GPU stream or a delegate. `rank` is an index into `Trace.ranks`."""
+
+    rank: int
+    pid: int | str
+    tid: int | str
+    process_name: str = ""
+    name: str = ""
+
+
+class Step(NamedTuple):
+    """`rank` is an index into `Trace.ranks`."""
+
+    rank: int
+    number: int
+    start: int
+    duration: int
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+
+
+class Sample(NamedTuple):
+    """A thread was seen in a Python stack, which is given outermost first."""
+
+    track: int
+    time: int
+    stack: tuple[Frame, ...]
+
+
+class Event(NamedTuple):
+    """One row of the table, with its indices looked up. Times are nanoseconds."""
+
+    name: str
+    category: str
+    kind: Kind
+    track: Track
+    start: int
+    duration: int
+    args: dict[str, Any]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Trace:
+    """Everything that one source recorded, on one clock."""
+
+    events: Events
+    names: Sequence[str]
+    """Interned text. It may hold any character, lone surrogates too: see `printable`."""
+    tracks: Sequence[Track]
+    ranks: Sequence[Rank]
+    samples: Sequence[Sample]
+    base_ns: int
+    """The zero of the time axis, for formats that keep times as floats."""
+    warnings: tuple[str, ...]
+    arguments: bytearray
+    """Every event's arguments, still as JSON. Read them with `args` or `raw_args`."""
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self.events)} events in {len(self.ranks)} ranks>"
+
+    @cached_property
+    def kinds(self) -> NDArray[np.uint8]:
+        """The `Kind` of each event."""
+        return classify(self.events, self.names)
+
+    @cached_property
+    def event_ranks(self) -> NDArray[np.int32]:
+        """Each event's index into `ranks`."""
+        return np.array([track.rank for track in self.tracks], np.int32)[self.events.track]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Ordered by rank, then by time."""
+        rows = self.rows(Kind.STEP)
+        return sorted(
+            (
+                Step(
+                    int(self.event_ranks[row]),
+                    int(self.names[self.events.name[row]].removeprefix(STEP_PREFIX)),
+                    int(self.events.start[row]),
+                    int(self.events.duration[row]),
+                )
+                for row in rows
+            ),
+            key=lambda step: (step.rank, step.start),
+        )
+
+    def rows(self, *kinds: Kind) -> Ints:
+        """The indices of the events of these kinds; with none given, of every span."""
+        return np.flatnonzero(np.isin(self.kinds, kinds) if kinds else self.kinds != Kind.OTHER)
+
+    def spans(self, *kinds: Kind) -> Iterator[Event]:
+        """Spans one at a time, in order of time. The columns are much faster."""
+        events, rows = self.events, self.rows(*kinds)
+        for row in rows[np.lexsort((-events.duration[rows], events.start[rows]))]:
+            yield Event(
+                self.names[events.name[row]],
+                self.names[events.category[row]],
+                Kind(self.kinds[row]),
+                self.tracks[events.track[row]],
+                int(events.start[row]),
+                int(events.duration[row]),
+                self.args(row),
+            )
+
+    def raw_args(self, row: int) -> bytes:
+        """An event's arguments as JSON; empty if it has none."""
+        at = int(self.events.args_at[row])
+        return bytes(self.arguments[at : at + int(self.events.args_size[row])])
+
+    def args(self, row: int) -> dict[str, Any]:
+        return parse_args(self.raw_args(row))
+
+
+def parse_args(raw: bytes | bytearray) -> dict[str, Any]:
+    try:
+        args = json.loads(raw) if raw else None
+    except (ValueError, RecursionError):  # valid JSON can exceed Python's limits on digits or depth
+        return {}
+    return args if isinstance(args, dict) else {}
+
+
+def classify(events: Events, names: Sequence[str]) -> NDArray[np.uint8]:
+    by_category = np.array([_KINDS.get(name, Kind.HOST) for name in names], np.uint8)
+    is_step = np.array([_STEP.fullmatch(name) is not None for name in names], np.bool_)
+    kinds = by_category[events.category]
+    kinds[(kinds == Kind.HOST) & is_step[events.name]] = Kind.STEP
+    kinds[events.phase != SPAN] = Kind.OTHER
+    return kinds
+
+
+def printable(text: str) -> str:
+    """`text` with lone surrogates spelled out, so that it encodes as UTF-8."""
+    return text.encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,142 @@
+"""Which span lies inside which, and lanes for those that overlap without nesting."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from profd.trace._model import FLOWS, Ints, Kind, Mask, Trace
+
+# Beyond this, the search for a free lane would be quadratic: later spans try the newest lanes only.
+_LANES_TRIED = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Columns beside `Trace.events`. On one lane of one track, any two spans nest or are apart."""
+
+    lane: NDArray[np.int32]
+    """0 for the track itself. The end of a flow goes with the span that starts there."""
+    parent: Ints
+    """The row of the innermost span around this one on its lane, or -1."""
+
+
+def lay_out(trace: Trace, rows: Ints | None = None) -> Layout:
+    """Arrange the spans in `rows`, or all of them."""
+    events = trace.events
+    layout = Layout(np.zeros(len(events), np.int32), np.full(len(events), -1, np.int64))
+    for track in _by_track(trace, trace.rows() if rows is None else rows):
+        if _nest(trace, track, layout, 0):
+            continue
+        # Python frames come from another clock than operators, so they part company as a whole.
+        frames = trace.kinds[track] == Kind.PYTHON
+        lanes = 0
+        for group in (track[~frames], track[frames]):
+            if len(group):
+                lanes += (
+                    1 if _nest(trace, group, layout, lanes) else _pack(trace, group, layout, lanes)
+                )
+    _move_flows(trace, layout)
+    return layout
+
+
+def enclosing(start: Ints, end: Ints, times: Ints) -> dict[int, list[int]]:
+    """For the index of each time, the indices of the spans that hold it strictly inside."""
+    order = np.argsort(times, kind="stable")
+    first = np.searchsorted(times[order], start, "right")
+    last = np.searchsorted(times[order], end, "left")
+    around: dict[int, list[int]] = defaultdict(list)
+    for span in np.flatnonzero(last > first).tolist():
+        for time in order[first[span] : last[span]].tolist():
+            around[time].append(span)
+    return around
+
+
+def _by_track(trace: Trace, rows: Ints) -> Iterator[Ints]:
+    """Each track's spans, outer ones before those that they hold."""
+    events = trace.events
+    not_step = trace.kinds[rows] != Kind.STEP
+    rows = rows[
+        np.lexsort((not_step, -events.duration[rows], events.start[rows], events.track[rows]))
+    ]
+    if len(rows):
+        yield from np.split(rows, np.flatnonzero(np.diff(events.track[rows])) + 1)
+
+
+def _nest(trace: Trace, rows: Ints, layout: Layout, lane: int) -> bool:
+    """Put all of `rows` on one lane, if they nest."""
+    count = len(rows)
+    index = np.arange(count)
+    start = trace.events.start[rows]
+    end = start + trace.events.duration[rows]
+    # A span's depth is the number of earlier ones that have not ended when it starts. Empty spans
+    # hold nothing, so they are not counted.
+    solid = end > start
+    depth = np.cumsum(solid) - solid - np.searchsorted(np.sort(end[solid]), start, "right")
+    # Its parent is the latest earlier span that is one level up.
+    keys = np.sort((depth * count + index)[solid])
+    inner = np.flatnonzero(depth > 0)
+    parent = keys[np.searchsorted(keys, (depth[inner] - 1) * count + inner) - 1] % count
+    if (end[inner] > end[parent]).any():
+        return False
+    layout.lane[rows] = lane
+    layout.parent[rows[inner]] = rows[parent]
+    return True
+
+
+def _pack(trace: Trace, rows: Ints, layout: Layout, first_lane: int) -> int:
+    """Give each span the first lane on which it nests, and return the number of lanes."""
+    start = trace.events.start[rows]
+    end = start + trace.events.duration[rows]
+    barred = _crosses_a_step(start, end, trace.kinds[rows] == Kind.STEP)
+    stacks: list[list[tuple[int, int]]] = [[]]
+    lanes, parents = [], []
+    for row, begin, finish, lowest in zip(
+        rows.tolist(), start.tolist(), end.tolist(), barred.tolist(), strict=True
+    ):
+        for lane in range(max(lowest, len(stacks) - _LANES_TRIED), len(stacks)):
+            stack = stacks[lane]
+            while stack and stack[-1][0] <= begin:
+                stack.pop()
+            if not stack or finish <= stack[-1][0]:
+                break
+        else:
+            lane, stack = len(stacks), []
+            stacks.append(stack)
+        lanes.append(first_lane + lane)
+        parents.append(stack[-1][1] if stack else -1)
+        stack.append((finish, row))
+    layout.lane[rows], layout.parent[rows] = lanes, parents
+    return len(stacks)
+
+
+def _crosses_a_step(start: Ints, end: Ints, is_step: Mask) -> Mask:
+    """Steps keep the first lane, so it is these spans that have to move."""
+    if not is_step.any():
+        return is_step
+    step_start, step_end = start[is_step], end[is_step]
+
+    def crosses(time: Ints) -> Mask:
+        step = np.maximum(np.searchsorted(step_start, time, "left") - 1, 0)
+        inside = (step_start[step] < time) & (time < step_end[step])
+        result: Mask = inside & ((start < step_start[step]) | (end > step_end[step]))
+        return result
+
+    return (crosses(start) | crosses(end)) & ~is_step
+
+
+def _move_flows(trace: Trace, layout: Layout) -> None:
+    events = trace.events
+
+    def places(rows: Ints) -> Iterator[tuple[int, int]]:
+        return zip(events.track[rows].tolist(), events.start[rows].tolist(), strict=True)
+
+    moved = np.flatnonzero((layout.lane > 0) & (trace.kinds != Kind.PYTHON))
+    if len(moved):
+        lane_at = dict(zip(places(moved), layout.lane[moved].tolist(), strict=True))
+        flows = np.flatnonzero(np.isin(events.phase, FLOWS))
+        layout.lane[flows] = [lane_at.get(place, 0) for place in places(flows)]
