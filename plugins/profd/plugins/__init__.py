@@ -1,0 +1,24 @@
+"""Exporters and delegate time converters: their contracts, and running them safely.
+
+Importing this package loads neither numpy nor any plugin. docs/plugins.md is the author's guide.
+"""
+
+from profd.plugins._catalog import installed
+from profd.plugins._contract import API_VERSION, Converter, Exporter, Option, Plugin
+from profd.plugins._conversion import Conversion
+from profd.plugins._export import ExportRequest, ExportResult, export
+from profd.plugins._plan import plan_exports
+
+__all__ = [
+    "API_VERSION",
+    "Conversion",
+    "Converter",
+    "ExportRequest",
+    "ExportResult",
+    "Exporter",
+    "Option",
+    "Plugin",
+    "export",
+    "installed",
+    "plan_exports",
+]

@@ -1,0 +1,148 @@
+"""Writes the Chrome trace event format, with one event to a line."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from profd.plugins.builtin._timeline import Rows, Thread, batches, in_order, rank_label, threads_of
+from profd.trace import Layout, Trace, lay_out
+
+_SPAN, _METADATA = b"XM"
+_SUFFIX = re.compile(r"(\.json)?(\.gz)?$", re.IGNORECASE)
+
+
+def write_merged(trace: Trace, destination: Path) -> list[Path]:
+    _write(trace, lay_out(trace), range(len(trace.ranks)), destination)
+    return [destination]
+
+
+def write_per_rank(trace: Trace, destination: Path) -> list[Path]:
+    layout = lay_out(trace)
+    stem = _SUFFIX.sub("", destination.name, count=1)
+    files = []
+    for rank in range(len(trace.ranks)):
+        label = rank_label(trace, rank).replace(" ", "")
+        files.append(destination.with_name(f"{stem}.{label}{destination.name[len(stem) :]}"))
+        _write(trace, layout, [rank], files[-1])
+    return files
+
+
+def _write(trace: Trace, layout: Layout, ranks: Sequence[int], path: Path) -> None:
+    threads, thread = threads_of(trace, layout, ranks)
+    rows = np.flatnonzero(thread >= 0)
+    is_metadata = trace.events.phase[rows] == _METADATA
+    metadata = rows[is_metadata]
+    merged = len(ranks) > 1
+    if merged:  # these are written again, with the rank in them
+        named = [trace.names[name] == "process_name" for name in trace.events.name[metadata]]
+        metadata = metadata[~np.array(named, np.bool_)]
+    rows = np.concatenate((metadata, in_order(trace, rows[~is_metadata])))
+    zipped = path.suffix.lower() == ".gz"
+    with gzip.GzipFile(path, "wb", compresslevel=3, mtime=0) if zipped else path.open("wb") as file:
+        # The default separators matter: HolisticTraceAnalysis looks for `"rank": 1`, space included.
+        file.write(json.dumps(_header(trace, ranks))[:-1].encode() + b',\n"traceEvents": [\n')
+        separator = b""
+        added = _names(threads, merged=merged)
+        for lines in filter(
+            None, chain([added], _events(trace, rows, threads, thread, merged=merged))
+        ):
+            file.write(separator + b",\n".join(lines))
+            separator = b",\n"
+        file.write(b"\n]}\n")
+
+
+def _header(trace: Trace, ranks: Sequence[int]) -> dict[str, Any]:
+    header: dict[str, Any] = {"schemaVersion": 1}
+    if len(ranks) > 1:
+        header["ranks"] = {rank_label(trace, r): dict(trace.ranks[r].metadata) for r in ranks}
+    else:
+        rank = trace.ranks[ranks[0]]
+        header.update(rank.metadata)
+        if rank.number is not None:
+            known = header.get("distributedInfo")
+            known = known if isinstance(known, dict) else {}
+            header["distributedInfo"] = {**known, "rank": rank.number}
+    header.pop("traceEvents", None)
+    return {**header, "baseTimeNanoseconds": trace.base_ns}
+
+
+def _names(threads: list[Thread], *, merged: bool) -> list[bytes]:
+    """Metadata for what the export itself adds: lanes, and ranks in the names of processes."""
+    named = [("thread_name", t.pid, t.tid, t.name) for t in threads if t.lane]
+    if merged:
+        named += {t.pid: ("process_name", t.pid, t.tid, t.process_name) for t in threads}.values()
+    return [
+        json.dumps(
+            {"ph": "M", "name": what, "pid": pid, "tid": tid, "ts": 0, "args": {"name": name}}
+        ).encode()
+        for what, pid, tid, name in named
+    ]
+
+
+def _events(
+    trace: Trace, rows: Rows, threads: list[Thread], thread: Rows, *, merged: bool
+) -> Iterator[list[bytes]]:
+    quoted = [json.dumps(name).encode() for name in trace.names]
+    categories = [
+        b'"cat":%b,' % text if name else b"" for name, text in zip(trace.names, quoted, strict=True)
+    ]
+    extras = {at: b"," + trace.names[at].encode() for at in np.unique(trace.events.extra).tolist()}
+    places = [f'"pid":{json.dumps(t.pid)},"tid":{json.dumps(t.tid)}'.encode() for t in threads]
+    for batch in batches(len(rows)):
+        events = trace.events.take(rows[batch])
+        start = events.start - trace.base_ns
+        start[(events.phase == _METADATA) & (start < 0)] = 0
+        links = events.link.tolist()
+        if merged:  # every rank numbers its flows from 1
+            ranks = trace.event_ranks[rows[batch]].tolist()
+            links = [
+                link * len(trace.ranks) + rank if link >= 0 else link
+                for link, rank in zip(links, ranks, strict=True)
+            ]
+        lines = []
+        for phase, name, category, place, time, duration, link, extra, at, size in zip(
+            events.phase.tolist(),
+            events.name.tolist(),
+            events.category.tolist(),
+            thread[rows[batch]].tolist(),
+            start.tolist(),
+            events.duration.tolist(),
+            links,
+            events.extra.tolist(),
+            events.args_at.tolist(),
+            events.args_size.tolist(),
+            strict=True,
+        ):
+            line = b'{"ph":"%c",%b"name":%b,%b,"ts":%b' % (
+                phase,
+                categories[category],
+                quoted[name],
+                places[place],
+                _microseconds(time),
+            )
+            if phase == _SPAN or duration:
+                line += b',"dur":' + _microseconds(duration)
+            if link >= 0:
+                line += b',"id":%d' % link
+            if trace.names[extra]:
+                line += extras[extra]
+            if size:
+                # JSON has no raw line break inside a string, so these are only layout.
+                line += b',"args":' + trace.arguments[at : at + size].replace(b"\n", b"")
+            lines.append(line + b"}")
+        yield lines
+
+
+def _microseconds(nanoseconds: int) -> bytes:
+    if nanoseconds < 0:
+        return b"-" + _microseconds(-nanoseconds)
+    whole, rest = divmod(nanoseconds, 1000)
+    return b"%d.%03d" % (whole, rest) if rest else b"%d" % whole

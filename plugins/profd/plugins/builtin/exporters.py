@@ -1,0 +1,53 @@
+"""The built-in formats. Each imports its writer only to write, so that listing them is quick."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from profd.trace import Trace
+
+
+@dataclass(frozen=True)
+class Chrome:
+    """Chrome trace JSON, for Perfetto, chrome://tracing and HolisticTraceAnalysis."""
+
+    suffix: ClassVar[str] = ".json"
+    other_suffixes: ClassVar[tuple[str, ...]] = (".json.gz",)
+
+    per_rank: bool = False
+    gzip: bool = False
+
+    def export(self, trace: Trace, destination: Path) -> list[Path]:
+        from profd.plugins.builtin._chrome import write_merged, write_per_rank
+
+        if self.gzip and destination.suffix.lower() != ".gz":
+            destination = destination.with_name(destination.name + ".gz")
+        return (write_per_rank if self.per_rank else write_merged)(trace, destination)
+
+
+class Perfetto:
+    """Perfetto's own protobuf format: smaller than JSON, and quicker to open."""
+
+    suffix: ClassVar[str] = ".pftrace"
+    other_suffixes: ClassVar[tuple[str, ...]] = (".perfetto-trace",)
+
+    def export(self, trace: Trace, destination: Path) -> list[Path]:
+        from profd.plugins.builtin._perfetto import write
+
+        write(trace, destination)
+        return [destination]
+
+
+class Speedscope:
+    """Flame graphs for speedscope, one for each thread."""
+
+    suffix: ClassVar[str] = ".speedscope.json"
+
+    def export(self, trace: Trace, destination: Path) -> list[Path]:
+        from profd.plugins.builtin._speedscope import write
+
+        write(trace, destination)
+        return [destination]
