@@ -20,7 +20,7 @@ SPAN = ord("X")
 METADATA = ord("M")
 FLOWS = tuple(b"stf")
 STEP_PREFIX = "ProfilerStep#"
-_STEP = re.compile(STEP_PREFIX + r"([0-9]{1,20})")
+_STEP = re.compile(STEP_PREFIX + r"([0-9]{1,18})")
 
 
 class Kind(IntEnum):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gzip
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from profd.plugins.builtin._timeline import Rows, Thread, batches, in_order, rank_label, threads_of
-from profd.trace import Layout, Trace, lay_out
+from profd.trace import Layout, Trace, lay_out, printable
 
 _SPAN, _METADATA = b"XM"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SUFFIX = re.compile(r"(\.json)?(\.gz)?$", re.IGNORECASE)
 
 
@@ -47,8 +50,8 @@ def _write(trace: Trace, layout: Layout, ranks: Sequence[int], path: Path) -> No
     rows = np.concatenate((metadata, in_order(trace, rows[~is_metadata])))
     zipped = path.suffix.lower() == ".gz"
     with gzip.GzipFile(path, "wb", compresslevel=3, mtime=0) if zipped else path.open("wb") as file:
-        # The default separators matter: HolisticTraceAnalysis looks for `"rank": 1`, space included.
-        file.write(json.dumps(_header(trace, ranks))[:-1].encode() + b',\n"traceEvents": [\n')
+        # Separators matter here: HolisticTraceAnalysis looks for `"rank": 1`, space included.
+        file.write(_json(_header(trace, ranks))[:-1] + b',\n"traceEvents": [\n')
         separator = b""
         added = _names(threads, merged=merged)
         for lines in filter(
@@ -80,9 +83,7 @@ def _names(threads: list[Thread], *, merged: bool) -> list[bytes]:
     if merged:
         named += {t.pid: ("process_name", t.pid, t.tid, t.process_name) for t in threads}.values()
     return [
-        json.dumps(
-            {"ph": "M", "name": what, "pid": pid, "tid": tid, "ts": 0, "args": {"name": name}}
-        ).encode()
+        _json({"ph": "M", "name": what, "pid": pid, "tid": tid, "ts": 0, "args": {"name": name}})
         for what, pid, tid, name in named
     ]
 
@@ -90,12 +91,15 @@ def _names(threads: list[Thread], *, merged: bool) -> list[bytes]:
 def _events(
     trace: Trace, rows: Rows, threads: list[Thread], thread: Rows, *, merged: bool
 ) -> Iterator[list[bytes]]:
-    quoted = [json.dumps(name).encode() for name in trace.names]
+    quoted = [_json(name) for name in trace.names]
     categories = [
         b'"cat":%b,' % text if name else b"" for name, text in zip(trace.names, quoted, strict=True)
     ]
-    extras = {at: b"," + trace.names[at].encode() for at in np.unique(trace.events.extra).tolist()}
-    places = [f'"pid":{json.dumps(t.pid)},"tid":{json.dumps(t.tid)}'.encode() for t in threads]
+    extras = {
+        at: b"," + _plain(b"{%b}" % trace.names[at].encode())[1:-1]
+        for at in np.unique(trace.events.extra).tolist()
+    }
+    places = [b'"pid":%b,"tid":%b' % (_json(t.pid), _json(t.tid)) for t in threads]
     for batch in batches(len(rows)):
         events = trace.events.take(rows[batch])
         start = events.start - trace.base_ns
@@ -135,10 +139,31 @@ def _events(
             if trace.names[extra]:
                 line += extras[extra]
             if size:
-                # JSON has no raw line break inside a string, so these are only layout.
-                line += b',"args":' + trace.arguments[at : at + size].replace(b"\n", b"")
+                line += b',"args":' + _plain(trace.arguments[at : at + size])
             lines.append(line + b"}")
         yield lines
+
+
+def _json(value: Any) -> bytes:
+    """Perfetto refuses a whole file over one `\\ud83d`, even in a valid pair.
+
+    So text is written as UTF-8, and a lone surrogate is spelled out as `printable` does.
+    """
+    text = json.dumps(value, ensure_ascii=False)
+    return _SURROGATE.sub(lambda lone: "\\" + printable(lone[0]), text).encode()
+
+
+def _plain(raw: bytes | bytearray) -> bytes | bytearray:
+    """JSON from a trace, on one line and free of escaped surrogates."""
+    if b"\\u" in raw:
+        with suppress(ValueError, RecursionError):
+            return _json(json.loads(raw, parse_float=_finite))
+    # A string cannot hold a raw line break, so these are only layout.
+    return raw.replace(b"\n", b"")
+
+
+def _finite(number: str) -> float | str:
+    return float(number) if math.isfinite(float(number)) else number
 
 
 def _microseconds(nanoseconds: int) -> bytes:

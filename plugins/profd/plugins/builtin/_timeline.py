@@ -35,7 +35,8 @@ def threads_of(
 ) -> tuple[list[Thread], Rows]:
     """The threads of these ranks, and each event's index among them, or -1.
 
-    Ids are kept unless two ranks share one, or `numeric` is set and the id is no positive int32.
+    A pid is kept unless two ranks share it. With `numeric`, every id is also a positive int32, and
+    no two threads share one.
     """
     pairs, index = np.unique(
         trace.events.track.astype(np.int64) << 32 | layout.lane, return_inverse=True
@@ -48,6 +49,7 @@ def threads_of(
         return not numeric or (isinstance(value, int) and 0 < value < 2**31)
 
     pids: dict[tuple[int, int | str], int | str] = {}
+    tids: set[int | str] = set()
     threads: list[Thread] = []
     position = np.full(len(pairs), -1, np.int64)
     for at, pair in enumerate(pairs.tolist()):
@@ -63,7 +65,9 @@ def threads_of(
             process = f"{rank_label(trace, track.rank)}: {process}"
         if lane:
             name += f" ({'Python frames' if frames[at] else 'overlapping'}, lane {lane})"
-        tid = track.tid if not lane and fits(track.tid) else next(spare)
+        free = not lane and fits(track.tid) and not (numeric and track.tid in tids)
+        tid = track.tid if free else next(spare)
+        tids.add(tid)
         position[at] = len(threads)
         threads.append(Thread(number, lane, pids[track.rank, track.pid], tid, process, name))
     return threads, position[index]

@@ -1,0 +1,74 @@
+"""Writes one row for each span. docs/exporting.md lists the columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from profd.plugins.builtin._timeline import Rows, batches, in_order
+from profd.trace import Kind, Trace, lay_out, printable
+
+
+def write(trace: Trace, destination: Path) -> None:
+    events, spans = trace.events, in_order(trace, trace.rows())
+    parent = lay_out(trace).parent
+    nested = parent >= 0
+    own = events.duration.copy()
+    np.subtract.at(own, parent[nested], events.duration[nested])
+    step = _steps(trace)
+    names = _texts(trace.names)
+    kinds = _texts(kind.name.lower() for kind in Kind)
+    by_track = {
+        "rank": pa.array([trace.ranks[t.rank].number for t in trace.tracks], pa.int32()),
+        "pid": _texts(str(track.pid) for track in trace.tracks),
+        "tid": _texts(str(track.tid) for track in trace.tracks),
+        "process": _texts(track.process_name for track in trace.tracks),
+        "thread": _texts(track.name for track in trace.tracks),
+    }
+
+    def table(rows: Rows) -> Any:
+        return pa.table(
+            {
+                "id": rows,
+                "parent": pa.array(parent[rows], mask=~nested[rows]),
+                "name": names.take(events.name[rows]),
+                "category": names.take(events.category[rows]),
+                "kind": kinds.take(trace.kinds[rows]),
+                **{key: column.take(events.track[rows]) for key, column in by_track.items()},
+                "step": pa.array(step[rows], mask=step[rows] < 0),
+                "start_ns": events.start[rows],
+                "duration_ns": events.duration[rows],
+                "self_ns": own[rows],
+                "args": pa.array([trace.raw_args(row) or None for row in rows], pa.string()),
+            }
+        )
+
+    # An open file, because pyarrow takes a name with a colon for a URI.
+    with (
+        destination.open("wb") as file,
+        pq.ParquetWriter(file, table(spans[:0]).schema, compression="zstd") as writer,
+    ):
+        for batch in batches(len(spans)):
+            writer.write_table(table(spans[batch]))
+
+
+def _texts(values: Iterable[str]) -> Any:
+    return pa.array([printable(value) for value in values], pa.string())
+
+
+def _steps(trace: Trace) -> Rows:
+    """The step of its rank in which each event starts, or -1."""
+    numbers = np.full(len(trace.events), -1, np.int64)
+    for rank in {step.rank for step in trace.steps}:
+        own = [step[1:] for step in trace.steps if step.rank == rank]
+        number, start, duration = np.array(own, np.int64).T
+        rows = np.flatnonzero(trace.event_ranks == rank)
+        time = trace.events.start[rows]
+        at = np.searchsorted(start, time, "right") - 1
+        numbers[rows] = np.where((at >= 0) & (time < (start + duration)[at]), number[at], -1)
+    return numbers

@@ -1,0 +1,98 @@
+"""Writes speedscope's format: for each thread, a profile of its spans and one of its samples."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from profd.plugins.builtin._timeline import Rows, Thread, batches, edges, threads_of
+from profd.trace import Frame, Kind, Trace, lay_out, printable
+
+_SCHEMA = "https://www.speedscope.app/file-format-schema.json"
+_STEP_FRAME = "ProfilerStep"
+
+
+def write(trace: Trace, destination: Path) -> None:
+    threads, thread = threads_of(trace, lay_out(trace), range(len(trace.ranks)))
+    spans = trace.rows(*(kind for kind in Kind if kind not in (Kind.OTHER, Kind.PROFILER)))
+    # Steps share one frame, so that the "left heavy" view adds them up.
+    names = np.where(trace.kinds == Kind.STEP, -1, trace.events.name)
+    used, frame = np.unique(names, return_inverse=True)
+    frames: list[dict[str, Any]] = [
+        {"name": printable(trace.names[name]) if name >= 0 else _STEP_FRAME} for name in used
+    ]
+    sampled = _sampled(trace, threads, frames)
+    origin = int(trace.events.start[spans].min()) if len(spans) else 0
+    with destination.open("w", encoding="ascii") as file:
+        header = {"$schema": _SCHEMA, "exporter": "profd", "shared": {"frames": frames}}
+        file.write(json.dumps(header)[:-1] + ', "profiles": [')
+        separator = "\n"
+        # speedscope opens the first profile, so the busiest thread leads.
+        counts = np.bincount(thread[spans])
+        for at in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
+            file.write(separator)
+            _write_evented(file, trace, threads[at], spans[thread[spans] == at], frame, origin)
+            separator = ",\n"
+        for profile in sampled:
+            file.write(separator + json.dumps(profile))
+            separator = ",\n"
+        file.write("]}\n")
+
+
+def _title(thread: Thread) -> str:
+    return printable(f"{thread.process_name} / {thread.name}")
+
+
+def _write_evented(
+    file: TextIO, trace: Trace, thread: Thread, spans: Rows, frame: Rows, origin: int
+) -> None:
+    rows, opens, times = edges(trace, spans)
+    times -= origin
+    header = {
+        "type": "evented",
+        "name": _title(thread),
+        "unit": "nanoseconds",
+        "startValue": int(times[0]),
+        "endValue": int(times[-1]),
+    }
+    file.write(json.dumps(header)[:-1] + ', "events": [')
+    for batch in batches(len(rows)):
+        columns = opens[batch].tolist(), frame[rows[batch]].tolist(), times[batch].tolist()
+        lines = (
+            f'{{"type":"{"O" if opening else "C"}","frame":{index},"at":{time}}}'
+            for opening, index, time in zip(*columns, strict=True)
+        )
+        file.write(("," if batch.start else "") + ",".join(lines))
+    file.write("]}")
+
+
+def _sampled(
+    trace: Trace, threads: list[Thread], frames: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Also adds the samples' frames to `frames`."""
+    index: dict[Frame, int] = {}
+    stacks: dict[int, list[list[int]]] = defaultdict(list)
+    for sample in trace.samples:
+        for frame in sample.stack:
+            if frame not in index:
+                index[frame] = len(frames)
+                function, path = printable(frame.function), printable(frame.file)
+                frames.append({"name": function, "file": path, "line": frame.line})
+        stacks[sample.track].append([index[frame] for frame in sample.stack])
+    titles = {thread.track: _title(thread) for thread in threads if not thread.lane}
+    return [
+        {
+            "type": "sampled",
+            "name": f"{titles[track]} (stack samples)",
+            "unit": "none",
+            "startValue": 0,
+            "endValue": len(samples),
+            "samples": samples,
+            "weights": [1] * len(samples),
+        }
+        for track, samples in stacks.items()
+    ]

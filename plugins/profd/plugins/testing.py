@@ -1,0 +1,129 @@
+"""For the tests of a plugin: a small trace, and checks of the contract.
+
+    def test_conforms(tmp_path):
+        check_exporter(MyExporter, tmp_path)
+
+The checks raise AssertionError, and need no test framework.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterable
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import zstandard
+
+from profd.model import MANIFEST, Artifact, Capture, Invalid, Manifest, State, Target
+from profd.plugins._contract import TARGET_UNIT, Plugin, PluginKind, describe
+from profd.plugins._options import Value, keywords
+from profd.trace import Clocks, Trace, TraceError, load
+
+AWKWARD_NAME = 'say "hi", <b>\\\n\u6f22\U0001f600\udc80'
+"""The name of a scope in the sample. Jobs really do produce all of these characters."""
+
+_START_NS = 1_750_000_000 * 10**9
+_STEP_NS = 1_000_000
+# Name, category, and start and end in microseconds from the start of each step.
+_SPANS = (
+    ("forward", "user_annotation", 10, 600),
+    ("aten::linear", "cpu_op", 20, 320),
+    ("aten::addmm", "cpu_op", 50, 300),
+    (AWKWARD_NAME, "user_annotation", 400, 400),
+    ("Optimizer.step#SGD.step", "user_annotation", 700, 1000),
+)
+
+
+def write_sample_capture(folder: Path, delegate_events: Iterable[str] = ("conv",)) -> Path:
+    """A made-up capture of two ranks and two 1 ms steps, as a source for exports.
+
+    In each step the back end `npu` reports each of `delegate_events`, 100,000 ticks long.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    names = list(delegate_events)
+    targets = []
+    for rank, pid in enumerate((4100, 4200)):
+        lines = "".join(json.dumps(line) + "\n" for line in _lines(pid, names))
+        content = zstandard.compress(lines.encode())
+        file = f"{pid}.spans.zst"
+        (folder / file).write_bytes(content)
+        digest = hashlib.sha256(content).hexdigest()
+        artifact = Artifact(kind="spans", file=file, pid=pid, size=len(content), sha256=digest)
+        targets.append(
+            Target(pid=pid, rank=rank, world_size=2, state=State.COMPLETE, artifacts=(artifact,))
+        )
+    capture = Capture(id="sample", state=State.COMPLETE, targets=tuple(targets))
+    (folder / MANIFEST).write_bytes(msgspec.json.encode(Manifest(capture=capture)))
+    return folder
+
+
+def _lines(pid: int, delegate_events: list[str]) -> Iterable[dict[str, Any]]:
+    yield {"t": "process", "pid": pid, "tid": pid, "worker": None}
+    for number, (name, category, _, _) in enumerate(_SPANS):
+        args = {"layer": number, "label": name}
+        yield {"t": "name", "id": number, "name": name, "cat": category, "args": args}
+    for step in range(2):
+        origin = _START_NS + step * _STEP_NS
+        yield {"t": "step", "n": step, "start": origin, "end": origin + _STEP_NS}
+        for number, (_, _, start, end) in enumerate(_SPANS):
+            times = {"start": origin + start * 1000, "end": origin + end * 1000}
+            yield {"t": "span", "name": number, "tid": pid, **times}
+        for number, name in enumerate(delegate_events, 1):
+            ticks = {"start": number * 100_000, "end": (number + 1) * 100_000}
+            where = {"backend": "npu", "tid": pid, "time": origin + 500_000}
+            yield {"t": "delegate", "name": name, **ticks, **where}
+
+
+def sample_trace(clocks: Clocks | None = None, delegate_events: Iterable[str] = ("conv",)) -> Trace:
+    """The capture of `write_sample_capture`, loaded."""
+    with tempfile.TemporaryDirectory() as folder:
+        return load(write_sample_capture(Path(folder), delegate_events), clocks)
+
+
+def check_exporter(exporter: Any, folder: Path, **options: Value) -> list[Path]:
+    """Export the sample into a new folder inside `folder`, and return the files."""
+    plugin, values = _described("exporter", exporter, options)
+    trace = sample_trace()
+    before = astuple(trace.events)
+    room = Path(tempfile.mkdtemp(dir=folder))
+    files = exporter(**values).export(trace, room / f"sample{plugin.suffixes[0]}")
+    _require(isinstance(files, list), f"export returned {files!r}, not a list of paths")
+    written = {path for path in room.rglob("*") if path.is_file()}
+    _require(set(map(Path, files)) == written, f"export wrote {written} but returned {files}")
+    unchanged = map(np.array_equal, before, astuple(trace.events))
+    _require(all(unchanged), "export changed the trace")
+    return list(map(Path, files))
+
+
+def check_converter(converter: Any, names: Iterable[str] = ("conv",), **options: Value) -> Trace:
+    """Convert events with these names to milliseconds, and return the trace that holds them."""
+    plugin, values = _described("converter", converter, options)
+    unit = {TARGET_UNIT: "ms"} if plugin.takes_target_unit else {}
+    try:
+        return sample_trace(Clocks(partial(converter, **values, **unit)), names)
+    except TraceError as error:
+        raise AssertionError(str(error)) from error
+
+
+def _described(
+    kind: PluginKind, plugin: Any, options: dict[str, Value]
+) -> tuple[Plugin, dict[str, Value]]:
+    try:
+        described = describe(kind, getattr(plugin, "__name__", kind), plugin)
+        values = keywords(described, options)
+    except Invalid as error:
+        raise AssertionError(str(error)) from None
+    _require(bool(described.summary), "it needs a docstring, which `profctl plugins` shows")
+    return described, values
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise AssertionError(problem)
