@@ -105,6 +105,11 @@ def test_a_bad_converter_gives_an_error_that_names_the_event(converter):
         load(XNNPACK, Clocks(converter))
 
 
+def test_a_converter_for_an_absent_back_end_gets_a_warning():
+    [warning] = load(XNNPACK, Clocks(backends={"xnnpack": thousandth})).warnings
+    assert "'xnnpack' is unused; this trace's back ends: 'executorch'" in warning
+
+
 def test_cycles_on_one_side_need_a_clock_rate():
     with pytest.raises(Invalid, match="needs a clock rate"):
         Clocks(source_unit="cycles")

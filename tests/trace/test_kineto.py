@@ -108,6 +108,15 @@ def test_times_are_exact_to_the_nanosecond(read, ts):
     assert [(e.start, e.duration) for e in trace.spans()] == [(int(ts.replace(".", "")), 1)] * 2
 
 
+@pytest.mark.parametrize("spell", [str, float])
+def test_numbers_may_be_text_or_have_a_point(read, spell):
+    event = {**op("a", 0, 0), "ts": spell(3), "dur": spell(2)}
+    trace = read(
+        kineto([event], baseTimeNanoseconds=spell(BASE), distributedInfo={"rank": spell(1)})
+    )
+    assert (timeline(trace), trace.ranks[0].number) == ([("a", 3, 5)], 1)
+
+
 def test_begin_and_end_pairs_become_spans(read):
     events = [
         {"ph": "B", "name": "outer", "ts": 1, "args": {"a": 1}},

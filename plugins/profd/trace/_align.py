@@ -69,6 +69,7 @@ class Aligner:
 
     def place(self, events: Sequence[Ticks], backend: str, call: Call | None, pid: int) -> None:
         """Without a call to align them under, the events keep their own times."""
+        self._builder.backends.add(backend)
         events = [event for event in events if self.sound(event)]
         if not events:
             return
@@ -84,18 +85,20 @@ class Aligner:
             offsets = [(start - earliest) * unit_ns for start in starts]
         extent = max(offset + length for offset, length in zip(offsets, lengths, strict=True))
         first = min(starts) * unit_ns
+        if not abs(first) + extent < MAX_NS:
+            self.refuse(events[0], backend)
+            return
+        # Whole numbers from here on: a float cannot hold Unix time to the nanosecond.
+        first, extent = round(first), round(extent)
         if call is not None:
             on_host_clock = call.start <= call.origin + first <= call.end - extent
             first = call.origin + first if on_host_clock else call.start
             self._check_fit(backend, call, extent, len(events))
-        if not abs(first) + extent < MAX_NS:
-            self.refuse(events[0], backend)
-            return
         track = self._track(pid, call.tid if call else 0, backend)
         for event, offset, length, duration in zip(
             events, offsets, lengths, durations, strict=True
         ):
-            start = round(first) + round(offset)
+            start = first + round(offset)
             args = {**self.args(event, duration), "backend": backend}
             length_ns = round(offset + length) - round(offset)
             self._rows.append(Row(event.name, "delegate", track, start, length_ns, args))
@@ -138,7 +141,7 @@ class Aligner:
 
     def _check_fit(self, backend: str, call: Call, extent: float, count: int) -> None:
         room = max(call.end - call.start, 1)
-        if room * _SLACK_RATIO + count * _SLACK_NS < extent < math.inf:
+        if room * _SLACK_RATIO + count * _SLACK_NS < extent:
             worst = self._worst.get(backend)
             if worst is None or extent / room > worst[0]:
                 self._worst[backend] = extent / room, call
@@ -150,3 +153,12 @@ class Aligner:
             self._tracks[pid, tid, backend] = track
             self._rows.append(name_thread(track, f"delegate {backend}".rstrip()))
         return self._tracks[pid, tid, backend]
+
+
+def warn_of_idle_converters(builder: Builder, clocks: Clocks) -> None:
+    """A misspelt back end would otherwise leave its ticks unconverted without a word."""
+    present = ", ".join(map(repr, sorted(builder.backends))) or "none"
+    for backend in sorted(clocks.backends.keys() - builder.backends):
+        builder.warn(f"the converter for {backend!r} is unused; this trace's back ends: {present}")
+    if clocks.converter and not builder.backends:
+        builder.warn("the converter is unused: this trace has no delegate events")

@@ -49,6 +49,7 @@ class Builder:
         self.ranks: list[Rank] = []
         self.samples: list[Sample] = []
         self.warnings: list[str] = []
+        self.backends: set[str] = set()
         self._empty = self.names[""]
         self._parts = [self.table([])]
 

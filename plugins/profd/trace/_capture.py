@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from profd.model import MANIFEST, STORE_FORMAT, Capture, Manifest, Target
+from profd.trace._align import warn_of_idle_converters
 from profd.trace._builder import Builder
 from profd.trace._clocks import Clocks, ConversionError
 from profd.trace._errors import TraceError
@@ -47,6 +48,7 @@ def read_capture(folder: Path, clocks: Clocks) -> tuple[Trace, list[Outcome]]:
         for warning in reader.warnings:
             builder.warn(f"{target.label}: {warning}")
         outcomes.append(Outcome(target, rank, problem, tuple(reader.warnings)))
+    warn_of_idle_converters(builder, clocks)
     return builder.finish(), outcomes
 
 

@@ -54,7 +54,7 @@ def add_kineto(path: Path, builder: Builder) -> None:
     distributed = metadata.get("distributedInfo")
     number = distributed.get("rank") if isinstance(distributed, dict) else None
     rank = Rank(
-        number=number if type(number) is int and 0 <= number < 2**31 else None,
+        number=_whole(number, below=2**31),
         pid=host_pid(events, builder),
         host=str(metadata.get("host_name", "")),
         metadata=metadata,
@@ -63,8 +63,15 @@ def add_kineto(path: Path, builder: Builder) -> None:
 
 
 def base_time(metadata: Any) -> int:
-    base = metadata.get("baseTimeNanoseconds")
-    return base if type(base) is int and 0 <= base < MAX_NS else 0
+    return _whole(metadata.get("baseTimeNanoseconds"), below=MAX_NS) or 0
+
+
+def _whole(value: Any, below: int) -> int | None:
+    """Tools that rewrite JSON may leave a whole number as text, or with a point."""
+    digits = isinstance(value, str) and re.fullmatch("[0-9]{1,19}", value)
+    if digits or (isinstance(value, float) and value.is_integer()):
+        value = int(value)
+    return value if type(value) is int and 0 <= value < below else None
 
 
 def host_pid(events: Events, builder: Builder) -> int | None:

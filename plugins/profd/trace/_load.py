@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from profd.model import MANIFEST
+from profd.trace._align import warn_of_idle_converters
 from profd.trace._builder import Builder
 from profd.trace._capture import read_capture
 from profd.trace._clocks import Clocks, ConversionError
@@ -37,6 +38,7 @@ def load(path: str | PathLike[str], clocks: Clocks | None = None) -> Trace:
             _add_file(source, builder, clocks)
     except OSError as error:
         raise TraceError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
+    warn_of_idle_converters(builder, clocks)
     return builder.finish(min(base_time(rank.metadata) for rank in builder.ranks))
 
 
