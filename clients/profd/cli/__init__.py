@@ -1,0 +1,5 @@
+"""profctl. Each command is one module, imported only when it is used."""
+
+from profd.cli._main import main
+
+__all__ = ["main"]

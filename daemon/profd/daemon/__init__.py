@@ -1,0 +1,1 @@
+"""The daemon: one for each node and user, between agents and clients."""

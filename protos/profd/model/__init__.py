@@ -4,6 +4,7 @@ They mirror `profd/v1/capture.proto`, which documents each field. Protobuf types
 edges, where `profd.model.wire` converts them.
 """
 
+from profd.model._checks import check_options, check_patterns, check_selector
 from profd.model._errors import (
     Busy,
     Denied,
@@ -18,11 +19,16 @@ from profd.model._records import (
     STORE_FORMAT,
     Artifact,
     Capture,
+    DaemonInfo,
     Event,
     Manifest,
     Options,
     Process,
+    ProcessScopes,
     Role,
+    Scope,
+    ScopeSwitch,
+    Selector,
     State,
     Target,
 )
@@ -33,6 +39,7 @@ __all__ = [
     "Artifact",
     "Busy",
     "Capture",
+    "DaemonInfo",
     "Denied",
     "Event",
     "Invalid",
@@ -41,9 +48,16 @@ __all__ = [
     "NotFound",
     "Options",
     "Process",
+    "ProcessScopes",
     "ProfdError",
     "Role",
+    "Scope",
+    "ScopeSwitch",
+    "Selector",
     "State",
     "Target",
     "Unreachable",
+    "check_options",
+    "check_patterns",
+    "check_selector",
 ]

@@ -150,3 +150,39 @@ class Event(Struct, frozen=True, kw_only=True):
     pid: int | None = None
     capture_id: str = ""
     detail: str = ""
+
+
+class Scope(Struct, frozen=True, kw_only=True):
+    """A name that a job has given to `agent.scope`."""
+
+    name: str
+    kind: str
+    enabled: bool
+
+
+class ScopeSwitch(Struct, frozen=True, kw_only=True):
+    pattern: str
+    enable: bool
+
+
+class ProcessScopes(Struct, frozen=True, kw_only=True):
+    pid: int
+    scopes: tuple[Scope, ...] = ()
+
+
+class Selector(Struct, frozen=True, kw_only=True):
+    """Which processes are meant. A launcher's pid stands for its trainers."""
+
+    pids: tuple[int, ...] = ()
+
+
+class DaemonInfo(Struct, frozen=True, kw_only=True):
+    pid: int
+    version: str
+    host: str
+    directory: str
+    store: str
+    store_bytes: int
+    store_limit_bytes: int
+    agents: int
+    uptime_s: float

@@ -1,0 +1,249 @@
+"""One capture in one process: it applies the window to the profiler, and finishes the trace.
+
+Three threads meet here. The recording thread calls `boundary`, and is the only one that touches
+the profiler until it has left it. The link thread, or any other, asks for an `end`. The finisher
+sleeps until the recording thread has left, and then does all the slow work without the GIL.
+"""
+
+from __future__ import annotations
+
+import _thread
+import sys
+import threading
+from collections.abc import Callable
+from time import monotonic, perf_counter, time_ns
+
+from profd.agent import _guard, _scopes, _spans
+from profd.agent._budget import Budget
+from profd.agent._history import Collections
+from profd.agent._outcome import Ending, Outcome
+from profd.agent._request import Request
+from profd.agent._scratch import Scratch
+from profd.agent._torch import modules, pipeline, profiler
+from profd.agent._torch.annotations import Annotations
+from profd.agent._torch.patches import Patches
+from profd.agent._window import Phase, Window
+
+_COUNTED_SOURCES = ("optimizer", "backward", "manual")
+
+
+class Capture:
+    def __init__(
+        self, request: Request, inline_reason: str, rival_active: Callable[[], bool]
+    ) -> None:
+        self.request = request
+        self.window = Window(request.plan)
+        self.log = _spans.SpanLog()
+        self.collections = Collections()
+        self.budget = Budget(
+            request.max_memory,
+            shapes=request.shapes,
+            stacks=request.stacks,
+            by_growth=request.memory or profiler.LIBRARY.operators() is None,
+        )
+        self.outcome = Outcome(request, inline_reason)
+        self.profiler: profiler.Profiler | None = None
+        self.thread = 0
+        """The `threading` ident of the recording thread, from the first boundary on."""
+        self.tid = 0
+        self.last_boundary = monotonic()
+        self.left = threading.Event()
+        """No job thread has the profiler any more."""
+        self.done = threading.Event()
+        self.fallback_patches = Patches()
+        self._rival_active = rival_active
+        self._lock = _thread.allocate_lock()
+        self._scratch = Scratch()
+        self._operators_before_step = 0
+        self._started_at = 0
+        self._on_thread = _thread._local()
+        self._patches = Patches()
+        self._annotations = Annotations(request, self.log, self._patches)
+
+    def arm(self) -> None:
+        """Do ahead, on the link thread, all that the recording thread need not do itself."""
+        _guard.spawn(self._finish)  # now, because Python 3.12 starts no thread during exit
+        pipeline.watch(self._patches)
+        if self.request.modules:
+            spans = modules.ModuleSpans(self.log, self._annotations)
+            modules.watch_calls(self._patches, spans.before)
+        _scopes.record_with(self._annotations)
+        self.collections.watch()
+
+    def boundary(self, source: str, step: int) -> None:
+        """Step number `step` begins now, on this thread."""
+        now, began = time_ns(), perf_counter()
+        if profiler.in_backward() or not self._lock.acquire(blocking=False):
+            return
+        try:
+            if not self.left.is_set() and self._follows(source):
+                self.last_boundary = monotonic()
+                self._advance(step, now)
+                self.outcome.held_up(began)
+        finally:
+            self._lock.release()
+
+    def end(self, ending: Ending) -> None:
+        """From any thread: end the window at the next boundary, or now if it has not begun."""
+        self.outcome.end(ending)
+        if self._lock.acquire(blocking=False):
+            if self.profiler is None:
+                self.left.set()
+            self._lock.release()
+
+    def leave_now(self) -> None:
+        """After `end`: if this is the recording thread, leave without waiting for a boundary."""
+        if _thread.get_ident() != self.thread or not self._lock.acquire(blocking=False):
+            return
+        began = perf_counter()
+        try:
+            if not self.left.is_set():
+                if self.window.phase is Phase.RECORDING and not self.window.steps:
+                    self.window.cut(time_ns())
+                self._leave()
+                self.outcome.held_up(began)
+        finally:
+            self._lock.release()
+
+    def abandon(self) -> None:
+        """Give the trace up, because the job's profiler cannot wait any longer."""
+        if self.profiler is not None:
+            self.profiler.abandoned = True
+
+    def discard_scratch(self) -> None:
+        self._scratch.remove()
+
+    def forked(self) -> None:
+        """In a new child: undo what it has inherited."""
+        self.thread = self._annotations.thread = 0
+        self._unhook()
+        self.log.file.close()
+        if self.profiler is not None:
+            self.profiler.leave_forked_child()
+
+    def over_budget(self, operators_to_come: int = 0) -> bool:
+        operators = self.profiler.operators() if self.profiler is not None else 0
+        return self.budget.exceeded(operators + operators_to_come, self.log.lines_written)
+
+    def _follows(self, source: str) -> bool:
+        """The first boundary chooses the thread and the source of steps."""
+        outcome = self.outcome
+        if not self.thread:
+            self.thread, self.tid = _thread.get_ident(), _thread.get_native_id()
+            outcome.source = source
+            if profiler.wants_cuda(self.request) and not self.request.warmup_chosen:
+                self.window.plan = self.window.plan._replace(warmup=1)  # CUPTI starts slowly
+        if self.thread != _thread.get_ident():
+            return False
+        if source in _COUNTED_SOURCES and outcome.source in _COUNTED_SOURCES:
+            outcome.source = source
+        return source == outcome.source
+
+    def _advance(self, step: int, now: int) -> None:
+        window, run = self.window, self.profiler
+        if run is not None and window.phase is Phase.RECORDING:
+            last_step = run.operators() - self._operators_before_step
+            self._operators_before_step += last_step
+            if self.over_budget(operators_to_come=last_step):
+                self.outcome.end(Ending.MEMORY)
+        if self.outcome.ending is not None:
+            window.end()
+        before, phase = window.phase, window.boundary(step, now)
+        if phase is before:
+            return
+        if phase is Phase.DONE:
+            self._leave()
+            return
+        if run is None:
+            run = self._start()
+            if run is None:
+                return
+        if phase is Phase.RECORDING:
+            run.resume()
+            _spans.active = self.log
+        else:
+            _spans.active = None
+            run.pause()
+
+    def _start(self) -> profiler.Profiler | None:
+        began = perf_counter()
+        # Set before the look at the job's profiler: one that starts after it then waits for us.
+        run = self.profiler = profiler.Profiler(self.request, bool(self.outcome.inline_reason))
+        if self._rival_active() or profiler.enabled_here():
+            self.outcome.end(Ending.RIVAL)
+            self.left.set()
+            return None
+        run.start()
+        self._annotations.thread = self.thread
+        self._on_thread.sentinel = _Sentinel(_guard.shield(self._thread_ends))
+        self._started_at = time_ns()
+        self.outcome.start_ms = (perf_counter() - began) * 1e3
+        return run
+
+    def _leave(self) -> None:
+        began = perf_counter()
+        _spans.active = None
+        try:
+            try:
+                self._annotations.close_all()
+            finally:
+                if self.profiler is not None and self.profiler.started:
+                    self.profiler.leave(self._destination)
+        finally:
+            self.outcome.stop_ms = (perf_counter() - began) * 1e3
+            self.left.set()
+
+    def _thread_ends(self) -> None:
+        """A thread that ends with the profiler on crashes the process."""
+        if _thread.get_ident() == self.thread and not self.left.is_set():
+            self.end(Ending.THREAD)
+            self.leave_now()
+
+    def _destination(self) -> str | None:
+        assert self.profiler is not None
+        wanted = self.window.steps and not self.outcome.discarded
+        return self._scratch.path(self.profiler.operators()) if wanted else None
+
+    def _unhook(self) -> None:
+        _spans.active = None
+        _scopes.record_with(None)
+        self.collections.unwatch()
+        self.fallback_patches.undo()
+        self._patches.undo()
+
+    def _finish(self) -> None:
+        self.left.wait()
+        with self._lock:  # until the recording thread is out of the agent
+            sys.setprofile(None)  # --stacks traces every thread
+        try:
+            try:
+                self._unhook()
+            finally:
+                if self.profiler is not None and self.profiler.started:
+                    self.profiler.finish(self._destination)
+            self._write_steps()
+            self.outcome.conclude(self.window, self.profiler, self.budget, self._scratch, self.log)
+        except Exception as error:
+            _guard.fail(error)
+        finally:
+            self._scratch.remove()
+            self.done.set()
+
+    def _write_steps(self) -> None:
+        log = self.log
+        log.identify(self.tid)
+        log.collections(self.collections)
+        for step in self.window.steps:
+            log.line("step", n=step.number, start=max(step.start, self._started_at), end=step.end)
+        log.flush()
+
+
+class _Sentinel:
+    """Kept in thread-local storage, so that it is destroyed on its thread as that ends."""
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback = callback
+
+    @_guard.uncompiled
+    def __del__(self) -> None:
+        self._callback()

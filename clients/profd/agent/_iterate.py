@@ -1,0 +1,56 @@
+"""Iterables whose fetches show in a capture."""
+
+from __future__ import annotations
+
+from time import time_ns
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from profd.agent import _guard, _spans
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+T = TypeVar("T")
+
+
+class Timed(Generic[T]):
+    """Stands in for an iterable: it can be iterated as often, and has the same attributes."""
+
+    def __init__(self, iterable: Iterable[T], name: str) -> None:
+        self._iterable = iterable
+        self._name = name
+
+    def __iter__(self) -> Iterator[T]:
+        return TimedIterator(iter(self._iterable), self._name)
+
+    def __next__(self) -> T:
+        return next(TimedIterator(self._iterable, self._name))  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._iterable)
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute == "_iterable":  # not set yet while being unpickled
+            raise AttributeError(attribute)
+        return getattr(self._iterable, attribute)
+
+
+class TimedIterator(Generic[T]):
+    def __init__(self, iterator: Iterator[T], name: str) -> None:
+        self._iterator = iterator
+        self._name = name
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    @_guard.uncompiled
+    def __next__(self) -> T:
+        if _spans.active is None:
+            return next(self._iterator)
+        start = time_ns()
+        item = next(self._iterator)
+        _spans.input_span(self._name, start)
+        return item

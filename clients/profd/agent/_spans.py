@@ -1,0 +1,101 @@
+"""The span buffer: all that a capture records in Python. docs/store.md gives its format."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from _thread import allocate_lock, get_native_id
+from collections import deque
+from itertools import count
+from time import time_ns
+from typing import Any
+
+from profd.agent import _guard, _identity
+from profd.agent._descriptors import Descriptor
+from profd.agent._history import Collections
+
+active: SpanLog | None = None
+"""The buffer of the capture that is recording at this moment."""
+
+_LINES_PER_WRITE = 500  # keeps each hold of the GIL short
+
+
+class SpanLog:
+    """Any thread adds lines; `flush` moves them to a file in memory that the daemon can be sent."""
+
+    def __init__(self) -> None:
+        self.file = Descriptor(os.memfd_create("profd-spans"))
+        self.lines_written = 0
+        self._lines: deque[str] = deque()
+        self._names: dict[tuple[str, str], int] = {}
+        self._stacks: dict[tuple[tuple[str, str, int], ...], int] = {}
+        self._ids = count()
+        self._flushing = allocate_lock()
+
+    def line(self, kind: str, **fields: Any) -> None:
+        self._lines.append(json.dumps({"t": kind, **fields}) + "\n")
+
+    def name(self, name: str, category: str, args: dict[str, Any] | None = None) -> int:
+        """An id for spans of this name. With `args`, it is a new one every time."""
+        if args is None and (known := self._names.get((name, category))) is not None:
+            return known
+        number = next(self._ids)
+        self.line("name", id=number, name=name, cat=category, args=args or {})
+        if args is None:
+            self._names[name, category] = number
+        return number
+
+    def span(self, name: int, start: int, end: int, tid: int = 0) -> None:
+        tid = tid or get_native_id()
+        self._lines.append(
+            f'{{"t":"span","name":{name},"tid":{tid},"start":{start},"end":{end}}}\n'
+        )
+
+    def sample(self, frames: tuple[tuple[str, str, int], ...], tid: int) -> None:
+        number = self._stacks.get(frames)
+        if number is None:
+            number = self._stacks[frames] = next(self._ids)
+            self.line("stack", id=number, frames=frames)
+        self._lines.append(f'{{"t":"sample","stack":{number},"tid":{tid},"time":{time_ns()}}}\n')
+
+    def collections(self, watched: Collections) -> None:
+        for start, end, tid in watched.drain():
+            self.span(self.name("garbage collection", "gc"), start, end, tid)
+
+    def identify(self, tid: int) -> None:
+        """Say which process this is, which thread it records, and what its threads are called."""
+        self.line("process", pid=os.getpid(), tid=tid, worker=_identity.worker_id())
+        threading = sys.modules.get("threading")
+        for thread in threading.enumerate() if threading else ():
+            if getattr(thread, "native_id", None):
+                self.line("thread", tid=thread.native_id, name=thread.name)
+
+    def discard(self) -> None:
+        self._lines.clear()
+        self._names.clear()
+
+    def close(self) -> None:
+        with self._flushing:
+            self.file.close()
+
+    def flush(self) -> None:
+        with self._flushing:
+            if not self.file.intact:
+                self._lines.clear()
+            left = len(self._lines)
+            while left:
+                batch = min(left, _LINES_PER_WRITE)
+                data = "".join([self._lines.popleft() for _ in range(batch)]).encode()
+                while data:
+                    data = data[os.write(self.file.fileno(), data) :]
+                left -= batch
+                self.lines_written += batch
+
+
+@_guard.shield
+def input_span(name: str, start: int) -> None:
+    """Note that this thread has been fetching data since `start`."""
+    end, log = time_ns(), active
+    if log is not None:
+        log.span(log.name(name, "data"), start, end)

@@ -1,0 +1,110 @@
+"""Steps from optimizers: one for each iteration, however many updates that makes."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from profd.agent import _guard, _stacks
+from profd.agent._rounds import Rounds
+from profd.agent._torch.patches import Patches
+from profd.agent._torch.profiler import in_backward
+
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda self: None).__code__
+_FRAMES_SEARCHED = 16  # ZeRO's step is 3 frames above its inner optimizer's
+
+
+class OptimizerSteps:
+    def __init__(self, boundary: Callable[[str], None]) -> None:
+        self._boundary = boundary
+        self._rounds = Rounds()
+        self._known: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._updates = 0
+        self._updated_in_backward = False
+        self._watching_backward = False
+        self._patches = Patches()
+        # One hook for good: adding or removing one while the job is stepping raises in the job.
+        register_optimizer_step_post_hook(_guard.shield(self._after_update))
+        self._patches.wrap(torch.amp.GradScaler, "_maybe_opt_step", self._wrap_scaler)
+
+    def _after_update(self, optimizer: Any, *_: object) -> None:
+        self._updates += 1
+        if in_backward():
+            self._watch_backward()
+        elif not _inside_another_step():
+            self._count(optimizer)
+
+    def _count(self, optimizer: Any) -> None:
+        key = id(optimizer)
+        known = self._known.get(key)
+        if known is None or known[0]() is not optimizer:
+            self._meet(optimizer)
+        if self._rounds.ends_round(key):
+            self._boundary("optimizer")
+
+    def _meet(self, optimizer: Any) -> None:
+        """A new optimizer takes the place of one that is gone or had the same parameters."""
+        groups = getattr(optimizer, "param_groups", None) or [{}]
+        first = id(next(iter(groups[0].get("params", ())), optimizer))
+        for key, (reference, parameter) in list(self._known.items()):
+            if reference() is None:
+                del self._known[key]
+            if reference() is None or parameter == first:
+                self._rounds.replace(key, id(optimizer))
+        self._known[id(optimizer)] = (weakref.ref(optimizer), first)
+
+    def _watch_backward(self) -> None:
+        """Updates inside backward come one per parameter: the step ends when backward does."""
+        self._updated_in_backward = True
+        if not self._watching_backward:
+            self._watching_backward = True
+            self._patches.wrap(torch.autograd, "_engine_run_backward", self._wrap_backward)
+            self._updated_in_backward = False  # this backward is already past the wrapper
+            self._boundary("backward")
+
+    def _wrap_backward(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @_guard.shield
+        def ended() -> None:
+            if self._updated_in_backward and not in_backward():
+                self._updated_in_backward = False
+                if self._rounds.ends_round(0):
+                    self._boundary("backward")
+
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            ended()
+            return result
+
+        return run_backward
+
+    def _wrap_scaler(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """An update that GradScaler skips still ends an iteration."""
+
+        @_guard.shield
+        def skipped(optimizer: Any) -> None:
+            while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+                optimizer = inner  # a plain wrapper, as Accelerate's and Lightning's are
+            self._count(optimizer)
+
+        def maybe_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return original(scaler, optimizer, *args, **kwargs)
+            before = self._updates
+            result = original(scaler, optimizer, *args, **kwargs)
+            if self._updates == before:
+                skipped(optimizer)
+            return result
+
+        return maybe_step
+
+
+def _inside_another_step() -> bool:
+    """Whether this update is part of a larger one: ZeRO's, a wrapper's or a subclass's."""
+    frames = islice(_stacks.outwards(sys._getframe(2)), _FRAMES_SEARCHED)
+    return sum(frame.f_code is _STEP_WRAPPER for frame in frames) > 1

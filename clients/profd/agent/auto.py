@@ -1,0 +1,5 @@
+"""Importing this module starts the agent."""
+
+from profd.agent import start
+
+start()

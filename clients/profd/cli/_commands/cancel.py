@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+import click
+
+from profd.cli._options import capture_argument, json_option
+from profd.cli._result import report
+from profd.client import Client
+
+
+@click.command("cancel")
+@capture_argument
+@json_option
+def command(capture_id: str, as_json: bool) -> None:
+    """End a capture, and discard what it has recorded.
+
+    \b
+    Example:
+      profctl cancel last
+    """
+    with Client() as client:
+        report(client, client.wait(client.cancel(capture_id).id), as_json)

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from profd.cli._commands import trigger
+from profd.cli._commands.run import with_agent
+from profd.cli._options import json_option
+from profd.cli._output import note
+from profd.config import ensure_daemon, load_settings
+from profd.model import ProfdError
+
+_JOB = Path(__file__).parent.parent / "_demo_job.py"
+
+
+@click.command("demo")
+@click.option("-o", "--output", default="profd-demo.json.gz", metavar="PATH", show_default=True)
+@json_option
+def command(output: str, as_json: bool) -> None:
+    """Start a sample job, capture it, and write its trace.
+
+    \b
+    Example:
+      profctl demo
+    """
+    if find_spec("torch") is None:
+        raise ProfdError("The demo's job needs torch. Install it with `pip install torch`.")
+    ensure_daemon(settings := load_settings())
+    environment = {**with_agent(dict(os.environ)), "PROFD_DIR": str(settings.directory)}
+    note(f"Starting a sample job, as `profctl run -- python {_JOB.name}` would.")
+    # The job ends when its stdin does, so it cannot outlive us.
+    with subprocess.Popen(
+        [sys.executable, _JOB], env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as job:
+        if not (job.stdout and job.stdout.readline()):
+            raise ProfdError("The sample job did not start; its error is above.")
+        arguments = ["--pid", str(job.pid), "--pa", "5", "-o", output, *["--json"] * as_json]
+        note(f"profctl trigger {' '.join(arguments)}")
+        with trigger.command.make_context("trigger", arguments) as context:
+            trigger.command.invoke(context)

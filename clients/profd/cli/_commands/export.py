@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from profd.cli._exports import Exports, export_options
+from profd.cli._options import json_option
+from profd.cli._output import print_json
+from profd.cli._source import opened
+
+
+@click.command("export")
+@click.argument("source")
+@click.option(
+    "--format",
+    "--export",
+    "specs",
+    multiple=True,
+    metavar="NAME[:K=V]",
+    help="An exporter and its options; `profctl plugins` lists them. Repeatable.",
+)
+@export_options
+@json_option
+def command(source: str, specs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Write a capture or a trace in another format.
+
+    SOURCE is a capture's id, a Kineto trace, an ETDump, or a folder of them.
+
+    \b
+    Example:
+      profctl export last -o trace.json.gz
+      profctl export model.etdump --converter coreml --format perfetto
+    """
+    exports = Exports(specs or (() if flags["output"] is not None else ("chrome",)), flags)
+    with opened(source) as found:
+        exports.run(*found)
+    exports.report(quiet=as_json)
+    if as_json:
+        print_json({"files": exports.files, "exports": exports.results})
+    raise SystemExit(exports.status)

@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+import click
+
+from profd.cli._options import json_option
+from profd.cli._output import print_json, print_table, safe
+from profd.plugins import API_VERSION, Plugin, installed
+
+
+@click.command("plugins")
+@json_option
+def command(as_json: bool) -> None:
+    """List the installed exporters and converters, and why any is broken.
+
+    \b
+    Example:
+      profctl plugins
+    """
+    plugins = installed()
+    if as_json:
+        print_json({"api_version": API_VERSION, "plugins": plugins})
+        return
+    print_table(("Kind", "Name", "From", "Options", "What it does"), map(_row, plugins))
+    for plugin in plugins:
+        if plugin.problem:
+            click.echo(safe(f"The {plugin.kind} {plugin.name} is broken: {plugin.problem}"))
+
+
+def _row(plugin: Plugin) -> tuple[str, ...]:
+    options = ", ".join(
+        option.name if option.default is None else f"{option.name}={option.default}"
+        for option in plugin.options
+    )
+    origin = f"{plugin.distribution} {plugin.version}"
+    return plugin.kind, plugin.name, origin, options, "broken" if plugin.problem else plugin.summary

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Sequence
+
+import click
+
+from profd.agent._process import BOOT
+from profd.cli._output import note
+from profd.config import ensure_daemon, load_settings
+from profd.model import ProfdError
+
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(argv: Sequence[str]) -> None:
+    """Run a job with the agent in every Python process under it.
+
+    The job takes over this process and its pid. Its environment need not have profd.
+
+    \b
+    Example:
+      profctl run -- python train.py
+      profctl run -- torchrun --nproc-per-node 8 train.py
+    """
+    environment = with_agent(dict(os.environ))
+    try:
+        if os.environ.get("PROFD_DISABLE", "") in ("", "0"):
+            settings = load_settings()
+            environment["PROFD_DIR"] = str(settings.directory)
+            ensure_daemon(settings, wait=False)
+    except (ProfdError, OSError) as error:
+        note(f"Warning: the job will run, but cannot be captured yet. {error}")
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], list(argv), environment)
+    except (OSError, ValueError) as error:
+        hint = " For a script, write `python` before it." if argv[0].endswith(".py") else ""
+        note(f"Error: cannot run {argv[0]!r}: {getattr(error, 'strerror', error)}.{hint}")
+        raise SystemExit(
+            _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        ) from None
+
+
+def with_agent(environment: dict[str, str]) -> dict[str, str]:
+    paths = filter(None, (os.path.dirname(BOOT), environment.get("PYTHONPATH")))
+    return {**environment, "PYTHONPATH": os.pathsep.join(paths)}

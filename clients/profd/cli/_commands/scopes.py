@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+import click
+
+from profd.agent._scopes import matches
+from profd.cli._options import json_option, pid_option
+from profd.cli._output import note, print_json, print_table
+from profd.client import Client
+from profd.model import ScopeSwitch, Selector
+
+
+@click.command("scopes")
+@pid_option
+@click.option("--enable", multiple=True, metavar="GLOB", help="Record these again. Repeatable.")
+@click.option("--disable", multiple=True, metavar="GLOB", help="Leave these out. Repeatable.")
+@json_option
+def command(
+    pids: tuple[int, ...], enable: tuple[str, ...], disable: tuple[str, ...], as_json: bool
+) -> None:
+    """List a job's named scopes, and switch them on or off.
+
+    A switch takes effect at once, also during a capture, and lasts until the job ends. Where
+    both flags match a name, --enable wins.
+
+    \b
+    Example:
+      profctl scopes --pid 1234 --disable '*' --enable 'attention*'
+    """
+    changes = [ScopeSwitch(pattern=pattern, enable=False) for pattern in disable]
+    changes += [ScopeSwitch(pattern=pattern, enable=True) for pattern in enable]
+    with Client() as client:
+        processes = client.scopes(Selector(pids=pids), changes)
+    rows = [(process.pid, scope) for process in processes for scope in process.scopes]
+
+    for change in changes:
+        if not any(matches(scope.name, change.pattern) for _, scope in rows):
+            note(f"No scope matches {change.pattern!r} yet. The switch will apply if one does.")
+    if as_json:
+        scopes = [
+            {"pid": pid, "name": scope.name, "kind": scope.kind, "enabled": scope.enabled}
+            for pid, scope in rows
+        ]
+        print_json({"scopes": scopes})
+    elif rows:
+        print_table(
+            (">PID", "Scope", "Kind", "State"),
+            [
+                (pid, scope.name, scope.kind, "on" if scope.enabled else "off")
+                for pid, scope in rows
+            ],
+        )
+    else:
+        note("The job has used no scope. Mark its code with `with agent.scope(name):`.")

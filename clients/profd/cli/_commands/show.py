@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+import click
+
+from profd.cli._options import capture_argument, json_option
+from profd.cli._progress import follow
+from profd.cli._result import report
+from profd.client import Client
+
+
+@click.command("show")
+@capture_argument
+@click.option("--wait", is_flag=True, help="Wait until it has ended, and exit as `trigger` would.")
+@json_option
+def command(capture_id: str, wait: bool, as_json: bool) -> None:
+    """Show a capture. ID is its id, the start of that, or "last".
+
+    \b
+    Example:
+      profctl show last
+    """
+    with Client() as client:
+        capture = client.capture(capture_id)
+        status = report(client, follow(client, capture) if wait else capture, as_json)
+    raise SystemExit(status if wait else 0)

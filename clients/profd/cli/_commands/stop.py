@@ -1,0 +1,22 @@
+from __future__ import annotations
+
+import click
+
+from profd.cli._options import capture_argument, json_option
+from profd.cli._progress import follow
+from profd.cli._result import report
+from profd.client import Client
+
+
+@click.command("stop")
+@capture_argument
+@json_option
+def command(capture_id: str, as_json: bool) -> None:
+    """End a capture's window, and keep what it has recorded.
+
+    \b
+    Example:
+      profctl stop last
+    """
+    with Client() as client:
+        raise SystemExit(report(client, follow(client, client.stop(capture_id)), as_json))

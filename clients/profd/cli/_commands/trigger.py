@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from profd.cli._exports import Exports, export_options
+from profd.cli._options import COUNT, DURATION, NAMES, SIZE, json_option, pid_option
+from profd.cli._output import note
+from profd.cli._progress import follow
+from profd.cli._result import report
+from profd.client import Client
+from profd.model import Invalid, Options, Selector, check_options, check_selector
+
+
+@click.command("trigger")
+@pid_option
+@click.option("--active-iters", "--pa", "active_iters", help="Record this many steps.", **COUNT)
+@click.option("--duration", "duration_s", help="Record whole steps for this long [2s].", **DURATION)
+@click.option("--until-stopped", is_flag=True, help="Record until Ctrl-C or `profctl stop`.")
+@click.option("--wait", default=0, help="Let this many steps pass first.", **COUNT)
+@click.option("--warmup", help="Steps under the profiler, left out of the trace.", **COUNT)
+@click.option("--repeat", help="Cycles of wait, warm-up and recording.", **COUNT)
+@click.option("--start-step", help="The first step to record.", **COUNT)
+@click.option("--timeout", "timeout_s", help="End the window by then at the latest.", **DURATION)
+@click.option("--scopes", help="Record scopes: any of user, function, backward.", **NAMES)
+@click.option(
+    "--scope-filter",
+    "scope_filters",
+    multiple=True,
+    metavar="GLOB",
+    help="Of the named scopes, record only these. Repeatable.",
+)
+@click.option("--activities", help="cpu, or cpu,cuda [what the job uses].", **NAMES)
+@click.option("--shapes", is_flag=True, help="Record the shapes of operators' inputs.")
+@click.option("--stacks", is_flag=True, help="Record every Python call.")
+@click.option("--memory", is_flag=True, help="Record allocations of tensors.")
+@click.option("--flops", is_flag=True, help="Record what FLOP counts need; implies --shapes.")
+@click.option("--modules", is_flag=True, help="Record a span for each nn.Module call.")
+@click.option("--workers", is_flag=True, help="Record DataLoader workers too.")
+@click.option("--max-memory", "max_memory_bytes", help="The most to take in the job.", **SIZE)
+@click.option("--inline-finish", is_flag=True, help="Stop on the training thread, which pauses it.")
+@click.option("--export", "specs", multiple=True, metavar="NAME[:K=V]", help="Export. Repeatable.")
+@click.option("--export-chrome-trace", is_flag=True, help="The same as --export chrome.")
+@export_options
+@click.option("--detach", is_flag=True, help="Print the capture's id, and do not wait.")
+@json_option
+def command(
+    pids: tuple[int, ...],
+    specs: tuple[str, ...],
+    export_chrome_trace: bool,
+    detach: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Capture steps of a running job, and show where their time goes.
+
+    The capture is kept in the store. Files are written only if you ask for an export.
+
+    \b
+    Example:
+      profctl trigger --pid 1234 --pa 5 -o trace.json.gz
+    """
+    exports = Exports((*specs, *["chrome"] * export_chrome_trace), flags)
+    if detach and exports.wanted:
+        raise Invalid("--detach does not wait to write files. Run `profctl export ID` afterwards.")
+    selector, options = Selector(pids=pids), Options(**flags)
+    check_selector(selector)
+    check_options(options)
+    with Client() as client:
+        capture = client.trigger(selector, options)
+        if detach and not as_json:
+            click.echo(capture.id)
+            note(f"`profctl show {capture.id} --wait` follows it, and `profctl stop` ends it.")
+            return
+        capture = capture if detach else follow(client, capture)
+        raise SystemExit(report(client, capture, as_json, exports))

@@ -1,0 +1,68 @@
+"""Finds the command, and turns errors into messages and exit statuses."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from profd.cli._output import FAILURE, USAGE, safe
+from profd.model import Invalid, ProfdError
+
+COMMANDS = (
+    *("run", "list", "trigger", "stop", "cancel", "scopes", "events"),
+    *("captures", "show", "rm", "export", "plugins", "daemon", "demo"),
+)
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"profd.cli._commands.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except ProfdError as error:
+            click.echo(f"Error: {safe(str(error))}", err=True)
+            ctx.exit(USAGE if isinstance(error, Invalid) else FAILURE)
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            place = f": {safe(str(error.filename))}" if error.filename else ""
+            click.echo(f"Error: {error.strerror or error}{place}.", err=True)
+            ctx.exit(FAILURE)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--dir", metavar="DIR", help="The daemon's socket directory.")
+@click.option("--config", metavar="FILE", help="The TOML file to read.")
+@click.version_option(package_name="profd")
+def profctl(**flags: str | None) -> None:
+    """Find out why a running PyTorch job is slow.
+
+    \b
+    Example:
+      profctl run -- python train.py
+      profctl trigger --pid 1234 --pa 5 -o trace.json.gz
+    """
+    for name, value in flags.items():
+        if value is not None:
+            os.environ[f"PROFD_{name.upper()}"] = os.path.abspath(value)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    profctl(prog_name="profctl")

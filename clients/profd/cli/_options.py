@@ -1,0 +1,54 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from profd.config import parse_duration, parse_size
+from profd.model import Invalid
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def parsed(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A click type from one of our parsers."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except Invalid as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return apply
+
+
+def _split(context: object, option: object, lists: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.strip() for names in lists for name in names.split(","))
+
+
+DURATION: dict[str, Any] = {"type": parsed(parse_duration), "metavar": "TIME"}
+SIZE: dict[str, Any] = {"type": parsed(parse_size), "metavar": "SIZE"}
+COUNT: dict[str, Any] = {"type": int, "metavar": "N"}
+NAMES: dict[str, Any] = {"multiple": True, "callback": _split, "metavar": "A,B"}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+capture_argument = click.argument("capture_id", metavar="ID")
+pid_option = click.option(
+    "--pid",
+    "pids",
+    multiple=True,
+    help="The job's process, or its launcher. Repeatable.",
+    **COUNT,
+)

@@ -1,0 +1,83 @@
+"""Follows a capture until it ends, saying on stderr what it is doing."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from contextlib import suppress
+
+import click
+
+from profd.cli._output import note, plural, safe
+from profd.client import Client
+from profd.model import Busy, Capture, State, Unreachable
+
+_DOING = {
+    State.WAITING: "waiting for the next step",
+    State.WARMUP: "warming up",
+    State.RECORDING: "recording",
+    State.FINISHING: "finishing, while the job runs on",
+    State.STORING: "storing and checking",
+}
+
+
+def follow(client: Client, capture: Capture) -> Capture:
+    """The first Ctrl-C ends the window and keeps it. A second one stops waiting."""
+    line = _Line()
+    try:
+        try:
+            return _watch(client, capture, line)
+        except KeyboardInterrupt:
+            line.clear()
+            note("Ending the window. Press Ctrl-C again to stop waiting for its trace.")
+            with suppress(Busy):
+                client.stop(capture.id)
+            return _watch(client, capture, line)
+    except Unreachable as error:
+        raise Unreachable(
+            f"{error} The job ends the window by itself and keeps the trace for the next daemon: "
+            f"see `profctl show {capture.id}`."
+        ) from None
+    finally:
+        line.clear()
+
+
+def _watch(client: Client, capture: Capture, line: _Line) -> Capture:
+    for capture in client.watch(capture.id):  # noqa: B020
+        if capture.state.final:
+            break
+        slowest = next((t for t in capture.targets if t.state is capture.state), None)
+        text, count = f"Capture {capture.id}: {_DOING[capture.state]}", ""
+        if capture.state is State.RECORDING and slowest is not None:
+            options = capture.options
+            text += " (Ctrl-C ends it)" if options.until_stopped else ""
+            total = (options.active_iters or 0) * (options.repeat or 1)
+            count = (
+                f", {slowest.steps}/{total} steps"
+                if total
+                else f", {plural(slowest.steps, 'step')}"
+            )
+        if slowest is not None and slowest.reason and capture.state is not State.STORING:
+            text += f"; {slowest.label}: {slowest.reason}"
+        line.show(safe(text), count)
+    return capture
+
+
+class _Line:
+    """On a terminal, one line that changes. Elsewhere, a new line for each stage."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._shown = ""
+
+    def show(self, text: str, count: str) -> None:
+        if self._live:
+            fitted = (text + count)[: shutil.get_terminal_size().columns - 1]
+            click.echo(f"\r{fitted}\x1b[K", err=True, nl=False)
+        elif text != self._shown:
+            click.echo(text, err=True)
+        self._shown = text
+
+    def clear(self) -> None:
+        if self._live and self._shown:
+            click.echo("\r\x1b[K", err=True, nl=False)

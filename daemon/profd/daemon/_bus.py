@@ -1,0 +1,66 @@
+"""Every change in the daemon is an event here, for the log and for subscribers."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from profd.model import Busy, Event
+
+MAX_SUBSCRIBERS = 64
+MAX_BACKLOG = 10_000
+
+log = structlog.get_logger()
+
+
+class Subscription:
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._overrun = False
+
+    def put(self, event: Event | None) -> None:
+        if not self._overrun:
+            self._overrun = self._queue.qsize() >= MAX_BACKLOG
+            self._queue.put_nowait(None if self._overrun else event)
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        while (event := await self._queue.get()) is not None:
+            yield event
+        if self._overrun:
+            raise Busy(f"This stream fell {MAX_BACKLOG:,} events behind. Read it faster.")
+
+
+class Bus:
+    def __init__(self) -> None:
+        self._subscriptions: set[Subscription] = set()
+
+    def publish(
+        self, kind: str, *, pid: int | None = None, capture_id: str = "", detail: str = ""
+    ) -> None:
+        """Never waits, so a stalled subscriber costs the others nothing."""
+        event = Event(time=time.time(), kind=kind, pid=pid, capture_id=capture_id, detail=detail)
+        # Loader workers come and go with every epoch, and would flood the log.
+        if kind not in ("agent.joined", "agent.left"):
+            known = {"pid": pid, "capture": capture_id, "detail": detail}
+            log.info(kind, **{key: value for key, value in known.items() if value})
+        for subscription in self._subscriptions:
+            subscription.put(event)
+
+    @contextmanager
+    def subscribe(self) -> Iterator[Subscription]:
+        if len(self._subscriptions) >= MAX_SUBSCRIBERS:
+            raise Busy(f"{MAX_SUBSCRIBERS} event streams are open already. Close one.")
+        subscription = Subscription()
+        self._subscriptions.add(subscription)
+        try:
+            yield subscription
+        finally:
+            self._subscriptions.discard(subscription)
+
+    def close(self) -> None:
+        for subscription in self._subscriptions:
+            subscription.put(None)

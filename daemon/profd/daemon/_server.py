@@ -1,0 +1,118 @@
+"""Puts the daemon together, runs it, and takes it down."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import grp
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import grpc
+import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from profd.config import Settings, make_directory
+from profd.daemon._bus import Bus
+from profd.daemon._lifecycle import Lifecycle
+from profd.daemon._registry import Registry
+from profd.daemon._service import Service
+from profd.daemon._store import Store
+from profd.model import Busy, Denied, Invalid
+from profd.v1 import daemon_pb2, daemon_pb2_grpc
+
+MAX_CONCURRENT_RPCS = 1024
+_SERVICE = daemon_pb2.DESCRIPTOR.services_by_name["DaemonService"].full_name
+_LOCK_CHECK_S = 5.0
+
+log = structlog.get_logger()
+
+
+async def serve(settings: Settings, ready: Callable[[], None]) -> None:
+    os.umask(0o077)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    make_directory(settings)
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+    async with AsyncExitStack() as stack:
+        lock = _lock(settings.lock)
+        stack.callback(os.close, lock)
+        bus = Bus()
+        store = Store(settings.store, settings.store_limit)
+        registry = Registry(bus)
+        lifecycle = Lifecycle(registry, store, bus)
+        await lifecycle.resume()
+
+        stack.callback(settings.agent_socket.unlink, missing_ok=True)
+        registry.listen(_agent_socket(settings), lifecycle)
+        stack.callback(registry.close)
+
+        server = grpc.aio.server(maximum_concurrent_rpcs=MAX_CONCURRENT_RPCS)
+        service = Service(settings, registry, lifecycle, store, bus, stopping.set)
+        daemon_pb2_grpc.add_DaemonServiceServicer_to_server(service, server)  # type: ignore[no-untyped-call]
+        checks = health.aio.HealthServicer()
+        await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        reflection.enable_server_reflection(
+            (_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+        )
+        server.add_insecure_port(settings.control_address)
+        await server.start()
+        stack.push_async_callback(server.stop, 0.5)
+        stack.callback(bus.close)
+        stack.push_async_callback(lifecycle.close)
+
+        log.info("daemon.started", directory=str(settings.directory), store=str(settings.store))
+        ready()
+        await _wait_for_stop(stopping, lock)
+    log.info("daemon.stopped")
+
+
+def _lock(path: Path) -> int:
+    """Without it, a second daemon would silently take over the first one's sockets."""
+    try:
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Busy(
+            f"A daemon is already running in {path.parent}. `profctl daemon stop` ends it."
+        ) from None
+    except OSError as error:
+        raise Denied(f"Cannot write {path}: {error.strerror}. Choose another PROFD_DIR.") from None
+    return lock
+
+
+def _agent_socket(settings: Settings) -> socket.socket:
+    path = settings.agent_socket
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen(socket.SOMAXCONN)
+    listener.setblocking(False)
+    if (name := settings.agent_group) is not None:
+        try:
+            group = int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+            # The control socket keeps mode 700, so the group can reach no more than this one.
+            for opened, mode in ((path, 0o660), (settings.directory, 0o710)):
+                os.chown(opened, -1, group)
+                opened.chmod(mode)
+        except (KeyError, OverflowError, PermissionError):
+            listener.close()
+            raise Invalid(f"The agent group {name!r} is not one of this user's groups.") from None
+    return listener
+
+
+async def _wait_for_stop(stopping: asyncio.Event, lock: int) -> None:
+    """Also end once the directory is deleted, as at logout: nobody could reach us any more."""
+    while not stopping.is_set() and os.fstat(lock).st_nlink:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(stopping.wait(), _LOCK_CHECK_S)

@@ -1,0 +1,216 @@
+"""The RPCs: each turns a request into one call on the daemon's parts, and back."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import grpc
+import structlog
+
+from profd.config import Settings
+from profd.daemon._bus import Bus
+from profd.daemon._lifecycle import Lifecycle
+from profd.daemon._registry import Agent, Registry
+from profd.daemon._selection import select
+from profd.daemon._store import SUMMARY, Store
+from profd.model import (
+    Busy,
+    Capture,
+    DaemonInfo,
+    NoAgent,
+    NotFound,
+    Options,
+    ProfdError,
+    Selector,
+    check_options,
+    check_patterns,
+    wire,
+)
+from profd.v1 import daemon_pb2 as pb
+
+if TYPE_CHECKING:
+    Context = grpc.aio.ServicerContext[Any, Any]
+
+_CHUNK = 1 << 20
+_ANSWER_TIMEOUT_S = 5.0
+
+log = structlog.get_logger()
+
+
+@asynccontextmanager
+async def _errors(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except ProfdError as error:
+        code = grpc.StatusCode[wire.STATUS_CODES.get(type(error), "INTERNAL")]
+        await context.abort(code, wire.fields(str(error))[:2000])
+    except OSError as error:
+        message = f"The daemon cannot read {error.filename}: {error.strerror}."
+        await context.abort(grpc.StatusCode.INTERNAL, wire.fields(message))
+
+
+class Service:
+    def __init__(
+        self,
+        settings: Settings,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        store: Store,
+        bus: Bus,
+        shut_down: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._registry = registry
+        self._lifecycle = lifecycle
+        self._store = store
+        self._bus = bus
+        self._shut_down = shut_down
+        self._version = version("profd")
+
+    async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
+        info = DaemonInfo(
+            pid=os.getpid(),
+            version=self._version,
+            host=socket.gethostname(),
+            directory=str(self._settings.directory),
+            store=str(self._store.root),
+            store_bytes=await asyncio.to_thread(self._store.size),
+            store_limit_bytes=self._store.limit,
+            agents=len(self._registry.agents),
+            uptime_s=time.monotonic() - self._registry.since,
+        )
+        return pb.GetInfoResponse(info=wire.fields(info))
+
+    async def Shutdown(self, request: pb.ShutdownRequest, context: Context) -> pb.ShutdownResponse:
+        self._shut_down()
+        return pb.ShutdownResponse()
+
+    async def ListProcesses(
+        self, request: pb.ListProcessesRequest, context: Context
+    ) -> pb.ListProcessesResponse:
+        return pb.ListProcessesResponse(processes=wire.fields(await self._registry.processes()))
+
+    async def SwitchScopes(
+        self, request: pb.SwitchScopesRequest, context: Context
+    ) -> pb.SwitchScopesResponse:
+        async def switch(agent: Agent) -> pb.ProcessScopes:
+            body = {"changes": request.changes}
+            answer = await agent.connection.ask(_ANSWER_TIMEOUT_S, switch_scopes=body)
+            if answer is None:
+                raise NoAgent(f"The agent of process {agent.pid} is not answering. Is it stopped?")
+            return pb.ProcessScopes(pid=agent.pid, scopes=answer.scopes.scopes)
+
+        async with _errors(context):
+            check_patterns("--enable or --disable", tuple(c.pattern for c in request.changes))
+            agents = await self._select(request.selector)
+            return pb.SwitchScopesResponse(processes=await asyncio.gather(*map(switch, agents)))
+
+    async def Trigger(self, request: pb.TriggerRequest, context: Context) -> pb.TriggerResponse:
+        async with _errors(context):
+            options = wire.value(request.options, Options)
+            check_options(options)
+            capture = await self._lifecycle.trigger(await self._select(request.selector), options)
+            return pb.TriggerResponse(capture=wire.fields(capture))
+
+    async def WatchCapture(
+        self, request: pb.WatchCaptureRequest, context: Context
+    ) -> AsyncIterator[pb.WatchCaptureResponse]:
+        async with _errors(context):
+            capture = await self._capture(request.id)
+            if (run := self._lifecycle.runs.get(capture.id)) is None:
+                yield pb.WatchCaptureResponse(capture=wire.fields(await self._capture(capture.id)))
+                return
+            async for capture in run.watch():
+                yield pb.WatchCaptureResponse(capture=wire.fields(capture))
+
+    async def StopCapture(
+        self, request: pb.StopCaptureRequest, context: Context
+    ) -> pb.StopCaptureResponse:
+        async with _errors(context):
+            capture = await self._capture(request.id)
+            run = self._lifecycle.runs.get(capture.id)
+            if run is None or run.over.is_set():
+                state = (
+                    f"already {capture.state.value}"
+                    if capture.state.final
+                    else "run by another daemon"
+                )
+                raise Busy(
+                    f"Capture {capture.id} is {state}. `profctl show {capture.id}` shows it."
+                )
+            self._lifecycle.stop(run, request.discard)
+            return pb.StopCaptureResponse(capture=wire.fields(run.snapshot()))
+
+    async def GetCapture(
+        self, request: pb.GetCaptureRequest, context: Context
+    ) -> pb.GetCaptureResponse:
+        async with _errors(context):
+            return pb.GetCaptureResponse(capture=wire.fields(await self._capture(request.id)))
+
+    async def ListCaptures(
+        self, request: pb.ListCapturesRequest, context: Context
+    ) -> AsyncIterator[pb.ListCapturesResponse]:
+        async with _errors(context):
+            for capture in await asyncio.to_thread(self._store.captures):
+                run = self._lifecycle.runs.get(capture.id)
+                yield pb.ListCapturesResponse(
+                    capture=wire.fields(run.snapshot() if run else capture)
+                )
+
+    async def RemoveCapture(
+        self, request: pb.RemoveCaptureRequest, context: Context
+    ) -> pb.RemoveCaptureResponse:
+        async with _errors(context):
+            capture_id = await asyncio.to_thread(self._store.resolve, request.id)
+            await asyncio.to_thread(self._store.remove, capture_id)
+            self._lifecycle.runs.pop(capture_id, None)
+            self._bus.publish("capture.removed", capture_id=capture_id)
+            return pb.RemoveCaptureResponse(id=capture_id)
+
+    async def GetSummary(
+        self, request: pb.GetSummaryRequest, context: Context
+    ) -> pb.GetSummaryResponse:
+        async with _errors(context):
+            capture = await self._capture(request.id)
+            file = self._store.folder(capture.id) / SUMMARY
+            if not capture.state.has_result or not file.exists():
+                raise NotFound(f"Capture {capture.id} is {capture.state.value}, with no summary.")
+            return pb.GetSummaryResponse(json=await asyncio.to_thread(file.read_text, "utf-8"))
+
+    async def ReadArtifact(
+        self, request: pb.ReadArtifactRequest, context: Context
+    ) -> AsyncIterator[pb.ReadArtifactResponse]:
+        async with _errors(context):
+            capture = await self._capture(request.id)
+            if "/" in request.file or all(a.file != request.file for a in capture.artifacts):
+                raise NotFound(f"Capture {capture.id} has no artifact {request.file[:100]!r}.")
+            with (self._store.folder(capture.id) / request.file).open("rb") as file:
+                while data := await asyncio.to_thread(file.read, _CHUNK):
+                    yield pb.ReadArtifactResponse(data=data)
+
+    async def WatchEvents(
+        self, request: pb.WatchEventsRequest, context: Context
+    ) -> AsyncIterator[pb.WatchEventsResponse]:
+        async with _errors(context):
+            with self._bus.subscribe() as events:
+                await context.send_initial_metadata(())  # tells the client that it is subscribed
+                async for event in events:
+                    yield pb.WatchEventsResponse(event=wire.fields(event))
+
+    async def _select(self, selector: pb.Selector) -> list[Agent]:
+        wanted = wire.value(selector, Selector)
+        return await select(self._registry, wanted, self._settings.directory)
+
+    async def _capture(self, text: str) -> Capture:
+        runs = self._lifecycle.runs
+        capture_id = text if text in runs else await asyncio.to_thread(self._store.resolve, text)
+        if (run := runs.get(capture_id)) is not None:
+            return run.snapshot()
+        return await asyncio.to_thread(self._store.load, capture_id)

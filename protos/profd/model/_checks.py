@@ -1,0 +1,81 @@
+"""Refuses options that make no sense. Both the client and the daemon ask."""
+
+from __future__ import annotations
+
+from profd.model._errors import Invalid
+from profd.model._records import Options, Selector
+
+SCOPES = ("user", "function", "backward")
+ACTIVITIES = ("cpu", "cuda")
+MAX_STEPS = 1_000_000
+MAX_SECONDS = 7 * 24 * 3600
+MAX_PATTERNS = 100
+MAX_PATTERN_LENGTH = 1000
+MAX_PIDS = 4096
+MIN_MEMORY = 1 << 20
+
+
+def check_options(options: Options) -> None:
+    lengths = {
+        "--active-iters": options.active_iters is not None,
+        "--duration": options.duration_s is not None,
+        "--until-stopped": options.until_stopped,
+    }
+    if len(given := [flag for flag, is_set in lengths.items() if is_set]) > 1:
+        raise Invalid(f"{' and '.join(given)} each set the window's length. Give one of them.")
+    _within("--active-iters", options.active_iters, 1, MAX_STEPS)
+    _within("--wait", options.wait, 0, MAX_STEPS)
+    _within("--warmup", options.warmup, 0, MAX_STEPS)
+    _within("--repeat", options.repeat, 1, MAX_STEPS)
+    _within("--start-step", options.start_step, 1, 2**53)
+    for flag, seconds in (("--duration", options.duration_s), ("--timeout", options.timeout_s)):
+        if seconds is not None and not 0 < seconds <= MAX_SECONDS:
+            raise Invalid(f"{flag} must be more than zero and at most 7 days, as in {flag} 2s.")
+    if options.max_memory_bytes is not None and not MIN_MEMORY <= options.max_memory_bytes < 2**60:
+        raise Invalid("--max-memory must be 1 MB or more, as in --max-memory 500MB.")
+    _check_conflicts(options)
+    _among("--scopes", options.scopes, SCOPES)
+    _among("--activities", options.activities, ACTIVITIES)
+    check_patterns("--scope-filter", options.scope_filters)
+
+
+def check_patterns(flag: str, patterns: tuple[str, ...]) -> None:
+    if len(patterns) > MAX_PATTERNS or not all(0 < len(p) <= MAX_PATTERN_LENGTH for p in patterns):
+        raise Invalid(
+            f"{flag} takes up to {MAX_PATTERNS} names or globs, "
+            f"each of 1 to {MAX_PATTERN_LENGTH} characters."
+        )
+
+
+def check_selector(selector: Selector) -> None:
+    if not selector.pids:
+        raise Invalid("Say which process is meant, with --pid. `profctl list` shows them.")
+    if len(selector.pids) > MAX_PIDS:
+        raise Invalid(f"At most {MAX_PIDS} pids can be given. Give their launcher's instead.")
+    for pid in selector.pids:
+        _within("--pid", pid, 1, 2**31 - 1)
+
+
+def _check_conflicts(options: Options) -> None:
+    repeat = options.repeat or 1
+    if options.until_stopped and repeat > 1:
+        raise Invalid("--until-stopped has no end to --repeat after. Use --active-iters N.")
+    if options.start_step is not None and options.wait and repeat == 1:
+        raise Invalid("--start-step and --wait both say when to begin. Give one of them.")
+    if options.timeout_s is not None and (options.duration_s or 0) * repeat >= options.timeout_s:
+        raise Invalid("--timeout would end the window before its --duration. Raise --timeout.")
+    if options.activities and "cpu" not in options.activities:
+        raise Invalid(
+            "Kernels are tied to steps by the calls that launch them. Use --activities cpu,cuda."
+        )
+
+
+def _within(flag: str, number: int | None, low: int, high: int) -> None:
+    if number is not None and not low <= number <= high:
+        raise Invalid(f"{flag} must be from {low} to {high:,}, not {number}.")
+
+
+def _among(flag: str, given: tuple[str, ...], known: tuple[str, ...]) -> None:
+    for name in given:
+        if name not in known:
+            raise Invalid(f"{flag} takes any of {', '.join(known)}, not {name[:100]!r}.")
