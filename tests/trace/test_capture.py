@@ -155,17 +155,6 @@ def test_the_clock_offset_moves_spans_and_samples(tmp_path):
     assert trace.warnings == ()
 
 
-def test_the_agents_own_frames_are_dropped(tmp_path):
-    frames = [
-        "profd/agent/_hooks.py(9): hook",
-        "/x/profd/agent/a.py(1): f",
-        "my_profd/agent/a.py(1): f",
-    ]
-    events = [op(frame, 110, 120, "python_function") for frame in frames]
-    trace = load(capture(tmp_path, steps(100, 200), events))
-    assert [event.name for event in trace.spans(Kind.PYTHON)] == frames[2:]
-
-
 def test_check_judges_each_target_alone(tmp_path):
     garbage = store(tmp_path, "kineto", b"not JSON", pid=2)
     checked = check(

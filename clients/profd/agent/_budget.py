@@ -14,18 +14,16 @@ _SHARE_OF_FREE = 0.25
 _OPERATOR_BYTES = 1_900
 _OPERATOR_BYTES_WITH_SHAPES = 3_000
 _SPAN_BYTES = 100
-# Python calls and allocations cannot be counted. They show as growth of the process, and
-# finishing multiplies that.
+# Allocations cannot be counted. They show as growth of the process, and finishing multiplies that.
 _GROWTH = 9
-_GROWTH_WITH_STACKS = 30
 
 
 class Budget:
-    def __init__(self, limit: int | None, *, shapes: bool, stacks: bool, by_growth: bool) -> None:
+    def __init__(self, limit: int | None, *, shapes: bool, by_growth: bool) -> None:
         ranks_here = _identity.number("LOCAL_WORLD_SIZE") or 1
         self.limit = limit or int(free_bytes() * _SHARE_OF_FREE / ranks_here)
         self._operator_bytes = _OPERATOR_BYTES_WITH_SHAPES if shapes else _OPERATOR_BYTES
-        self._factor = _GROWTH_WITH_STACKS if stacks else _GROWTH if by_growth else 0
+        self._factor = _GROWTH if by_growth else 0
         self._baseline = 0
         self._recent: deque[tuple[float, int]] = deque()
         self._growth = 0

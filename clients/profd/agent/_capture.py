@@ -8,7 +8,6 @@ sleeps until the recording thread has left, and then does all the slow work with
 from __future__ import annotations
 
 import _thread
-import sys
 import threading
 from collections.abc import Callable
 from time import monotonic, perf_counter, time_ns
@@ -19,12 +18,14 @@ from profd.agent._history import Collections
 from profd.agent._outcome import Ending, Outcome
 from profd.agent._request import Request
 from profd.agent._scratch import Scratch
-from profd.agent._torch import modules, pipeline, profiler
+from profd.agent._torch import calls, modules, pipeline, profiler
 from profd.agent._torch.annotations import Annotations
 from profd.agent._torch.patches import Patches
+from profd.agent._tracer import Tracer
 from profd.agent._window import Phase, Window
 
 _COUNTED_SOURCES = ("optimizer", "backward", "manual")
+_NO_STACKS = "There are no Python stacks: the job is running a Python profiler of its own."
 
 
 class Capture:
@@ -38,7 +39,6 @@ class Capture:
         self.budget = Budget(
             request.max_memory,
             shapes=request.shapes,
-            stacks=request.stacks,
             by_growth=request.memory or profiler.LIBRARY.operators() is None,
         )
         self.outcome = Outcome(request, inline_reason)
@@ -56,6 +56,7 @@ class Capture:
         self._scratch = Scratch()
         self._operators_before_step = 0
         self._started_at = 0
+        self._tracer: Tracer | None = None
         self._on_thread = _thread._local()
         self._patches = Patches()
         self._annotations = Annotations(request, self.log, self._patches)
@@ -66,7 +67,7 @@ class Capture:
         pipeline.watch(self._patches)
         if self.request.modules:
             spans = modules.ModuleSpans(self.log, self._annotations)
-            modules.watch_calls(self._patches, spans.before)
+            calls.observe(self._patches, spans.before)
         _scopes.record_with(self._annotations)
         self.collections.watch()
 
@@ -118,6 +119,8 @@ class Capture:
         self.thread = self._annotations.thread = 0
         self._unhook()
         self.log.file.close()
+        if self._tracer is not None:
+            self._tracer.drop()
         if self.profiler is not None:
             self.profiler.leave_forked_child()
 
@@ -160,10 +163,23 @@ class Capture:
                 return
         if phase is Phase.RECORDING:
             run.resume()
-            _spans.active = self.log
+            self._open_spans()
         else:
-            _spans.active = None
+            self._close_spans()
             run.pause()
+
+    def _open_spans(self) -> None:
+        _spans.active = self.log
+        if self.request.stacks and Tracer.available():
+            self._tracer = self._tracer or Tracer(self.log)
+            self._tracer.start()
+        elif self.request.stacks and _NO_STACKS not in self.outcome.notes:
+            self.outcome.notes.append(_NO_STACKS)
+
+    def _close_spans(self) -> None:
+        _spans.active = None
+        if self._tracer is not None:
+            self._tracer.stop()
 
     def _start(self) -> profiler.Profiler | None:
         began = perf_counter()
@@ -182,9 +198,9 @@ class Capture:
 
     def _leave(self) -> None:
         began = perf_counter()
-        _spans.active = None
         try:
             try:
+                self._close_spans()
                 self._annotations.close_all()
             finally:
                 if self.profiler is not None and self.profiler.started:
@@ -213,8 +229,8 @@ class Capture:
 
     def _finish(self) -> None:
         self.left.wait()
-        with self._lock:  # until the recording thread is out of the agent
-            sys.setprofile(None)  # --stacks traces every thread
+        with self._lock:  # wait until the recording thread is out of the agent
+            pass
         try:
             try:
                 self._unhook()

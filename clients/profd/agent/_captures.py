@@ -20,7 +20,6 @@ from profd.agent._torch import native, profiler
 MAX_UNDELIVERED = 4
 KEEP_UNDELIVERED_S = 3600.0
 EXIT_WAIT_S = 10.0
-EXIT_WAIT_WITH_STACKS_S = 60.0  # that finisher needs the GIL, which it cannot get after the exit
 OTHER_THREAD_WAIT_S = 2.0
 
 
@@ -129,8 +128,7 @@ class Captures:
                 if not self._link.up:
                     capture.end(Ending.CANCEL)  # nobody to deliver it to
                 if self._withdraw(capture, Ending.EXIT):
-                    stacks = capture.request.stacks
-                    capture.done.wait(EXIT_WAIT_WITH_STACKS_S if stacks else EXIT_WAIT_S)
+                    capture.done.wait(EXIT_WAIT_S)
             finally:
                 if not capture.done.is_set():
                     _process.skip_static_destructors()

@@ -52,7 +52,7 @@ def shield(function: Callable[P, R]) -> Callable[P, R | None]:
                 return function(*args, **kwargs)
             _retreat()
         except Exception as error:
-            if _raised_by_signal_handler(error):
+            if raised_by_signal_handler(error):
                 raise
             # The job was at the end of its stack or its memory, which is no fault of ours.
             if not isinstance(error, (RecursionError, MemoryError)):
@@ -108,11 +108,11 @@ def _retreat() -> None:
     try:
         on_failure()
     except Exception as error:
-        if _raised_by_signal_handler(error):
+        if raised_by_signal_handler(error):
             raise
 
 
-def _raised_by_signal_handler(error: Exception) -> bool:
+def raised_by_signal_handler(error: Exception) -> bool:
     """A job's handler runs between any two bytecodes, ours too; what it raises is the job's."""
     handlers = set()
     for number in range(1, signal.NSIG):

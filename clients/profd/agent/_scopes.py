@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
 from profd.agent import _guard, _imports
+from profd.agent._torch import compiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,17 +31,16 @@ class Recorder(Protocol):
 # While no capture is on, both methods are this function: it is C, takes anything, and returns
 # something false. `with` looks up both on entry, so each use stays paired whenever they change.
 _IDLE = "".format
-_Base = nullcontext[None] if TYPE_CHECKING else nullcontext
 
 
-class Scope(_Base):  # type: ignore[misc,valid-type]
-    """What `scope` returns: a reusable context manager, and a decorator.
+class Scope:
+    """What `scope` returns: a reusable context manager, and a decorator."""
 
-    torch.compile passes over any `nullcontext`, with no graph break and no guard on its methods.
-    """
+    if TYPE_CHECKING:
 
-    enter_result = None
-    if not TYPE_CHECKING:
+        def __enter__(self) -> None: ...
+        def __exit__(self, *exception: object) -> None: ...
+    else:
         __enter__ = __exit__ = _IDLE
 
     def __init__(self, name: str, kind: str, metadata: dict[str, Any] | None) -> None:
@@ -120,10 +120,10 @@ def record_with(recorder: Recorder | None) -> None:
     global _recorder
     _recorder = recorder
     if recorder is None:
-        Scope.__enter__ = Scope.__exit__ = _IDLE
+        Scope.__enter__ = Scope.__exit__ = _IDLE  # type: ignore[method-assign,assignment]
         _open.clear()
     else:
-        Scope.__exit__, Scope.__enter__ = _exit, _enter
+        Scope.__exit__, Scope.__enter__ = _exit, _enter  # type: ignore[method-assign]
 
 
 def listing() -> list[dict[str, Any]]:
@@ -196,3 +196,4 @@ def _learn_of_compiler() -> None:
 
 
 _imports.when_imported("torch", _learn_of_compiler)
+_imports.when_imported("torch._dynamo", _guard.shield(lambda: compiler.pass_over(Scope)))

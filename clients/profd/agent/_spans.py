@@ -30,7 +30,7 @@ class SpanLog:
         self._lines: deque[str] = deque()
         self._names: dict[tuple[str, str], int] = {}
         self._stacks: dict[tuple[tuple[str, str, int], ...], int] = {}
-        self._ids = count()
+        self._ids = count(1)
         self._flushing = allocate_lock()
 
     def line(self, kind: str, **fields: Any) -> None:
@@ -46,6 +46,7 @@ class SpanLog:
             self._names[name, category] = number
         return number
 
+    @_guard.uncompiled
     def span(self, name: int, start: int, end: int, tid: int = 0) -> None:
         tid = tid or get_native_id()
         self._lines.append(

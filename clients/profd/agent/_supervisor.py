@@ -15,7 +15,7 @@ from profd.agent import _guard, _spans, _stacks
 from profd.agent._capture import Capture
 from profd.agent._history import History
 from profd.agent._outcome import Ending
-from profd.agent._torch import modules, profiler
+from profd.agent._torch import calls, modules, profiler
 from profd.agent._window import Phase
 
 TICK_S = 0.01
@@ -41,8 +41,6 @@ class Supervisor:
         capture = self.capture
         if capture.left.is_set():
             return False
-        if capture.request.stacks:
-            sys.setprofile(None)  # torch's Python tracer has taken this thread too
         if _spans.active is capture.log:
             capture.log.sample(_stacks.stack_of(capture.thread), capture.tid)
         capture.log.collections(capture.collections)
@@ -92,10 +90,10 @@ class Supervisor:
             self.end(Ending.FAULT)
         elif capture.outcome.ending is not None:
             capture.end(capture.outcome.ending)  # the first try may have met a boundary
-        elif waited > request.timeout_s:
-            self.end(Ending.DEADLINE)
         elif not (capture.thread or self._history.count) and waited > request.first_step_timeout_s:
             self.end(Ending.NO_STEPS)
+        elif waited > request.timeout_s:
+            self.end(Ending.DEADLINE)
         elif capture.over_budget():
             self.end(Ending.MEMORY)
 
@@ -111,7 +109,7 @@ class Supervisor:
                 self._forward = modules.ForwardSteps(
                     lambda: capture.boundary("forward", next(self._own_steps))
                 )
-                modules.watch_calls(capture.fallback_patches, self._forward.before)
+                calls.observe(capture.fallback_patches, self._forward.before)
                 if capture.left.is_set():  # the finisher may have been through the patches already
                     capture.fallback_patches.undo()
 

@@ -48,7 +48,7 @@ class Agent:
     def update(self, status: capture_pb2.Process) -> None:
         told = wire.value(status, Process)
         tamed = {name: tame(getattr(told, name)) for name in told.__struct_fields__}
-        self.process = Process(**tamed | {"pid": self.pid, "host": _HOST, "parent": None})
+        self.process = replace(Process(**tamed), pid=self.pid, host=_HOST, parent=None)
 
 
 class Listener(Protocol):

@@ -21,7 +21,6 @@ from profd.trace._steps import fit_steps, snap
 from profd.trace._window import Window, cut
 
 _TOKEN = re.compile(r"profd#([0-9]{1,18})")
-_AGENT_FRAME = re.compile(r"(?:.*/)?profd/agent/.*\([0-9]+\): ")
 _UNFINISHED = re.compile(rb'"finished": ?false')
 
 
@@ -43,7 +42,9 @@ class TargetReader:
         events, steps = self._merge(own, recorded)
         window = Window.of(steps)
         timed = [builder.table(self._rows(spans, pid)) for pid, spans in workers.items()]
-        events = cut(Events.join([events, *timed]), window, builder)
+        # A worker runs ahead of the steps, so its spans stay whole where they reach beyond them.
+        timed = [spans.take(window.overlaps(spans.start, spans.end)) for spans in timed]
+        events = Events.join([cut(events, window, builder), *timed])
 
         thread = builder.track(target.pid, own.process.tid if own.process else target.pid)
         step_rows = [
@@ -113,9 +114,7 @@ class TargetReader:
                 parts.append(events)
         events = Events.join(parts[1:] or parts)
         self._adopt_pid(events, own.process.pid if own.process else host_pid(events, builder))
-        frames = events.category == builder.names["python_function"]
-        noise = frames & self._named(events, _AGENT_FRAME.match)
-        return events.take(~noise) if noise.any() else events, metadata
+        return events, metadata
 
     def _adopt_pid(self, events: Events, seen: int | None) -> None:
         """In a container the job's own idea of its pid differs, and may equal a GPU's number."""
@@ -140,10 +139,13 @@ class TargetReader:
         finished = host & ~self._unfinished(recorded)
         self._replace_tokens(recorded, own)
         timed = builder.table(self._rows(own, pid))
+        # Python calls have lanes of their own, and need not nest with anything else.
+        is_call = timed.category == builder.names["python_function"]
+        timed, calls = timed.take(~is_call), timed.take(is_call)
         if len(timed):
             snap(timed, recorded.take(finished))
-        events = Events.join([recorded, timed])
-        solid = np.concatenate((finished, np.ones(len(timed), np.bool_)))
+        events = Events.join([recorded, timed, calls])
+        solid = np.concatenate((finished, np.ones(len(timed), bool), np.zeros(len(calls), bool)))
         solid &= events.track == builder.track(pid, own.process.tid if own.process else pid)
         hooked = self._named(events, lambda name: name.startswith("Optimizer.step#"))
         return events, fit_steps(own.steps, events.start[solid], events.end[solid], hooked[solid])

@@ -1,1 +1,1 @@
-"""All of the agent's use of torch, most of it private API. Imported only after torch is."""
+"""All of the agent's use of torch, most of it private API. It never imports torch first."""

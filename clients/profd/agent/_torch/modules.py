@@ -1,11 +1,7 @@
-"""Calls of `nn.Module`s: a span for each with --modules, and steps for a job with no optimizer.
-
-Global module hooks would do, but they make torch.compile warn and recompile.
-"""
+"""What module calls give: spans for --modules, and steps for a job with no optimizer."""
 
 from __future__ import annotations
 
-import sys
 import weakref
 from _thread import get_ident
 from collections.abc import Callable
@@ -15,36 +11,12 @@ from typing import Any
 
 import torch
 
-from profd.agent import _guard, _spans, _stacks
+from profd.agent import _spans, _stacks
 from profd.agent._torch.annotations import Annotations, Span
-from profd.agent._torch.patches import Patches
 
 _CALL_IMPL = torch.nn.Module._call_impl.__code__
 _CALLS_BEFORE_TRUST = 3
 _PATIENCE_WITH_TRAINING_S = 5.0
-
-
-def watch_calls(
-    patches: Patches, before: Callable[[Any, FrameType], Callable[[], None] | None]
-) -> None:
-    """Call `before(module, caller)` ahead of each eager module call, and its result after."""
-    begin = _guard.shield(before)
-    end = _guard.shield(lambda after: after())
-
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():
-                return original(self, *args, **kwargs)
-            after = begin(self, sys._getframe())
-            try:
-                return original(self, *args, **kwargs)
-            finally:
-                if after is not None:
-                    end(after)
-
-        return __call__
-
-    patches.wrap(torch.nn.Module, "__call__", wrap)
 
 
 class ForwardSteps:

@@ -31,6 +31,7 @@ _BLOCK_COUNTER = (
 )
 _EVENTS_PER_BLOCK = 512
 _SILENT = 6
+_ERRORS = 2
 
 
 class _Words(ctypes.Structure):
@@ -51,12 +52,13 @@ class Library:
     def __init__(self) -> None:
         self.unusable = ""
         """Why the stop cannot be handed off. Empty if it can."""
-        self._blocks = self._severity = None
+        self._blocks = self._severity = self._c10_level = None
         try:
             path = _mapped("libtorch_cpu.so")
             self._free, self._held = ctypes.CDLL(path), ctypes.PyDLL(path)
             self._blocks = self._variable(c_uint64, _BLOCK_COUNTER)
             self._severity = self._variable(c_int, "_ZN9libkineto6Logger14severityLevel_E")
+            self._c10_level = self._variable(c_int, "FLAGS_caffe2_log_level")
             self.unusable = _untested()
             if not self.unusable:
                 self._bind()
@@ -91,13 +93,23 @@ class Library:
         """How many operators this process has ever recorded, to the next 512; None if unknown."""
         return None if self._blocks is None else self._blocks.value * _EVENTS_PER_BLOCK
 
-    def silence(self) -> Callable[[], None]:
-        """Stop Kineto's log, which has lines for every capture. Returns the undoing."""
-        severity = self._severity
-        if severity is None:
-            return lambda: None
-        before, severity.value = severity.value, _SILENT
-        return lambda: setattr(severity, "value", before)
+    def silence(self, warnings_too: bool) -> Callable[[], None]:
+        """Stop Kineto's log, which has lines for every capture. Returns the undoing.
+
+        With `warnings_too`, stop c10's warnings: while it records allocations, it complains of
+        every thousandth tensor that is older than the capture.
+        """
+        levels = [(self._severity, _SILENT), (self._c10_level if warnings_too else None, _ERRORS)]
+        before = [(level, level.value) for level, _ in levels if level is not None]
+        for level, quiet in levels:
+            if level is not None:
+                level.value = max(level.value, quiet)
+
+        def undo() -> None:
+            for level, value in before:
+                level.value = value
+
+        return undo
 
     @property
     def can_silence(self) -> bool:

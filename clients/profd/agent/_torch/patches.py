@@ -18,10 +18,15 @@ class Patches:
     """
 
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._undoing: list[Callable[[], None]] = []
+
+    def on_undo(self, undo: Callable[[], None]) -> None:
+        self._undoing.append(undo)
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
-        self._made.append((owner, name, vars(owner).get(name, _MISSING), value))
+        self.on_undo(
+            functools.partial(_restore, owner, name, vars(owner).get(name, _MISSING), value)
+        )
         setattr(owner, name, value)
 
     def wrap(self, owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
@@ -30,11 +35,18 @@ class Patches:
         self.replace(owner, name, functools.wraps(original)(uncompiled(wrap(original))))
 
     def undo(self) -> None:
-        while self._made:
-            owner, name, original, ours = self._made.pop()
-            if vars(owner).get(name) is not ours:
-                continue
-            if original is _MISSING:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        while self._undoing:
+            try:
+                undo = self._undoing.pop()
+            except IndexError:  # another thread is undoing too
+                return
+            undo()
+
+
+def _restore(owner: Any, name: str, original: Any, ours: Any) -> None:
+    if vars(owner).get(name) is not ours:
+        return
+    if original is _MISSING:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, original)

@@ -10,7 +10,6 @@ does a plain stop from a thread other than the one that started it.
 from __future__ import annotations
 
 import os
-import sys
 from _thread import get_ident
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -82,7 +81,7 @@ class Profiler:
         """Another profiler has taken Kineto over, and stopping ours would crash both."""
         self.truncated = False
         """CUPTI ran out of buffers."""
-        self._stacks = request.stacks
+        self._memory = request.memory
         self._thread = 0
         self._state: Any = None
         self._last_launch: Any = None
@@ -96,7 +95,7 @@ class Profiler:
             types.ProfilerState.KINETO,
             request.shapes,
             request.memory,
-            request.stacks,
+            False,  # with_stack: the agent has a tracer of its own
             False,  # with_flops adds nothing to a saved trace
             False,  # with_modules is for TorchScript only
             types._ExperimentalConfig(),
@@ -116,7 +115,7 @@ class Profiler:
         # one that imported torch. That thread may be blocked, so it cannot be asked to go first.
         with native.muted_c_stderr() if first else nullcontext():
             _prepare(self._config, self._activities)
-        self._unsilence = LIBRARY.silence()  # after the first prepare, which sets the level
+        self._unsilence = LIBRARY.silence(self._memory)  # the first prepare resets the level
         self._thread, self.started = get_ident(), True
         _enable(self._config, self._activities, self._scopes)
         torch.autograd.profiler._run_on_profiler_start()  # Inductor annotates only if this is set
@@ -167,8 +166,7 @@ class Profiler:
                 self.resume()
         if self.started:
             torch.autograd.profiler._run_on_profiler_stop()
-            if self._stacks:
-                sys.setprofile(None)
+            self._unsilence()
 
     def _stop_inline(self, path: Destination) -> None:
         if self.abandoned:  # stopping a session that Kineto has dropped would crash

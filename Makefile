@@ -1,0 +1,44 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+LONG := .venv-long/bin
+
+.PHONY: demo test lint protos long bench soak matrix
+
+demo: .venv/installed
+	$(BIN)/profctl demo
+
+test: .venv/installed
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	protos/generate.sh --check
+
+protos:
+	protos/generate.sh
+
+long: .venv-long/installed
+	$(LONG)/pytest -m long
+
+bench: .venv-long/installed
+	$(LONG)/python -m benchmarks $(ONLY)
+
+soak: .venv/installed
+	$(BIN)/python -m tests.soak $(ARGS)
+
+matrix:
+	tests/matrix.sh $(ONLY)
+
+# torch goes first and alone, so that nothing else chooses a build of it.
+.venv/installed: EXTRA := dev
+.venv-long/installed: EXTRA := long
+.venv/installed .venv-long/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(TORCH)'
+	$(@D)/bin/pip install -q -e '.[$(EXTRA)]'
+	touch $@

@@ -1,0 +1,86 @@
+"""One iteration is one step, whatever the loop does."""
+
+import pytest
+
+from profd.model import State
+from tests.support.site import inside, named
+
+
+def assert_counts_iterations(site, job):
+    before = job.ask("step")
+    [process] = [p for p in site.client.processes() if p.pid == job.pid]
+    assert before <= process.step <= job.ask("step")
+
+
+def test_gradient_accumulation_is_part_of_one_step(site):
+    job = site.job("steps.accumulation")
+    calls = site.counts(site.capture(job, active_iters=2))
+    assert (calls["aten::mse_loss"], calls["Optimizer.step#Adam.step"]) == (8, 2)
+    job.finish()
+
+
+@pytest.mark.parametrize(
+    ("program", "source"),
+    [
+        ("two_optimizers", "optimizer"),
+        ("wrapped", "optimizer"),
+        ("fresh_optimizer_each_time", "optimizer"),
+        ("skipped", "optimizer"),
+        ("in_backward", "backward"),
+        ("manual", "manual"),
+    ],
+)
+def test_one_iteration_is_one_step(site, program, source):
+    job = site.job(f"steps.{program}")
+    capture = site.capture(job, active_iters=4)
+    assert capture.targets[0].step_source == source
+    spans = site.spans(capture)
+    steps = [span for span in spans if span["name"].startswith("ProfilerStep#")]
+    losses = named(spans, "aten::mse_loss")
+    assert [inside(loss, step) for loss, step in zip(losses, steps, strict=True)] == [True] * 4
+    # A step ends with its iteration: the updates, or what comes before agent.step(), are last.
+    last = {"two_optimizers": "Optimizer.step#SGD.step", "manual": "aten::cumsum"}.get(program)
+    assert all(span["ts"] > losses[0]["ts"] for span in named(spans, last))
+    assert_counts_iterations(site, job)
+    job.finish()
+
+
+def test_zero_and_its_inner_optimizer_are_one_step(site):
+    first, second = site.ranks("steps.zero")
+    capture = site.capture(second, active_iters=3)
+    assert site.counts(capture)["aten::mse_loss"] == 3
+    assert (capture.targets[0].rank, capture.targets[0].world_size) == (1, 2)
+    assert '"rank": 1' in site.export(capture).read_text()
+    assert_counts_iterations(site, second)
+    first.process.stdin.close()
+    assert first.process.wait() == second.process.wait() == 0
+
+
+@pytest.mark.parametrize("program", ["inference", "inference_on_a_thread"])
+def test_an_inference_loop_steps_with_its_model(site, program):
+    job = site.job(f"steps.{program}")
+    capture = site.capture(job, active_iters=5)
+    assert capture.targets[0].step_source == "forward"
+    calls = site.counts(capture)
+    assert (calls["aten::addmm"], calls["aten::mse_loss"]) == (10, 5)
+    timed = site.capture(job, duration_s=0.2)
+    assert site.counts(timed)["aten::mse_loss"] == timed.targets[0].steps
+    job.finish()
+
+
+def test_a_loop_of_bare_operators_gives_a_time_window_but_no_steps(site):
+    job = site.job("steps.bare_operators")
+    capture = site.capture(job, duration_s=0.2)
+    assert capture.targets[0].step_source == "clock"
+    assert site.counts(capture)["aten::matmul"] > 0
+    refused = site.capture(job, State.FAILED, active_iters=2, timeout_s=2)
+    assert "agent.step()" in refused.targets[0].reason
+    job.finish()
+
+
+def test_stacks_beside_sixteen_busy_threads_never_deadlock(site):
+    job = site.job("steps.many_threads")
+    for _ in range(50):
+        capture = site.capture(job, active_iters=1, stacks=True)
+    assert site.counts(capture)["aten::mse_loss"] == 1
+    job.finish()

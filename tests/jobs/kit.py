@@ -1,0 +1,109 @@
+"""What the test jobs share. `python MODULE.py FUNCTION ARGS...` runs one."""
+
+import hashlib
+import json
+import os
+import select
+import sys
+import time
+from itertools import count
+
+import torch
+from torch import nn
+
+_unread = b""
+
+
+def say(word, value=None):
+    os.write(1, f"{word} {json.dumps(value)}\n".encode())
+
+
+def command(timeout=0.0):
+    """The next line of stdin: "" if there is none yet, and None at its end."""
+    global _unread
+    if b"\n" not in _unread and select.select([0], [], [], timeout)[0]:
+        data = os.read(0, 4096)
+        if not data:
+            return None
+        _unread += data
+    line, _, _unread = _unread.partition(b"\n")
+    return line.decode()
+
+
+def loop(pause=0.002, ready_after=3, **commands):
+    """Yield step numbers until stdin ends. A command is answered with what its function returns."""
+    for step in count():
+        if step == ready_after:
+            say("ready", os.getpid())
+        if (line := command(pause) if step >= ready_after else "") is None:
+            return
+        if line:
+            word, *arguments = line.split()
+            say(word, {"step": lambda step=step: step, **commands}[word](*arguments))
+        yield step
+
+
+def small():
+    """A model and its optimizer. A step has two aten::addmm and one aten::mse_loss."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Dropout(0.1), nn.Linear(8, 1))
+    return model, torch.optim.Adam(model.parameters())
+
+
+def dense(layers=24):
+    torch.manual_seed(0)
+    blocks = [m for _ in range(layers) for m in (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU())]
+    model = nn.Sequential(*blocks)
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def loss_of(model, width=8):
+    output = model(torch.randn(4, width))
+    return nn.functional.mse_loss(output, torch.ones_like(output))
+
+
+def train_step(model, optimizer, width=8):
+    optimizer.zero_grad()
+    loss_of(model, width).backward()
+    optimizer.step()
+
+
+def fingerprint(model):
+    """Of the weights and the random state, to the bit."""
+    tensors = [*model.state_dict().values(), torch.get_rng_state()]
+    return hashlib.sha256(b"".join(t.numpy().tobytes() for t in tensors)).hexdigest()
+
+
+def stall(seconds):
+    """Stay in Python, taking no step."""
+    say("stalled")
+    end = time.monotonic() + float(seconds)
+    while time.monotonic() < end and command(0.01) == "":
+        pass
+
+
+def join_ranks(timeout_s=60):
+    from datetime import timedelta
+
+    torch.distributed.init_process_group(
+        "gloo",
+        init_method=f"file://{os.environ['MEETING']}",
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=timedelta(seconds=timeout_s),
+    )
+
+
+def together(steps):
+    """Like `steps`, but every rank stops as soon as one does."""
+    for step in steps:
+        going = torch.ones(1)
+        torch.distributed.all_reduce(going, torch.distributed.ReduceOp.MIN)
+        if not going:
+            return
+        yield step
+    torch.distributed.all_reduce(torch.zeros(1), torch.distributed.ReduceOp.MIN)
+
+
+def main(functions):
+    functions[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,85 @@
+"""The model, the .proto files and the agent's hand-written JSON say the same."""
+
+import json
+import re
+import socket
+
+import pytest
+from google.protobuf import json_format
+
+from profd import model
+from profd.agent import _request
+from profd.daemon._connection import encode
+from profd.model import Options, wire
+from profd.v1 import capture_pb2, daemon_pb2
+from profd.v1.agent_pb2 import AgentMessage, DaemonMessage
+
+MESSAGES = {**vars(capture_pb2), **vars(daemon_pb2)}
+MIRRORED = [name for name in model.__all__ if hasattr(MESSAGES.get(name), "SerializeToString")]
+EVERYTHING = Options(
+    **dict.fromkeys(("shapes", "stacks", "memory", "flops", "modules", "workers"), True),
+    active_iters=2,
+    wait=1,
+    warmup=0,
+    repeat=3,
+    start_step=2**40,
+    timeout_s=1.5,
+    scopes=("user",),
+    scope_filters=("注*",),
+    activities=("cpu",),
+    max_memory_bytes=2**33,
+    inline_finish=True,
+)
+
+
+@pytest.mark.parametrize("name", MIRRORED)
+def test_a_value_has_the_fields_of_its_message(name):
+    assert set(getattr(model, name).__struct_fields__) == set(
+        MESSAGES[name].DESCRIPTOR.fields_by_name
+    )
+
+
+@pytest.mark.parametrize("state", model.State)
+def test_a_capture_survives_the_wire(state):
+    artifact = model.Artifact(kind="spans", file="f", pid=0, size=0, sha256="")
+    target = model.Target(rank=0, state=state, notes=("é",), artifacts=(artifact,))
+    capture = model.Capture(
+        id="a", state=state, options=EVERYTHING, targets=(target, model.Target())
+    )
+    assert wire.value(capture_pb2.Capture(**wire.fields(capture)), model.Capture) == capture
+
+
+def test_the_agent_reads_every_option_that_the_daemon_writes():
+    arm = {"capture_id": "a", "timeout_s": 9, "first_step_timeout_s": 8}
+    line = encode(DaemonMessage(arm={**arm, "options": wire.fields(EVERYTHING)}))
+    request = _request.parse(json.loads(line)["arm"])
+    assert tuple(request.plan) == (2, None, 1, 0, 3, 2**40)
+    assert all(request), request
+    assert (request.max_memory, request.scope_filters) == (2**33, ("注*",))
+
+
+def test_all_that_a_real_agent_says_is_strictly_an_agent_message(site):
+    site.settings.directory.mkdir(mode=0o700)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(site.settings.agent_socket))
+        listener.listen()
+        job = site.job("scopes.modules")
+        connection, _ = listener.accept()
+    arm = {"capture_id": "a", "timeout_s": 60, "first_step_timeout_s": 60}
+    requests = [
+        {"request_id": 1, "get_status": {}},
+        {"request_id": 2, "switch_scopes": {"changes": [{"pattern": "x"}]}},
+        {"follow": arm},
+        {"request_id": 3, "arm": {**arm, "options": {"active_iters": 50}}},
+    ]
+    heard = set()
+    with connection, connection.makefile("rb") as lines:
+        for request in requests:
+            connection.sendall(encode(DaemonMessage(**request)))
+            expected = {"follow": "attach", "arm": "result"}.get([*request][-1])
+            while expected and expected not in heard:
+                line = lines.readline()
+                assert not re.search(rb'"[a-z]+[A-Z]\w*":', line)
+                heard.add(json_format.Parse(line, AgentMessage()).WhichOneof("body"))
+    assert heard == {field.name for field in AgentMessage.DESCRIPTOR.oneofs[0].fields}
+    job.finish()
