@@ -155,8 +155,10 @@ def run(start, length):
 def test_each_run_of_a_live_program_lies_inside_its_span(tmp_path, warm_up):
     starts = [0, 1000, 1300][1 - warm_up :]
     dump = etdump([run(10**9 + start * 1000, 10_000 + start * 10) for start in starts])
-    lines = [*steps(1000, 1200, 1500), name(1, "forward", "executorch", etdump=0)]
-    lines += [span(1, start + 20, start + 120) for start in starts]
+    lines = steps(1000, 1200, 1500)
+    for number, start in enumerate(starts):
+        lines += [name(number, "forward", "executorch", etdump=0, run=number)]
+        lines += [span(number, start + 20, start + 120)]
     trace = load(capture(tmp_path, lines, more=[store(tmp_path, "etdump", dump)]))
     assert timeline(trace, Kind.DELEGATE) == [("gemm", 1032, 1052), ("gemm", 1332, 1355)]
     assert ("Method::execute", 1330, 1410) in timeline(trace)

@@ -5,6 +5,7 @@ torch first, never touches signal handlers or logging, and prints nothing.
 """
 
 from profd.agent._api import iterate, start, step
+from profd.agent._delegates import delegate_event
 from profd.agent._scopes import Scope, scope
 
-__all__ = ["Scope", "iterate", "scope", "start", "step"]
+__all__ = ["Scope", "delegate_event", "iterate", "scope", "start", "step"]

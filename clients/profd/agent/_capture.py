@@ -8,8 +8,10 @@ sleeps until the recording thread has left, and then does all the slow work with
 from __future__ import annotations
 
 import _thread
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic, perf_counter, time_ns
 
 from profd.agent import _guard, _scopes, _spans
@@ -24,7 +26,7 @@ from profd.agent._torch.patches import Patches
 from profd.agent._tracer import Tracer
 from profd.agent._window import Phase, Window
 
-_COUNTED_SOURCES = ("optimizer", "backward", "manual")
+_COUNTED_SOURCES = ("optimizer", "backward", "manual", "executorch")
 _NO_STACKS = "There are no Python stacks: the job is running a Python profiler of its own."
 
 
@@ -228,6 +230,9 @@ class Capture:
         self._patches.undo()
 
     def _finish(self) -> None:
+        with suppress(OSError):  # on a busy machine, the job's threads come first
+            tid = _thread.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, tid, os.getpriority(os.PRIO_PROCESS, tid) + 5)
         self.left.wait()
         with self._lock:  # wait until the recording thread is out of the agent
             pass
@@ -237,7 +242,7 @@ class Capture:
             finally:
                 if self.profiler is not None and self.profiler.started:
                     self.profiler.finish(self._destination)
-            self._write_steps()
+            self._write_spans()
             self.outcome.conclude(self.window, self.profiler, self.budget, self._scratch, self.log)
         except Exception as error:
             _guard.fail(error)
@@ -245,9 +250,12 @@ class Capture:
             self._scratch.remove()
             self.done.set()
 
-    def _write_steps(self) -> None:
+    def _write_spans(self) -> None:
         log = self.log
         log.identify(self.tid)
+        for dump, write in log.dumps:
+            self.outcome.files[dump] = "etdump"
+            write()
         log.collections(self.collections)
         for step in self.window.steps:
             log.line("step", n=step.number, start=max(step.start, self._started_at), end=step.end)

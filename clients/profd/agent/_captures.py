@@ -84,6 +84,10 @@ class Captures:
         if (progress := supervisor.progress()) is not None:
             self._link.send({"progress": progress})
 
+    def pause_s(self) -> float | None:
+        """Until the next tick, if a capture is running."""
+        return None if self._supervisor is None else self._supervisor.pause_s()
+
     def redeliver(self) -> None:
         for outcome, _ in self._undelivered.values():
             self._deliver(outcome)

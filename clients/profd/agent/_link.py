@@ -104,7 +104,7 @@ class Link:
             self._write(sock, descriptor, *self._outbox[0])
             self._outbox.popleft()
         waiter = poll()
-        waiter.register(descriptor, POLLIN)
+        waiter.register(sock, POLLIN)
         if waiter.poll(pause * 1000):
             self._read(sock, descriptor)
 

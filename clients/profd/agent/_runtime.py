@@ -6,7 +6,16 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from profd.agent import _address, _guard, _identity, _imports, _process, _request, _scopes
+from profd.agent import (
+    _address,
+    _executorch,
+    _guard,
+    _identity,
+    _imports,
+    _process,
+    _request,
+    _scopes,
+)
 from profd.agent._follower import Follower
 from profd.agent._history import History
 from profd.agent._link import PROTOCOL, Link, Message
@@ -15,7 +24,7 @@ if TYPE_CHECKING:
     from profd.agent._captures import Captures
     from profd.agent._torch.rival import Rival
 
-_BUSY_TICK_S = 0.01
+_FOLLOWER_TICK_S = 0.01
 _IDLE_TICK_S = 1.0
 _FORKED_MID_CAPTURE = (
     "it was forked in the middle of a capture, and the profiler could hang in it. "
@@ -48,6 +57,9 @@ def start(directory: str | None, job: str | None, rank: int | None, inline_finis
     )
     agent.link.start()
     _imports.when_imported("torch", _guard.shield(_hook_torch))
+    _imports.when_imported(
+        _executorch.RUNTIME, _guard.shield(lambda: _executorch.Executions(_stepped))
+    )
 
 
 def _hook_torch() -> None:
@@ -136,7 +148,9 @@ class Agent:
         self.history.source = "manual"  # the optimizer has already counted this first one
 
     def automatic_step(self, source: str) -> None:
-        if self.history.source != "manual":
+        # A program that runs inside a training step, as a frozen teacher does, ends no step.
+        minor = source == "executorch" and self.history.source not in ("", source)
+        if self.history.source != "manual" and not minor:
             self._boundary(source)
 
     def _boundary(self, source: str) -> None:
@@ -191,9 +205,9 @@ class Agent:
         if news != self._announced:
             self._announced = news
             self.link.send({"status": self._status()})
-        if self._follower is not None or (self.captures and self.captures.current):
-            return _BUSY_TICK_S
-        return _IDLE_TICK_S
+        if self._follower is not None:
+            return _FOLLOWER_TICK_S
+        return (self.captures.pause_s() if self.captures else None) or _IDLE_TICK_S
 
     def _arm(self, request: _request.Request) -> Message:
         if refusal := self._why_not():

@@ -7,6 +7,7 @@ import os
 import sys
 from _thread import allocate_lock, get_native_id
 from collections import deque
+from collections.abc import Callable
 from itertools import count
 from time import time_ns
 from typing import Any
@@ -27,6 +28,8 @@ class SpanLog:
     def __init__(self) -> None:
         self.file = Descriptor(os.memfd_create("profd-spans"))
         self.lines_written = 0
+        self.dumps: list[tuple[Descriptor, Callable[[], None]]] = []
+        """ETDumps that spans refer to by index, each with the function that fills it."""
         self._lines: deque[str] = deque()
         self._names: dict[tuple[str, str], int] = {}
         self._stacks: dict[tuple[tuple[str, str, int], ...], int] = {}
@@ -79,6 +82,11 @@ class SpanLog:
     def close(self) -> None:
         with self._flushing:
             self.file.close()
+
+    def flush_if_full(self) -> None:
+        """Each system call passes the GIL back and forth, which the training thread feels."""
+        if len(self._lines) >= _LINES_PER_WRITE:
+            self.flush()
 
     def flush(self) -> None:
         with self._flushing:

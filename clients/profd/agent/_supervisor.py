@@ -19,7 +19,10 @@ from profd.agent._torch import calls, modules, profiler
 from profd.agent._window import Phase
 
 TICK_S = 0.01
-_PROGRESS_S = 0.1
+# A tick takes the GIL from the training thread. At 100 a second that costs a few percent, which
+# is too much for someone who has asked for the cheapest scopes.
+_LIGHT_TICK_S = 0.1
+_PROGRESS_S = 0.2
 _HEARTBEAT_S = 1.0
 _STALL_S = 1.0
 _STALL_STEPS = 3
@@ -44,10 +47,14 @@ class Supervisor:
         if _spans.active is capture.log:
             capture.log.sample(_stacks.stack_of(capture.thread), capture.tid)
         capture.log.collections(capture.collections)
-        capture.log.flush()
+        capture.log.flush_if_full()
         self._enforce_budgets()
         self._look_for_other_steps()
         return self._clock_is_due() or (capture.thread == self._main and self._must_leave())
+
+    def pause_s(self) -> float:
+        light = _spans.active is self.capture.log and self.capture.request.scopes == ("user",)
+        return _LIGHT_TICK_S if light else TICK_S
 
     def interrupted(self) -> None:
         """On the main thread, wherever it happened to be."""

@@ -11,10 +11,8 @@ import click
 from profd.cli._output import FAILURE, USAGE, safe
 from profd.model import Invalid, ProfdError
 
-COMMANDS = (
-    *("run", "list", "trigger", "stop", "cancel", "scopes", "events"),
-    *("captures", "show", "rm", "export", "plugins", "daemon", "demo"),
-)
+_FOLDER = os.path.join(os.path.dirname(__file__), "_commands")
+COMMANDS = sorted(name.removesuffix(".py") for name in os.listdir(_FOLDER) if name[0].isalpha())
 _INTERRUPTED = 130
 
 

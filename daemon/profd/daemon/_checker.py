@@ -1,10 +1,12 @@
-"""Reads a stored capture in a child process, which keeps the work and its memory off the loop."""
+"""Reads stored captures in child processes, which keeps the work and its memory off the loop."""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import sys
+from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import msgspec
 from profd.model import ProfdError
 
 TIMEOUT_S = 600.0
+_LONGEST_ANSWER = 256 << 20
 
 
 class CheckedTarget(msgspec.Struct):
@@ -27,37 +30,78 @@ class Checked(msgspec.Struct):
     summary: msgspec.Raw
 
 
+class _Answer(msgspec.Struct):
+    worn: bool
+    """The child has grown large, and is not worth keeping."""
+    checked: Checked | None = None
+    problem: str = ""
+
+
 class Checker:
-    """One check. It starts ahead of need, so that its imports overlap the agent's finishing."""
+    """Keeps one child waiting, for its imports take longer than a small capture does."""
 
     def __init__(self) -> None:
-        self._child = asyncio.ensure_future(
-            asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "profd.daemon._check_child"),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                cwd="/",
-                env={**os.environ, "PROFD_DISABLE": "1", "OPENBLAS_NUM_THREADS": "1"},
-            )
-        )
+        self._spare: asyncio.Future[Process] | None = None
+        self._room = asyncio.Semaphore(min(os.cpu_count() or 1, 4))
+
+    def warm(self) -> None:
+        self._spare = self._spare or _start()
 
     async def check(self, folder: Path) -> Checked:
-        try:
-            child = await self._child
-            out, err = await asyncio.wait_for(child.communicate(os.fsencode(folder)), TIMEOUT_S)
-        except asyncio.TimeoutError:
-            raise ProfdError(f"reading it took more than {TIMEOUT_S:.0f} s") from None
-        except OSError as error:
-            raise ProfdError(f"its reader could not be started ({error.strerror})") from None
-        if child.returncode != 0:
-            last_words = err.decode(errors="replace").strip().rpartition("\n")[2]
-            raise ProfdError(last_words or f"its reader ended with status {child.returncode}")
-        return msgspec.json.decode(out, type=Checked)
+        async with self._room:
+            starting, self._spare = self._spare or _start(), None
+            answer = None
+            try:
+                if (await starting).returncode is not None:  # it died while it waited
+                    starting = _start()
+                answer = await asyncio.wait_for(_ask(await starting, folder), TIMEOUT_S)
+            except asyncio.TimeoutError:
+                raise ProfdError(f"reading it took more than {TIMEOUT_S:.0f} s") from None
+            except (OSError, ValueError) as error:
+                raise ProfdError(f"its reader failed ({error})") from None
+            finally:
+                if answer is None or answer.worn or self._spare is not None:
+                    await _end(starting)
+                else:
+                    self._spare = starting
+        if answer.checked is None:
+            raise ProfdError(answer.problem)
+        return answer.checked
 
     async def close(self) -> None:
-        with suppress(OSError):
-            child = await self._child
-            if child.returncode is None:
-                child.kill()
-            await child.communicate()
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            await _end(spare)
+
+
+def _start() -> asyncio.Future[Process]:
+    """The child ends with its stdin, so also when the daemon is killed."""
+    return asyncio.ensure_future(
+        asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "profd.daemon._check_child"),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            limit=_LONGEST_ANSWER,
+            cwd="/",
+            env={**os.environ, "PROFD_DISABLE": "1", "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,
+        )
+    )
+
+
+async def _ask(child: Process, folder: Path) -> _Answer:
+    assert child.stdin is not None and child.stdout is not None
+    child.stdin.write(json.dumps(str(folder)).encode() + b"\n")
+    if (line := await child.stdout.readline()).endswith(b"\n"):
+        return msgspec.json.decode(line, type=_Answer)
+    last_words = (await child.communicate())[1].decode(errors="replace").strip().rpartition("\n")[2]
+    raise ProfdError(last_words or f"its reader ended with status {child.returncode}")
+
+
+async def _end(starting: asyncio.Future[Process]) -> None:
+    with suppress(OSError):
+        child = await starting
+        if child.returncode is None:
+            child.kill()
+        await child.communicate()

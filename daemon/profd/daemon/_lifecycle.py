@@ -96,6 +96,7 @@ class Lifecycle:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._storing.checker.close()
 
     # What agents do.
 
@@ -121,6 +122,8 @@ class Lifecycle:
             self._spawn(self._receive(agent, message.result, files))
         elif message.HasField("attach"):
             self._attach(agent, message.attach.capture_id, files[0])
+        elif message.status.role == capture_pb2.ROLE_TRAINER:
+            self._storing.checker.warm()
         elif (run := self.runs.get(message.progress.capture_id)) is not None:
             slot = run.slots.get(agent.pid)
             state = _PROGRESS.get(message.progress.state)
@@ -128,6 +131,8 @@ class Lifecycle:
                 slot.heard, where = time.monotonic(), tame(message.progress.stalled_in)
                 reason = f"The job is taking no steps, in {where}." if where else ""
                 run.update(slot, state=state, steps=message.progress.steps, reason=reason)
+                if state is State.FINISHING:
+                    self._storing.checker.warm()
 
     # The steps of a run.
 

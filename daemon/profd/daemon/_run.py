@@ -55,8 +55,6 @@ class Run:
         self.slots = {t.pid: Slot(t, agents.get(t.pid)) for t in capture.targets}
         self.stopped = False
         self.cancelled = False
-        self.finishing = asyncio.Event()
-        """Some target has recorded its window."""
         self.over = asyncio.Event()
         self._capture = capture
         self._bus = bus
@@ -84,8 +82,6 @@ class Run:
         if slot.target != before:
             self._states[before.state] -= 1
             self._states[slot.target.state] += 1
-            if slot.target.state in (State.FINISHING, State.STORING):
-                self.finishing.set()
             self.announce()
 
     def fail(self, slot: Slot, reason: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-from typing import Any
 
 from profd.daemon._checker import CheckedTarget, Checker
 from profd.daemon._run import Run, Slot
@@ -18,26 +17,13 @@ class Storing:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._copies = asyncio.Semaphore(_COPIES_AT_ONCE)
-        self._checks = asyncio.Semaphore(os.cpu_count() or 1)
+        self.checker = Checker()
 
     async def conclude(self, run: Run) -> None:
         """Wait for every target, and leave each in a final state."""
-        copies = asyncio.gather(*(self._copy(run, slot) for slot in run.slots.values()))
-        finishing = asyncio.ensure_future(run.finishing.wait())
-        checker = None
-        try:
-            either: list[asyncio.Future[Any]] = [copies, finishing]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            checker = None if run.cancelled or self._checks.locked() else Checker()
-            await copies
-            if not run.cancelled and run.snapshot().artifacts:
-                async with self._checks:
-                    await self._check(run, checker := checker or Checker())
-        finally:
-            copies.cancel()
-            finishing.cancel()
-            if checker is not None:
-                await checker.close()
+        await asyncio.gather(*(self._copy(run, slot) for slot in run.slots.values()))
+        if not run.cancelled and run.snapshot().artifacts:
+            await self._check(run)
         for slot in run.slots.values() if run.cancelled else ():
             run.update(slot, state=State.CANCELLED, reason="", artifacts=(), **_NOTHING)
 
@@ -73,11 +59,11 @@ class Storing:
         )
         run.update(slot, state=State.FAILED, reason=reason, artifacts=())
 
-    async def _check(self, run: Run, checker: Checker) -> None:
+    async def _check(self, run: Run) -> None:
         slots = list(run.slots.values())
         try:
             await asyncio.to_thread(self._store.save, run.snapshot())
-            checked = await checker.check(self._store.folder(run.id))
+            checked = await self.checker.check(self._store.folder(run.id))
             await asyncio.to_thread(self._store.write, run.id, SUMMARY, [bytes(checked.summary)])
             results = checked.targets
         except OSError as error:

@@ -61,43 +61,24 @@ def place_live(
     """The rows for a target's `delegate` lines and ETDumps, given its spans and steps."""
     aligner = Aligner(builder, clocks, warn)
     _place_reported(events, reported, pid, builder, aligner)
-    executions: dict[int, list[Call]] = defaultdict(list)
-    spans = np.flatnonzero(events.category == builder.names["executorch"])
-    for row in spans[np.argsort(events.start[spans], kind="stable")].tolist():
-        if isinstance(index := builder.args(events, row).get("etdump"), int):
-            executions[index].append(_call(events, row, pid, builder))
+    executions: dict[int, dict[int, Call]] = defaultdict(dict)
+    for row in np.flatnonzero(events.category == builder.names["executorch"]).tolist():
+        args = builder.args(events, row)
+        if isinstance(dump := args.get("etdump"), int) and isinstance(run := args.get("run"), int):
+            executions[dump][run] = _call(events, row, pid, builder)
     rows = []
     for index, path in enumerate(dumps):
         runs = [run for run in read_etdump(path, warn) if _is_execution(run)]
-        for run, call in _match(runs, executions[index], clocks, warn):
-            rows += _place_run(run, call, builder, aligner)
+        for number, call in executions[index].items():
+            if 0 <= number < len(runs):
+                rows += _place_run(runs[number], call, builder, aligner)
+            else:
+                warn(f"an ETDump holds only {len(runs)} runs, so later executions have no events")
     return rows + aligner.finish()
 
 
 def _is_execution(run: Run) -> bool:
     return run.name == "Execute" or any(event.name == _EXECUTE for event in run.events)
-
-
-def _match(
-    runs: list[Run], calls: list[Call], clocks: Clocks, warn: Warn
-) -> list[tuple[Run, Call]]:
-    """Pair runs with their spans. Runs outside the window have lost theirs."""
-    if len(runs) == len(calls) or not calls:
-        return list(zip(runs, calls, strict=False))
-    if len(runs) < len(calls):
-        warn(f"an ETDump holds {len(runs)} runs for {len(calls)} executions; the last have none")
-        return list(zip(runs, calls, strict=False))
-    # Both clocks run at one rate, so the right pairing is the one whose offsets agree best.
-    unit = clocks.nanoseconds(clocks.source_unit)
-    began = np.array(
-        [min((e.start for e in run.events if not e.delegated), default=0) * unit for run in runs],
-        np.float64,
-    )
-    called = np.array([call.start - calls[0].start for call in calls], np.float64)
-    # Skip the search where every pairing would look alike.
-    spare = len(runs) - len(calls) if len(calls) > 1 else 0
-    skip = min(range(spare + 1), key=lambda n: float(np.ptp(began[n : n + len(calls)] - called)))
-    return list(zip(runs[skip:], calls, strict=False))
 
 
 def _place_run(run: Run, within: Call | None, builder: Builder, aligner: Aligner) -> list[Row]:

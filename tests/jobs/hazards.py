@@ -1,0 +1,216 @@
+"""Jobs that do, on command, the things that crash other profilers."""
+
+import ctypes
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+
+import kit
+import psutil
+import torch
+from torch import nn
+from torch.profiler import profile, record_function, schedule
+
+
+def addmm_calls(profiler):
+    return sum(event.count for event in profiler.key_averages() if event.key == "aten::addmm")
+
+
+def own_profiler(late_agent=""):
+    """Each profile covers three steps of the small model, which make six aten::addmm."""
+    model, optimizer = kit.small()
+    other, held = kit.small()[0], {}
+
+    def steps():
+        for _ in range(3):
+            kit.train_step(model, optimizer)
+
+    def whole(work=steps):
+        with profile(acc_events=True) as profiler:
+            work()
+        return addmm_calls(profiler)
+
+    def on_a_thread():
+        held["result"] = whole(lambda: [kit.loss_of(other) for _ in range(3)])
+
+    def beside():
+        held.pop("result", None)
+        threading.Thread(target=on_a_thread).start()
+
+    def joined():
+        (thread := threading.Thread(target=on_a_thread)).start()
+        thread.join()
+        return held["result"]
+
+    def begin(warmup):
+        plan = schedule(wait=0, warmup=1, active=1, repeat=1) if int(warmup) else None
+        held["profiler"] = profile(schedule=plan, acc_events=True)
+        held["profiler"].start()
+
+    def end():
+        profiler = held.pop("profiler")
+        profiler.step()
+        steps()
+        profiler.stop()
+        return addmm_calls(profiler)
+
+    if late_agent:
+        begin(1)
+        import profd.agent.auto  # noqa: F401
+    commands = {"whole": whole, "beside": beside, "joined": joined, "begin": begin, "end": end}
+    for _ in kit.loop(result=lambda: held.get("result"), **commands):
+        kit.train_step(model, optimizer)
+
+
+def resources():
+    me = psutil.Process()
+    return {"memory": me.memory_info().rss, "threads": me.num_threads(), "files": me.num_fds()}
+
+
+def anything(size="small"):
+    model, optimizer = kit.small() if size == "small" else kit.dense()
+
+    def fail():
+        raise ValueError("the job's own error")
+
+    def block(seconds):
+        kit.say("blocked")
+        ctypes.CDLL(None).sleep(int(seconds))
+
+    def hold_gil(seconds):
+        kit.say("blocked")
+        ctypes.PyDLL(None).sleep(int(seconds))
+
+    def spin():
+        """Tiny operators without end, and no step."""
+        kit.say("spinning")
+        x = torch.ones(1)
+        while kit.command() == "":
+            for _ in range(100):
+                x.add_(1)
+
+    def break_agent(where):
+        module, _, name = where.rpartition(":")
+        owner, _, method = name.partition(".")
+        setattr(getattr(sys.modules[module], owner), method, lambda *args, **keywords: 1 / 0)
+
+    def close_files():
+        """As a daemonising library would; then open files that take the freed numbers."""
+        os.closerange(3, 1024)
+        own.extend(tempfile.TemporaryFile() for _ in range(8))  # noqa: SIM115
+
+    own = []
+    commands = {
+        "exit": lambda status: sys.exit(int(status)),
+        "fail": fail,
+        "stall": kit.stall,
+        "block": block,
+        "hold_gil": hold_gil,
+        "spin": spin,
+        "resources": resources,
+        "profiling": torch.autograd._profiler_enabled,
+        "break_agent": break_agent,
+        "close_files": close_files,
+        "own_files": lambda: [os.fstat(file.fileno()).st_size for file in own],
+    }
+    for _ in kit.loop(pause=0.002 if size == "small" else 0, **commands):
+        kit.train_step(model, optimizer, 8 if size == "small" else 64)
+
+
+def pretends(what):
+    """Another torch than the one installed, as far as the agent asks."""
+    if what == "no_kineto":
+        torch.autograd.kineto_available = lambda: False
+    else:
+        torch.__version__ = "3.7.0"
+    import profd.agent.auto  # noqa: F401
+
+    anything()
+
+
+def short_lived_threads():
+    """Each thread takes steps until told to end, and then the next one begins."""
+    model, optimizer = kit.small()
+    ending = threading.Event()
+
+    def train():
+        while not ending.wait(0.002):
+            kit.train_step(model, optimizer)
+
+    def replace():
+        ending.set()
+        threads[-1].join()
+        ending.clear()
+        threads.append(threading.Thread(target=train, daemon=True))
+        threads[-1].start()
+
+    threads = [threading.Thread(target=train, daemon=True)]
+    threads[0].start()
+    for _ in kit.loop(replace=replace):
+        pass
+    ending.set()
+    threads[-1].join()
+
+
+def signals():
+    """Raises from a signal handler at random moments, and counts what it fails to catch."""
+    model, optimizer = kit.small()
+    counts = {"raised": 0, "caught": 0}
+
+    def alarm(*_):
+        counts["raised"] += 1
+        raise TimeoutError
+
+    from profd import agent
+
+    signal.signal(signal.SIGALRM, alarm)
+    for step in kit.loop(pause=0, counts=lambda: counts):
+        kit.train_step(model, optimizer)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 1e-6 * (5 + step % 40))
+            for _ in range(20):
+                with agent.scope("interrupted"):
+                    agent.step()
+            time.sleep(1)
+        except TimeoutError:
+            counts["caught"] += 1
+
+
+def ddp(timeout_s="60"):
+    kit.join_ranks(int(timeout_s))
+    model, optimizer = kit.small()
+    model = nn.parallel.DistributedDataParallel(model)
+    for _ in kit.together(kit.loop()):
+        kit.train_step(model, optimizer)
+    torch.distributed.destroy_process_group()
+
+
+def late_collective():
+    """A collective that one rank starts on command stays in flight until the other does."""
+    kit.join_ranks()
+    model, optimizer = kit.small()
+    pending = []
+
+    def start():
+        pending.append(torch.distributed.all_reduce(torch.ones(1), async_op=True))
+
+    commands = {"start": start, "wait": lambda: pending.pop().wait()}
+    for _ in kit.loop(exit=lambda status: sys.exit(int(status)), **commands):
+        kit.train_step(model, optimizer)
+    torch.distributed.destroy_process_group()
+
+
+def unpatched_names():
+    """Names that reach Kineto by a way that the agent does not see, and spoil its JSON."""
+    model, optimizer = kit.small()
+    for _ in kit.loop():
+        with torch._C._profiler._RecordFunctionFast('a "quoted" name'), record_function("plain"):
+            kit.loss_of(model)
+        optimizer.step()
+
+
+if __name__ == "__main__":
+    kit.main(globals())
