@@ -66,7 +66,7 @@ KINETO = kineto(
 SPANS = spans(
     [
         *steps(0, 100, 200),
-        name(1, "x", "executorch", etdump=0),
+        name(1, "x", "executorch", etdump=0, run=0),
         span(1, 110, 190),
         delegate("d", 5, 9, 150),
         {"t": "stack", "id": 1, "frames": [["f", "f.py", 1]]},

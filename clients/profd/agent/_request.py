@@ -56,7 +56,7 @@ def parse(arm: dict[str, Any]) -> Request:
         ),
         warmup_chosen=whole("warmup") is not None,
         timeout_s=float(arm["timeout_s"]),
-        first_step_timeout_s=float(arm["first_step_timeout_s"]),
+        first_step_timeout_s=float(arm.get("first_step_timeout_s", arm["timeout_s"])),
         scopes=tuple(options.get("scopes", ())),
         scope_filters=tuple(options.get("scope_filters", ())),
         activities=tuple(options.get("activities", ())),

@@ -72,8 +72,10 @@ class Client:
     def shutdown(self) -> None:
         self._call("Shutdown", pb.ShutdownRequest())
 
-    def processes(self) -> list[Process]:
-        answer = self._call("ListProcesses", pb.ListProcessesRequest())
+    def processes(self, who: int | Selector | None = None) -> list[Process]:
+        """Every process that has an agent, or those that a `trigger` of `who` would capture."""
+        request = pb.ListProcessesRequest(selector=None if who is None else _selector(who))
+        answer = self._call("ListProcesses", request)
         return [wire.value(process, Process) for process in answer.processes]
 
     def scopes(

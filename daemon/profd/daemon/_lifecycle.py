@@ -5,21 +5,20 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
 import structlog
 from msgspec.structs import replace
 
-from profd.daemon import _proc
+from profd.daemon import _proc, _workers
 from profd.daemon._bus import Bus
 from profd.daemon._registry import Agent, Registry, tame
 from profd.daemon._run import Run, Slot
 from profd.daemon._store import Store
 from profd.daemon._storing import Storing
 from profd.daemon._timeouts import (
-    FIRST_STEP_TIMEOUT_S,
     GRACE_S,
     first_step_timeout,
     gave_up,
@@ -30,7 +29,6 @@ from profd.v1 import capture_pb2
 from profd.v1.agent_pb2 import AgentMessage, Result
 
 MAX_RUNS = 256
-MAX_WORKERS = 1000
 ARM_TIMEOUT_S = 2.0
 REJOIN_S = 3.0
 ARTIFACT_KINDS = ("kineto", "spans", "etdump")
@@ -93,6 +91,7 @@ class Lifecycle:
         for run in self.runs.values():
             if not run.cancelled:
                 self.stop(run, discard=False)
+            run.orphan()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -107,8 +106,8 @@ class Lifecycle:
                 slot.agent, slot.heard = agent, time.monotonic()
                 if run.stopped:
                     agent.connection.send(stop={"capture_id": run.id, "discard": run.cancelled})
-            elif run.options.workers and self._trainer_of(run, agent) is not None:
-                agent.connection.send(follow=_arm_message(run))
+            else:
+                _workers.enlist(run, [agent])
 
     def left(self, agent: Agent) -> None:
         for run in self.runs.values():
@@ -121,7 +120,8 @@ class Lifecycle:
         if message.HasField("result"):
             self._spawn(self._receive(agent, message.result, files))
         elif message.HasField("attach"):
-            self._attach(agent, message.attach.capture_id, files[0])
+            capture_id = message.attach.capture_id
+            _workers.attach(self.runs.get(capture_id), agent, capture_id, files[0])
         elif message.status.role == capture_pb2.ROLE_TRAINER:
             self._storing.checker.warm()
         elif (run := self.runs.get(message.progress.capture_id)) is not None:
@@ -167,7 +167,7 @@ class Lifecycle:
             self._store.remove(capture_id)
 
     async def _arm_all(self, run: Run, patience: float) -> Capture:
-        message = _arm_message(run, patience)
+        message = {**run.arm_message(), "first_step_timeout_s": patience}
         errors = await asyncio.gather(*(self._arm(run, s, message) for s in run.slots.values()))
         if all(errors):
             del self.runs[run.id]
@@ -176,8 +176,7 @@ class Lifecycle:
         for slot, error in zip(run.slots.values(), errors, strict=True):
             if error is not None:
                 run.fail(slot, str(error))
-        for worker in self._workers(run):
-            worker.connection.send(follow=message)
+        _workers.enlist(run, list(self._registry.agents.values()))
         return self._follow(run).snapshot()
 
     async def _arm(self, run: Run, slot: Slot, message: dict[str, Any]) -> ProfdError | None:
@@ -206,8 +205,7 @@ class Lifecycle:
 
     async def _complete(self, run: Run) -> None:
         await self._storing.conclude(run)
-        for worker in self._workers(run, awaited=False):
-            worker.connection.send(stop={"capture_id": run.id})
+        _workers.dismiss(run, list(self._registry.agents.values()))
         capture, saved = run.concluded(), True
         try:
             await asyncio.to_thread(self._store.prune, capture)
@@ -252,7 +250,8 @@ class Lifecycle:
         if _proc.alive(target.pid, target.process_started):
             reason = "its agent did not come back. If it has a trace, that will still be stored."
         else:
-            reason = f"the process ended while {slot.target.state.value}, with no trace delivered."
+            phase = "" if preface else f" while {slot.target.state.value}"  # a manifest's is stale
+            reason = f"the process ended{phase}, with no trace delivered."
         run.fail(slot, preface + reason if preface else reason.capitalize())
 
     async def _receive(self, agent: Agent, result: Result, files: list[int]) -> None:
@@ -295,28 +294,6 @@ class Lifecycle:
         reopened = replace(capture, targets=tuple(targets))
         return self._follow(Run(reopened, {agent.pid: agent}, self._bus))
 
-    # Loader workers.
-
-    def _trainer_of(self, run: Run, agent: Agent, awaited: bool = True) -> Slot | None:
-        slot = next((run.slots[pid] for pid in agent.ancestors if pid in run.slots), None)
-        fits = slot is not None and (slot.awaited or not awaited) and agent.pid not in run.slots
-        return slot if fits else None
-
-    def _workers(self, run: Run, awaited: bool = True) -> Iterator[Agent]:
-        for agent in list(self._registry.agents.values()) if run.options.workers else ():
-            if self._trainer_of(run, agent, awaited) is not None:
-                yield agent
-
-    def _attach(self, agent: Agent, capture_id: str, file: int) -> None:
-        run = self.runs.get(capture_id)
-        slot = self._trainer_of(run, agent) if run is not None and run.options.workers else None
-        if slot is None or len(slot.workers) >= MAX_WORKERS:
-            agent.connection.send(stop={"capture_id": capture_id})
-        elif agent.pid not in slot.workers:
-            slot.workers[agent.pid] = file
-            return
-        os.close(file)
-
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -326,12 +303,3 @@ class Lifecycle:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception() is not None:
             log.error("daemon.error", exc_info=task.exception())
-
-
-def _arm_message(run: Run, patience: float = FIRST_STEP_TIMEOUT_S) -> dict[str, Any]:
-    return {
-        "capture_id": run.id,
-        "options": wire.fields(run.options),
-        "timeout_s": run.options.timeout_s,
-        "first_step_timeout_s": patience,
-    }

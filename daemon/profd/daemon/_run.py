@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from profd.daemon._bus import Bus
 from profd.daemon._registry import Agent
-from profd.model import Capture, State, Target
+from profd.model import Capture, State, Target, Unreachable, wire
 
 _SNAPSHOT_GAP_S = 0.02
 
@@ -61,6 +61,11 @@ class Run:
         self._states = Counter(target.state for target in capture.targets)
         self._state: State | None = None
         self._changed = asyncio.Event()
+        self._orphaned = False
+
+    def arm_message(self) -> dict[str, Any]:
+        options, timeout = wire.fields(self.options), self.options.timeout_s
+        return {"capture_id": self.id, "options": options, "timeout_s": timeout}
 
     def snapshot(self) -> Capture:
         targets = tuple(slot.target for slot in self.slots.values())
@@ -104,6 +109,11 @@ class Run:
         self._changed.set()
         self._changed = asyncio.Event()
 
+    def orphan(self) -> None:
+        """The daemon is stopping, and leaves this capture to the next one."""
+        self._orphaned = True
+        self._changed.set()
+
     async def watch(self) -> AsyncIterator[Capture]:
         """The latest state, and never a backlog: a slow reader only misses stages."""
         while True:
@@ -112,5 +122,7 @@ class Run:
             if capture.state.final:
                 return
             await changed.wait()
+            if self._orphaned:
+                raise Unreachable("The daemon is stopping.")
             if not self.over.is_set():
                 await asyncio.sleep(_SNAPSHOT_GAP_S * (1 + len(self.slots) / 100))

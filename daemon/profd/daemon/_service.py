@@ -95,7 +95,12 @@ class Service:
     async def ListProcesses(
         self, request: pb.ListProcessesRequest, context: Context
     ) -> pb.ListProcessesResponse:
-        return pb.ListProcessesResponse(processes=wire.fields(await self._registry.processes()))
+        async with _errors(context):
+            if request.HasField("selector"):
+                processes = [agent.process for agent in await self._select(request.selector)]
+            else:
+                processes = await self._registry.processes()
+            return pb.ListProcessesResponse(processes=wire.fields(processes))
 
     async def SwitchScopes(
         self, request: pb.SwitchScopesRequest, context: Context

@@ -4,7 +4,7 @@ isort:skip_file
 The conversation between an agent and the daemon, on the agent socket.
 
 The agent has no protobuf library, so a message travels as one line of its proto3 JSON form, with
-the field names as written here, of at most 4 MiB. Files travel as descriptors, sent with the
+the field names as written here, of at most 1 MiB. Files travel as descriptors, sent with the
 first byte of the line that announces them. Both ends ignore fields that they do not know.
 """
 

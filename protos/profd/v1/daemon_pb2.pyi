@@ -142,9 +142,18 @@ global___ShutdownResponse = ShutdownResponse
 class ListProcessesRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    SELECTOR_FIELD_NUMBER: builtins.int
+    @property
+    def selector(self) -> global___Selector:
+        """If set, only the processes that a Trigger would capture, or the error that it would give."""
+
     def __init__(
         self,
+        *,
+        selector: global___Selector | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["selector", b"selector"]) -> None: ...
 
 global___ListProcessesRequest = ListProcessesRequest
 

@@ -1,0 +1,28 @@
+def checks(site, *flags, **options):
+    found = site.json("doctor", *flags, **options)["checks"]
+    return {check["check"]: (check["status"], check["detail"]) for check in found}
+
+
+def test_a_healthy_job_passes_every_check(site):
+    job = site.job("basic.train")
+    found = checks(site, "--pid", job.pid)
+    assert {"sockets", "daemon", "disk", "agent", "torch", "finishing", "steps"} <= set(found)
+    assert {found[name][0] for name in ("agent", "torch", "finishing", "steps")} == {"ok"}
+    assert "no pause" in site.profctl("doctor", "--pid", job.pid).stdout
+
+
+def test_it_warns_of_an_inline_finish(site):
+    job = site.job("basic.train", env={"PROFD_FINISH": "inline"})
+    status, detail = checks(site, "--pid", job.pid)["finishing"]
+    assert status == "warning" and "pauses the job" in detail
+
+
+def test_it_names_the_first_thing_that_is_wrong(site):
+    plain = site.start(["cat"], agent=False)
+    status, detail = checks(site, "--pid", plain.pid, status=1)["agent"]
+    assert status == "problem" and "profctl run" in detail
+    site.settings.directory.chmod(0o777)
+    status, detail = checks(site, status=1)["sockets"]
+    site.settings.directory.chmod(0o700)
+    assert status == "problem" and "other users can write" in detail
+    assert checks(site, env={"PROFD_STORE_LIMIT": "big"}, status=1)["settings"][0] == "problem"
