@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -37,6 +38,9 @@ def report(client: Client, capture: Capture, as_json: bool, exports: Exports | N
         if target.reason:
             note(f"{target.label.capitalize()} is {target.state.value}. {target.reason}")
     document: dict[str, Any] = {**msgspec.to_builtins(capture), "files": []}
+    if as_json and capture.state.has_result:
+        with suppress(NotFound):
+            document["verdict"] = client.summary(capture.id).verdict
     if exports is not None and exports.wanted and capture.state.has_result:
         with downloaded(client, capture.id) as folder:
             exports.run(folder, f"profd-{capture.id}")

@@ -1,12 +1,14 @@
 """Captures, Kineto traces and ETDumps as one columnar `Trace`, and what can be learnt from it.
 
-    trace = load("trace.json.gz")
-    for op in summarize(trace).ops[:5]:
+    summary = summarize(load("trace.json.gz"))
+    print(summary.verdict.headline)
+    for op in summary.ops[:5]:
         print(op.name, op.self_us)
 
-docs/exporting.md describes the model.
+docs/exporting.md describes the model, and docs/summary.md the analysis.
 """
 
+from profd.trace._analysis import diff, summarize
 from profd.trace._check import Checked, CheckedTarget, check
 from profd.trace._clocks import Clocks, Converter
 from profd.trace._errors import TraceError
@@ -24,7 +26,6 @@ from profd.trace._model import (
     printable,
 )
 from profd.trace._nesting import Layout, lay_out
-from profd.trace._summary import summarize
 
 __all__ = [
     "Checked",
@@ -43,6 +44,7 @@ __all__ = [
     "TraceError",
     "Track",
     "check",
+    "diff",
     "lay_out",
     "load",
     "printable",

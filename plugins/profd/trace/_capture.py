@@ -33,12 +33,13 @@ def read_capture(folder: Path, clocks: Clocks) -> tuple[Trace, list[Outcome]]:
     """Every target that can be read. The others are warnings."""
     builder = Builder()
     outcomes = []
-    for target in _read_manifest(folder / MANIFEST).targets:
+    capture = _read_manifest(folder / MANIFEST)
+    for target in capture.targets:
         reader = TargetReader(folder, target, builder, clocks)
         rank, problem = None, ""
         try:
             if target.artifacts:
-                reader.read()
+                reader.read(capture.options)
                 rank = len(builder.ranks) - 1
         except ConversionError:
             raise

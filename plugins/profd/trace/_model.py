@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from profd.model import Options
+
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -21,6 +24,9 @@ METADATA = ord("M")
 FLOWS = tuple(b"stf")
 STEP_PREFIX = "ProfilerStep#"
 _STEP = re.compile(STEP_PREFIX + r"([0-9]{1,18})")
+_INSTALLED = re.compile(r"-packages/|/lib/python[0-9.]+t?/|^<frozen")
+# Tracers cut the start off an installed file's path, which leaves only its package to go by.
+_PACKAGES = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "PIL", "pandas", "tqdm"}
 
 
 class Kind(IntEnum):
@@ -104,6 +110,12 @@ class Rank:
     host: str = ""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """The top-level keys of its Kineto file."""
+    options: Options | None = None
+    """What the capture asked for. None for a file that profd did not record."""
+    normal_step_ms: float | None = None
+    """The median step just before the capture."""
+    scopes: frozenset[str] = frozenset()
+    """Names given to `agent.scope` with kind="function", which look like operators."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +143,12 @@ class Frame(NamedTuple):
     file: str
     line: int
 
+    @property
+    def in_library(self) -> bool:
+        """Whether it is Python's or an installed package's, and not the job's own code."""
+        package = self.file.partition("/")[0].removesuffix(".py")
+        return package in _PACKAGES or _INSTALLED.search(self.file) is not None
+
 
 class Sample(NamedTuple):
     """A thread was seen in a Python stack, which is given outermost first."""
@@ -138,6 +156,12 @@ class Sample(NamedTuple):
     track: int
     time: int
     stack: tuple[Frame, ...]
+
+    @property
+    def site(self) -> Frame | None:
+        """The innermost frame of the job's own code, or else the innermost of all."""
+        own = (frame for frame in reversed(self.stack) if not frame.in_library)
+        return next(own, self.stack[-1]) if self.stack else None
 
 
 class Event(NamedTuple):
@@ -197,6 +221,15 @@ class Trace:
             ),
             key=lambda step: (step.rank, step.start),
         )
+
+    def rank_label(self, index: int) -> str:
+        """A name that no other rank of the trace has."""
+        rank = self.ranks[index]
+        if rank.number is not None and sum(r.number == rank.number for r in self.ranks) == 1:
+            return f"rank {rank.number}"
+        if rank.pid is not None and sum(r.pid == rank.pid for r in self.ranks) == 1:
+            return f"pid {rank.pid}"
+        return f"part {index}"
 
     def rows(self, *kinds: Kind) -> Ints:
         """The indices of the events of these kinds; with none given, of every span."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from profd.model import Target
+from profd.model import Options, Target
 from profd.trace._builder import MAX_NS, Builder, Row, name_process, name_thread
 from profd.trace._clocks import Clocks
 from profd.trace._delegates import place_live
@@ -32,7 +32,7 @@ class TargetReader:
         self._builder = builder
         self._clocks = clocks
 
-    def read(self) -> None:
+    def read(self, options: Options) -> None:
         """Add the target as the next rank, or raise TraceError and add nothing."""
         builder, target = self._builder, self._target
         if abs(target.clock_offset_ns) > MAX_NS // 4:
@@ -71,7 +71,11 @@ class TargetReader:
             known = metadata.get("distributedInfo")
             known = known if isinstance(known, dict) else {}
             metadata["distributedInfo"] = {**known, "world_size": target.world_size}
-        builder.add_rank(Rank(target.rank, target.pid, target.host, metadata), events)
+        scopes = frozenset(line.name for line in own.names.values() if line.cat == "cpu_op")
+        rank = Rank(
+            target.rank, target.pid, target.host, metadata, options, target.normal_step_ms, scopes
+        )
+        builder.add_rank(rank, events)
 
     def _warn(self, message: str) -> None:
         if message not in self.warnings:

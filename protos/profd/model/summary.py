@@ -2,22 +2,88 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
+
+OpKind = Literal["operator", "scope", "module", "data", "gc", "runtime", "kernel", "delegate"]
+VerdictKind = Literal[
+    "input-bound",
+    "compute-bound",
+    "overhead-bound",
+    "communication-bound",
+    "straggler",
+    "gc",
+    "host-code",
+    "unclear",
+]
+
+PHASE_TITLES = {
+    "input_ms": "input wait",
+    "forward_ms": "forward",
+    "backward_ms": "backward",
+    "optimizer_ms": "optimizer",
+    "communication_ms": "communication",
+    "device_wait_ms": "device wait",
+    "gc_ms": "garbage collection",
+    "other_ms": "other host code",
+}
+"""What to call each field of `Phases`, in their order."""
 
 
 class Op(Struct, frozen=True, kw_only=True):
-    """All calls of one operator or scope, over every rank. Self time leaves out nested calls."""
+    """All calls of one operator, scope or kernel, over every rank.
+
+    Self time leaves out nested calls. A module's leaves out only the modules inside it.
+    """
 
     name: str
     calls: int
     total_us: float
     self_us: float
     category: str = ""
+    kind: OpKind = "operator"
+    flops: float | None = None
+    """Of all calls, for matrix products and convolutions whose shapes were recorded."""
+    flops_per_s: float | None = None
+
+
+class Phases(Struct, frozen=True, kw_only=True):
+    """Where the training thread's time went. They add up to the step."""
+
+    input_ms: float = 0.0
+    forward_ms: float = 0.0
+    backward_ms: float = 0.0
+    optimizer_ms: float = 0.0
+    communication_ms: float = 0.0
+    device_wait_ms: float = 0.0
+    gc_ms: float = 0.0
+    other_ms: float = 0.0
 
 
 class StepTime(Struct, frozen=True, kw_only=True):
     step: int
     duration_ms: float
+    phases: Phases = Phases()
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """Kernels, copies and memsets. Time in which several run is counted once."""
+
+    span_us: float
+    busy_us: float
+    idle_us: float
+    compute_us: float
+    comm_us: float
+    overlap_us: float
+    """When compute and communication both run."""
+
+
+class Memory(Struct, frozen=True, kw_only=True):
+    """On the CPU, torch counts only tensors made while it was profiling."""
+
+    device: str
+    peak_bytes: int
 
 
 class RankSummary(Struct, frozen=True, kw_only=True):
@@ -25,13 +91,48 @@ class RankSummary(Struct, frozen=True, kw_only=True):
 
     rank: int | None = None
     pid: int | None = None
+    label: str = ""
     steps: tuple[StepTime, ...] = ()
     median_step_ms: float | None = None
+    normal_step_ms: float | None = None
+    """The median step just before the capture."""
+    slowdown: float | None = None
+    """The median step over the normal one."""
+    profiler_ms: float | None = None
+    """How much of that difference the profiler can have caused, going by what it recorded."""
+    phases: Phases | None = None
+    """Of the mean step; of the whole trace if it has no steps; None if it has no host events."""
+    device: Device | None = None
+    delegate_us: float | None = None
+    memory: tuple[Memory, ...] = ()
+
+
+class Hotspot(Struct, frozen=True, kw_only=True):
+    """A function of the job that ran, or waited, between operators."""
+
+    function: str
+    file: str
+    line: int
+    step_ms: float
+    """Its time in the mean step, over every rank."""
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    kind: VerdictKind = "unclear"
+    rank: int | None = None
+    """The rank at fault, if the ranks differ."""
+    where: str | None = None
+    """`function (file:line)`, or else a span's name."""
+    headline: str = ""
+    evidence: tuple[str, ...] = ()
+    advice: str = ""
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """`ops` is sorted by self time, longest first."""
+    """`ops` is sorted by self time, and `hotspots` by time, longest first."""
 
+    verdict: Verdict = Verdict()
     ranks: tuple[RankSummary, ...] = ()
     ops: tuple[Op, ...] = ()
+    hotspots: tuple[Hotspot, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from profd.plugins.builtin._timeline import Rows, Thread, batches, in_order, rank_label, threads_of
+from profd.plugins.builtin._timeline import Rows, Thread, batches, in_order, threads_of
 from profd.trace import Layout, Trace, lay_out, printable
 
 _SPAN, _METADATA = b"XM"
@@ -32,7 +32,7 @@ def write_per_rank(trace: Trace, destination: Path) -> list[Path]:
     stem = _SUFFIX.sub("", destination.name, count=1)
     files = []
     for rank in range(len(trace.ranks)):
-        label = rank_label(trace, rank).replace(" ", "")
+        label = trace.rank_label(rank).replace(" ", "")
         files.append(destination.with_name(f"{stem}.{label}{destination.name[len(stem) :]}"))
         _write(trace, layout, [rank], files[-1])
     return files
@@ -65,7 +65,7 @@ def _write(trace: Trace, layout: Layout, ranks: Sequence[int], path: Path) -> No
 def _header(trace: Trace, ranks: Sequence[int]) -> dict[str, Any]:
     header: dict[str, Any] = {"schemaVersion": 1}
     if len(ranks) > 1:
-        header["ranks"] = {rank_label(trace, r): dict(trace.ranks[r].metadata) for r in ranks}
+        header["ranks"] = {trace.rank_label(r): dict(trace.ranks[r].metadata) for r in ranks}
     else:
         rank = trace.ranks[ranks[0]]
         header.update(rank.metadata)

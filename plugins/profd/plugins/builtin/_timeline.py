@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -62,7 +61,7 @@ def threads_of(
             pids[track.rank, track.pid] = track.pid if free else next(spare)
         process, name = track.process_name or str(track.pid), track.name or str(track.tid)
         if len(ranks) > 1:
-            process = f"{rank_label(trace, track.rank)}: {process}"
+            process = f"{trace.rank_label(track.rank)}: {process}"
         if lane:
             name += f" ({'Python frames' if frames[at] else 'overlapping'}, lane {lane})"
         free = not lane and fits(track.tid) and not (numeric and track.tid in tids)
@@ -71,16 +70,6 @@ def threads_of(
         position[at] = len(threads)
         threads.append(Thread(number, lane, pids[track.rank, track.pid], tid, process, name))
     return threads, position[index]
-
-
-def rank_label(trace: Trace, index: int) -> str:
-    """A name that no other rank of the trace has."""
-    rank = trace.ranks[index]
-    if rank.number is not None and Counter(r.number for r in trace.ranks)[rank.number] == 1:
-        return f"rank {rank.number}"
-    if rank.pid is not None and Counter(r.pid for r in trace.ranks)[rank.pid] == 1:
-        return f"pid {rank.pid}"
-    return f"part {index}"
 
 
 def in_order(trace: Trace, rows: Rows) -> Rows:

@@ -28,6 +28,22 @@ class Chrome:
         return (write_per_rank if self.per_rank else write_merged)(trace, destination)
 
 
+@dataclass(frozen=True)
+class Html:
+    """A report in one file that works offline: the verdict, charts, tables and a timeline."""
+
+    suffix: ClassVar[str] = ".html"
+    other_suffixes: ClassVar[tuple[str, ...]] = (".htm",)
+
+    full_trace: bool = True
+
+    def export(self, trace: Trace, destination: Path) -> list[Path]:
+        from profd.plugins.builtin._html import write
+
+        write(trace, destination, self.full_trace)
+        return [destination]
+
+
 class Perfetto:
     """Perfetto's own protobuf format: smaller than JSON, and quicker to open."""
 

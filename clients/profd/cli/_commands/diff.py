@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+import os
+import re
+
+import click
+
+from profd.cli._diff import print_diff
+from profd.cli._options import json_option
+from profd.cli._output import print_json
+from profd.cli._source import opened
+
+_WITH_RANK = re.compile(r"(.+)@([0-9]{1,10})", re.DOTALL)
+
+
+@click.command("diff")
+@click.argument("a")
+@click.argument("b")
+@click.option("--top", type=click.IntRange(0), default=10, metavar="N", help="Rows to show [10].")
+@json_option
+def command(a: str, b: str, top: int, as_json: bool) -> None:
+    """Rank what changed in a step, from A to B.
+
+    Each is a capture's id, a trace or a folder of traces. Add @RANK for one of its ranks.
+
+    \b
+    Example:
+      profctl diff 35f61826 last
+      profctl diff last@0 last@3
+    """
+    from profd.trace import diff, load
+
+    (source_a, rank_a), (source_b, rank_b) = _split(a), _split(b)
+    traces = {}
+    for source in dict.fromkeys((source_a, source_b)):
+        with opened(source) as found:
+            traces[source] = load(found.path)
+    result = diff(traces[source_a], traces[source_b], rank_a, rank_b)
+    if as_json:
+        print_json(result)
+    else:
+        print_diff(result, (a, b), top)
+
+
+def _split(side: str) -> tuple[str, int | None]:
+    match = None if os.path.exists(side) else _WITH_RANK.fullmatch(side)
+    return (match[1], int(match[2])) if match else (side, None)

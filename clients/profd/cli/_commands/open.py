@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+import os
+import webbrowser
+from typing import Any
+
+import click
+
+from profd.cli._exports import Exports, export_options
+from profd.cli._options import json_option
+from profd.cli._output import note, print_json
+from profd.cli._source import opened
+
+
+@click.command("open")
+@click.argument("source")
+@export_options
+@json_option
+def command(source: str, as_json: bool, **flags: Any) -> None:
+    """Write the HTML report, and show it in a browser.
+
+    SOURCE is a capture's id, a Kineto trace, an ETDump, or a folder of them. The report is one
+    file that works offline. It goes into the current folder, unless -o says otherwise.
+
+    \b
+    Example:
+      profctl open last
+      BROWSER=firefox profctl open traces/ -o report.html
+    """
+    exports = Exports(("html",), flags)
+    with opened(source) as found:
+        exports.run(*found)
+    exports.report(quiet=as_json)
+    shown = bool(exports.files) and _has_browser() and webbrowser.open(exports.files[0].as_uri())
+    if exports.files and not shown:
+        note("There is no browser here. Copy the file to a machine with one, or set BROWSER.")
+    if as_json:
+        print_json({"files": exports.files, "opened": shown})
+    raise SystemExit(exports.status)
+
+
+def _has_browser() -> bool:
+    """With no display, Python would pick a text browser, which cannot run the page."""
+    return any(os.environ.get(name) for name in ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))

@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+import click
+
+from profd.cli._options import json_option
+from profd.cli._output import print_json
+from profd.cli._source import opened
+from profd.cli._summary import ROWS, print_summary
+
+
+@click.command("summary")
+@click.argument("source")
+@click.option(
+    "--top", type=click.IntRange(0), default=ROWS, metavar="N", help=f"Rows in each table [{ROWS}]."
+)
+@click.option(
+    "--sort", type=click.Choice(["self", "total"]), default="self", help="The time to sort by."
+)
+@json_option
+def command(source: str, top: int, sort: str, as_json: bool) -> None:
+    """Say why a job is slow, where, and what to try.
+
+    SOURCE is a capture's id, a Kineto trace, an ETDump, or a folder of them.
+
+    \b
+    Example:
+      profctl summary last
+      profctl summary traces/ --top 20 --sort total
+    """
+    from profd.trace import load, summarize
+
+    with opened(source) as found:
+        summary = summarize(load(found.path))
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(summary, top, sort)

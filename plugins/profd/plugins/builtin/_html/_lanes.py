@@ -1,0 +1,109 @@
+"""The spans that the report's timeline draws, as rows in which none overlaps another."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from profd.plugins.builtin._timeline import Rows, Thread, threads_of
+from profd.trace import Kind, Trace, lay_out, printable
+
+_MOST_SPANS = 250_000
+_DEEPEST = 40
+
+
+def timeline(trace: Trace) -> dict[str, Any]:
+    """Times are microseconds from the first span. Of too many spans, the longest are kept."""
+    events = trace.events
+    rows = trace.rows(*(kind for kind in Kind if kind not in (Kind.OTHER, Kind.PROFILER)))
+    total = len(rows)
+    if total > _MOST_SPANS:
+        rows = rows[np.argpartition(-events.duration[rows], _MOST_SPANS)[:_MOST_SPANS]]
+    layout = lay_out(trace, rows)
+    threads, thread = threads_of(trace, layout, range(len(trace.ranks)))
+    depth = _depths(layout.parent, rows)
+    rows, depth = rows[depth < _DEEPEST], depth[depth < _DEEPEST]
+    order = np.lexsort((events.start[rows], depth, thread[rows]))
+    rows, line = rows[order], (thread[rows] * _DEEPEST + depth)[order]
+
+    origin = int(events.start[rows].min()) if len(rows) else 0
+    pairs = events.name[rows].astype(np.int64) << 32 | events.category[rows]
+    _, first, label = np.unique(pairs, return_index=True, return_inverse=True)
+    drawn: dict[int, dict[str, Any]] = {}
+    for part in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(line)) + 1):
+        if not len(part):
+            continue
+        own, at = rows[part], int(thread[rows[part[0]]])
+        if at not in drawn:
+            drawn[at] = {
+                "rank": trace.tracks[threads[at].track].rank,
+                "track": threads[at].track,
+                "title": _title(trace, threads[at]),
+                "steps": bool((trace.kinds[own] == Kind.STEP).any()),
+                "rows": [],
+            }
+        start, length = (events.start[own] - origin) / 1e3, events.duration[own] / 1e3
+        columns = {"start": start, "length": length, "label": label[part]}
+        drawn[at]["rows"].append({key: column.tolist() for key, column in columns.items()})
+    labels = [
+        _label(trace.names[events.name[row]], trace.names[events.category[row]], trace.kinds[row])
+        for row in rows[first]
+    ]
+    shown = sorted(drawn.values(), key=lambda each: (each["rank"], not each["steps"]))
+    _add_samples(trace, shown, labels, origin)
+    return {
+        "threads": shown,
+        "labels": labels,
+        "steps": [
+            [step.rank, step.number, (step.start - origin) / 1e3, step.duration / 1e3]
+            for step in trace.steps
+        ],
+        "left_out": total - len(rows),
+    }
+
+
+def _label(name: str, category: str, kind: int) -> dict[str, str]:
+    return {"name": printable(name), "category": printable(category), "kind": Kind(kind).name}
+
+
+def _title(trace: Trace, thread: Thread) -> str:
+    track = trace.tracks[thread.track]
+    rank = [trace.rank_label(track.rank)] if len(trace.ranks) > 1 else []
+    process = [] if track.pid == trace.ranks[track.rank].pid else [track.process_name]
+    return printable(" · ".join(filter(None, [*rank, *process, thread.name])))
+
+
+def _add_samples(
+    trace: Trace, threads: list[dict[str, Any]], labels: list[dict[str, str]], origin: int
+) -> None:
+    """A row for each sampled thread, which names what it ran where there are no spans."""
+    seen: dict[int, list[tuple[float, str]]] = defaultdict(list)
+    for sample in trace.samples:
+        if site := sample.site:
+            name = f"{site.function} ({site.file.rpartition('/')[2]})"
+            seen[sample.track].append(((sample.time - origin) / 1e3, name))
+    numbers: dict[str, int] = {}
+    for thread in threads:
+        row: dict[str, list[float]] = {"start": [], "length": [], "label": []}
+        for name, run in groupby(sorted(seen.pop(thread["track"], ())), key=itemgetter(1)):
+            times = [time for time, _ in run]
+            if name not in numbers:
+                numbers[name] = len(labels)
+                labels.append(_label(name, "stack samples, first to last", Kind.PYTHON))
+            row["start"].append(times[0])
+            row["length"].append(times[-1] - times[0])
+            row["label"].append(numbers[name])
+        if row["start"]:
+            thread["rows"].insert(int(thread["steps"]), row)
+
+
+def _depths(parent: Rows, rows: Rows) -> Rows:
+    depth, above = np.zeros(len(rows), np.int64), parent[rows]
+    for _ in range(_DEEPEST):
+        depth += above >= 0
+        above = np.where(above >= 0, parent[above], -1)
+    return depth

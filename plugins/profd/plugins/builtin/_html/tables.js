@@ -1,0 +1,103 @@
+// Sortable tables of operators, scopes, modules, kernels, host code and devices.
+
+const FIRST_ROWS = 12;
+const MORE_ROWS = 200;
+const OP_TABLES = {
+  Operators: ["operator", "runtime"],
+  Scopes: ["scope", "data", "gc"],
+  Modules: ["module"],
+  Kernels: ["kernel"],
+  Delegates: ["delegate"],
+};
+
+/** Each has a title, rows, the column to sort by, and columns of [heading, value, format]. */
+function tablesOf(summary) {
+  const tables = Object.entries(OP_TABLES).map(([title, kinds]) => ({
+    title,
+    rows: summary.ops.filter((op) => kinds.includes(op.kind)),
+    sort: 2,
+    columns: [
+      ["Name", (op) => op.name, String],
+      ["Calls", (op) => op.calls, count],
+      ["Self", (op) => op.self_us, time],
+      ["Total", (op) => op.total_us, time],
+      ["Each call", (op) => op.total_us / op.calls, time],
+      ["Rate", (op) => op.flops_per_s, flopRate],
+    ],
+  }));
+  tables.push({
+    title: "Host code",
+    rows: summary.hotspots,
+    sort: 1,
+    columns: [
+      ["Function", (spot) => `${spot.function} (${spot.file}:${spot.line})`, String],
+      ["In a step", (spot) => spot.step_ms * 1e3, time],
+    ],
+  }, {
+    title: "Devices",
+    rows: summary.ranks.filter((rank) => rank.device),
+    sort: 2,
+    columns: [
+      ["Rank", (rank) => rank.label, String],
+      ...["Span", "Busy", "Idle", "Compute", "Comm"].map((title) =>
+        [title, (rank) => rank.device[`${title.toLowerCase()}_us`], time]),
+      ["Overlapped", ({ device }) => (device.comm_us ? device.overlap_us / device.comm_us : null), percent],
+    ],
+  });
+  for (const table of tables) {
+    table.columns = table.columns.filter(([, value]) => table.rows.some((row) => value(row) !== null));
+    table.descending = true;
+  }
+  return tables.filter((table) => table.rows.length);
+}
+
+function drawTable(table, limit = FIRST_ROWS) {
+  const [, name] = table.columns[0];
+  const [, key] = table.columns[table.sort];
+  const wanted = $("#filter").value.toLowerCase();
+  const order = table.sort ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
+  const rows = table.rows
+    .filter((row) => name(row).toLowerCase().includes(wanted))
+    .sort((a, b) => order(key(a), key(b)) * (table.descending ? -1 : 1));
+  const most = table.sort ? largest(rows.map(key)) : 0;
+
+  const headings = table.columns.map(([title], at) => {
+    function onclick() {
+      table.descending = at === table.sort ? !table.descending : at > 0;
+      table.sort = at;
+      drawTable(table, limit);
+      $("th[aria-sort] button").focus();
+    }
+    const heading = element("th", {}, element("button", { onclick }, title));
+    if (at === table.sort) heading.setAttribute("aria-sort", table.descending ? "descending" : "ascending");
+    return heading;
+  });
+  const lines = rows.slice(0, limit).map((row) => {
+    const cells = table.columns.map(([, value, format]) =>
+      element("td", {}, value(row) === null ? "" : format(value(row))));
+    cells[0].title = name(row);
+    return element("tr", { style: { "--share": `${most && (100 * key(row)) / most}%` } }, ...cells);
+  });
+  $("table").replaceChildren(element("thead", {}, element("tr", {}, ...headings)), element("tbody", {}, ...lines));
+  Object.assign($("#more"), {
+    hidden: rows.length <= limit,
+    textContent: `Show more (${count(rows.length - limit)} left)`,
+    onclick: () => drawTable(table, limit + MORE_ROWS),
+  });
+  $("#filter").oninput = () => drawTable(table);
+}
+
+function drawTables({ summary }) {
+  const tabs = tablesOf(summary).map((table) => {
+    const tab = element("button", {}, table.title);
+    tab.setAttribute("role", "tab");
+    tab.onclick = () => {
+      for (const other of tabs) other.setAttribute("aria-selected", other === tab);
+      drawTable(table);
+    };
+    return tab;
+  });
+  $("#tabs").append(...tabs);
+  $("#tables").hidden = !tabs.length;
+  tabs[0]?.click();
+}

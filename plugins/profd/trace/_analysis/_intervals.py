@@ -1,0 +1,101 @@
+"""Sets of moments, with the arithmetic of sets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from profd.trace._model import Ints, Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """Sorted, apart and not empty, in nanoseconds. Make one with `of`."""
+
+    start: Ints
+    end: Ints
+
+    @staticmethod
+    def of(start: Ints, end: Ints) -> Intervals:
+        """The union of spans that come in any order."""
+        solid = end > start
+        start, end = start[solid], end[solid]
+        if not len(start):
+            return Intervals(start, end)
+        order = np.argsort(start, kind="stable")
+        start, end = start[order], np.maximum.accumulate(end[order])
+        apart = start[1:] > end[:-1]
+        return Intervals(start[np.append(True, apart)], end[np.append(apart, True)])
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __or__(self, other: Intervals) -> Intervals:
+        if not self or not other:
+            return self or other
+        return Intervals.of(np.append(self.start, other.start), np.append(self.end, other.end))
+
+    def __and__(self, other: Intervals) -> Intervals:
+        if len(self) > len(other):
+            return other & self
+        first = np.searchsorted(other.end, self.start, "right")
+        count = np.searchsorted(other.start, self.end, "left") - first
+        ours = np.repeat(np.arange(len(self)), count)
+        theirs = np.arange(len(ours)) + (first - (np.cumsum(count) - count))[ours]
+        return Intervals(
+            np.maximum(self.start[ours], other.start[theirs]),
+            np.minimum(self.end[ours], other.end[theirs]),
+        )
+
+    def __sub__(self, other: Intervals) -> Intervals:
+        if not self or not other:
+            return self
+        limits = np.iinfo(np.int64)
+        outside = Intervals(np.append(limits.min, other.end), np.append(other.start, limits.max))
+        return self & outside
+
+    @property
+    def lengths(self) -> Ints:
+        return self.end - self.start
+
+    @property
+    def total(self) -> int:
+        return int(self.lengths.sum())
+
+    def take(self, chosen: Mask) -> Intervals:
+        return Intervals(self.start[chosen], self.end[chosen])
+
+    def find(self, times: Ints) -> Ints:
+        """The index of the interval that holds each time, or -1."""
+        if not self:
+            return np.full(len(times), -1, np.int64)
+        index = np.searchsorted(self.start, times, "right") - 1
+        return np.where(times < self.end[index], index, -1)
+
+    def within(self, start: Ints, end: Ints) -> Ints:
+        """How much of the set lies between each start and its end."""
+        return self._before(end) - self._before(start)
+
+    def spread(self, count: int) -> Ints:
+        """Moments at even distances through the set."""
+        offsets = ((np.arange(count) + 0.5) * (self.total / count)).astype(np.int64)
+        index = np.minimum(np.searchsorted(self._passed, offsets, "right"), len(self)) - 1
+        moments: Ints = self.start[index] + offsets - self._passed[index]
+        return moments
+
+    @cached_property
+    def _passed(self) -> Ints:
+        return np.append(0, np.cumsum(self.lengths))
+
+    def _before(self, times: Ints) -> Ints:
+        if not self:
+            return np.zeros(len(times), np.int64)
+        begun = np.searchsorted(self.start, times, "right")
+        to_come = np.where(begun > 0, np.maximum(self.end[begun - 1] - times, 0), 0)
+        passed: Ints = self._passed[begun] - to_come
+        return passed
+
+
+NEVER = Intervals(np.empty(0, np.int64), np.empty(0, np.int64))
