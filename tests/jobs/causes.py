@@ -31,9 +31,9 @@ def write_log():
 
 
 def tiny_operators():
-    value = torch.ones(4)
-    for _ in range(3000):
-        value = value * 1.0001
+    value = one = torch.ones(4)
+    for _ in range(5000):
+        value = value * one
 
 
 def big_products(matrix):
@@ -43,12 +43,6 @@ def big_products(matrix):
 
 def collect_garbage():
     gc.collect()
-
-
-def many_calls():
-    """Quick, until --stacks traces each call."""
-    for number in range(5000):
-        abs(number)
 
 
 class Images(Dataset):
@@ -71,7 +65,7 @@ def convnet():
 
 def train(model, steps):
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    matrix = torch.randn(700, 700)
+    matrix = torch.randn(600, 600)
     loaders = {
         "transform": {"dataset": Images(slow_transform)},
         "collate": {"collate_fn": slow_collate},
@@ -85,13 +79,16 @@ def train(model, steps):
         "tiny": tiny_operators,
         "products": lambda: big_products(matrix),
         "gc": collect_garbage,
-        "calls": many_calls,
     }
+    # A collection is to walk this heap alone, which is quicker than walking all of torch.
+    gc.freeze()
+    heap = []
     cause, batches, since = "none", None, None
 
     def plant(name):
         nonlocal cause, batches, since
         cause, batches, since = name, None, 0
+        heap[:] = [[] for _ in range(300_000 if name == "gc" else 0)]
 
     for _ in steps(kit.loop(pause=0, plant=plant)):
         if batches is None:
@@ -101,8 +98,8 @@ def train(model, steps):
         if cause in extras:
             extras[cause]()
         optimizer.zero_grad()
-        # These two are to be nearly all of their step.
-        small = cause in ("tiny", "fork", "spawn")
+        # These causes are to be nearly all of their step.
+        small = cause in ("tiny", "gc", "fork", "spawn")
         model(images[:1] if small else images).square().mean().backward()
         optimizer.step()
         if since is not None and (since := since + 1) == SETTLING_STEPS:

@@ -1,8 +1,6 @@
 """The report, in real Chromium."""
 
 import base64
-import gzip
-import json
 import shutil
 
 import pytest
@@ -13,6 +11,7 @@ from profd.plugins.builtin.exporters import Html
 from profd.plugins.testing import check_exporter
 from profd.trace import load
 from tests.support.perfetto import assert_loads_cleanly
+from tests.support.site import spans_of
 from tests.trace.scenes import Scene, repeat
 from tests.trace.sources import ETDUMPS, PUBLISHED, needs_published_traces
 
@@ -137,7 +136,7 @@ def test_the_full_trace_can_be_saved_or_handed_to_perfetto(show, ranks, tmp_path
         page.click("#save")
     download.value.save_as(saved := tmp_path / "saved.json.gz")
     assert_loads_cleanly(saved)
-    assert HOSTILE in {e["name"] for e in json.loads(gzip.open(saved).read())["traceEvents"]}
+    assert HOSTILE in {span["name"] for span in spans_of(saved)}
 
     page.context.route("**/*", lambda route: route.fulfill(body=VIEWER, content_type="text/html"))
     with page.expect_popup() as popup:

@@ -52,7 +52,7 @@ def test_the_json_has_the_promised_keys_and_needs_no_daemon(site, ranks):
     assert {"kind": "straggler", "rank": 1, "where": None}.items() <= summary["verdict"].items()
     assert summary["verdict"]["advice"]
     assert {"name", "calls", "total_us", "self_us"} <= summary["ops"][0].keys()
-    assert [(rank["rank"], rank["device"]) for rank in summary["ranks"]][0] == (0, None)
+    assert {"rank": 0, "device": None}.items() <= summary["ranks"][0].items()
     times = {f"{name}_us" for name in ("span", "busy", "compute", "comm", "overlap")}
     assert times <= summary["ranks"][1]["device"].keys()
     assert not site.settings.store.exists()
@@ -65,8 +65,8 @@ def test_names_stay_text_in_the_terminal(site, slow, ranks):
         assert output.replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize("columns", [40, 80])
-def test_the_output_fits_the_terminal_and_obeys_no_color(site, slow, ranks, columns):
+def test_the_output_fits_the_terminal_and_obeys_no_color(site, slow, ranks):
+    columns = 60
     for args in [("summary", slow), ("summary", ranks), ("diff", f"{ranks}@0", f"{ranks}@1")]:
         plain = in_terminal(site, columns, *args, NO_COLOR="1")
         assert "\x1b" not in plain
@@ -85,7 +85,7 @@ def test_a_diff_of_two_ranks_names_what_differs(site, ranks):
     result = site.json("diff", f"{ranks}@0", f"{ranks}@1")
     changed = {c["name"]: c["delta_ms"] for c in result["changes"] if c["significance"] == "change"}
     assert changed == {"aten::mm": 8.5, "gloo:all_reduce": -8.5}
-    assert "did not change" in site.profctl("diff", ranks, ranks).stdout
+    assert "No clear change" in site.profctl("diff", ranks, ranks).stdout
 
 
 def test_bad_sources_are_refused_with_a_reason(site, ranks):

@@ -48,5 +48,5 @@ def test_two_ranks_of_one_trace_are_compared(noisy, tmp_path):
     noisy(0), noisy(5, slower=3000)
     both = load(tmp_path)
     assert diff(both, both, 5, 0).changes[0].delta_ms == pytest.approx(-3, abs=0.2)
-    with pytest.raises(NotFound, match="no rank 1. It has rank 0, rank 5"):
+    with pytest.raises(NotFound, match=r"no rank 1\. It has rank 0, rank 5"):
         diff(both, both, 0, 1)

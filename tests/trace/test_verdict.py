@@ -103,7 +103,9 @@ def test_ranks_that_take_turns_at_being_last_have_no_straggler(tmp_path):
             lambda s, n: s.train(*[(3000, 6000, 9000), (11_500, 6000, 500)][n % 2 ^ rank])
         )
 
-    assert of_ranks(tmp_path, turns(0), turns(1)).kind == "compute-bound"
+    verdict = of_ranks(tmp_path, turns(0), turns(1))
+    assert (verdict.kind, verdict.rank) == ("communication-bound", None)
+    assert "take turns" in verdict.headline
 
 
 def test_a_rank_that_keeps_up_when_undisturbed_is_not_called_a_straggler(tmp_path):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import click
 
+from profd.cli._layout import print_paragraph, shortened
 from profd.cli._output import duration, note, plural, print_table, safe, styled
-from profd.cli._tables import shortened
 from profd.model.diff import Change, Diff
 
 
@@ -37,15 +37,16 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
     if len(shown) > rows:
         click.echo(f"and {len(shown) - rows:,} more, which --top shows")
     if not known:
-        click.echo("\nTelling change from noise takes at least 3 steps on each side.")
+        click.echo()
+        print_paragraph("Telling change from noise takes at least 3 steps on each side.")
     elif not shown:
-        click.echo("No function, operator, scope or kernel changed by more than its noise.")
+        print_paragraph("No function, operator, scope or kernel changed by more than its noise.")
 
 
 def _headline(step: Change) -> str:
     times = f"{duration(step.a_ms)} → {duration(step.b_ms)}"
     if step.significance == "noise" or not step.delta_ms:
-        return f"The step did not change{' beyond its noise' if step.delta_ms else ''}: {times}."
+        return f"No clear change in the step: {times}."
     slower = step.delta_ms > 0
     share = f" ({step.delta_ms / step.a_ms:+.0%})" if step.a_ms else ""
     if step.significance == "unknown":

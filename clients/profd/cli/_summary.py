@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
-import textwrap
 
 import click
 
+from profd.cli._layout import line_width, print_in_parts, print_paragraph
 from profd.cli._output import duration, note, print_table, safe, size, styled
 from profd.cli._tables import print_ops
 from profd.model.summary import PHASE_TITLES, RankSummary, Summary, Verdict
@@ -15,7 +14,6 @@ from profd.model.summary import PHASE_TITLES, RankSummary, Summary, Verdict
 ROWS = 5
 _RANKS_SHOWN = 16
 _BAR = 30
-_WIDEST = 100
 _COLOURS = {"compute-bound": "green", "unclear": "yellow"}
 _SHORT_TITLES = {
     "input_ms": "input",
@@ -43,24 +41,12 @@ def print_summary(summary: Summary, rows: int = ROWS, by: str = "self") -> None:
 def _print_verdict(verdict: Verdict) -> None:
     kind = verdict.kind if verdict.rank is None else f"{verdict.kind} (rank {verdict.rank})"
     click.echo(f"\nVerdict: {styled(kind, fg=_COLOURS.get(verdict.kind, 'red'), bold=True)}")
-    _paragraph("  ", verdict.headline)
+    print_paragraph(verdict.headline, "  ")
     for number, sentence in enumerate(verdict.evidence):
-        _paragraph(" " * 9 if number else "  Why:   ", sentence)
+        print_paragraph(sentence, " " * 9 if number else "  Why:   ")
     if verdict.where:
         click.echo(f"  Where: {styled(safe(verdict.where), bold=True)}")
-    _paragraph("  Try:   ", verdict.advice)
-
-
-def _paragraph(lead: str, text: str) -> None:
-    # A space that does not break keeps each number with its unit.
-    text = safe(text).replace(" ms", "\xa0ms").replace(" µs", "\xa0µs")
-    lines = textwrap.wrap(text, max(_columns() - len(lead), 20), break_on_hyphens=False)
-    for number, line in enumerate(lines):
-        click.echo((" " * len(lead) if number else lead) + line.replace("\xa0", " "))
-
-
-def _columns() -> int:
-    return min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else _WIDEST
+    print_paragraph(verdict.advice, "  Try:   ")
 
 
 def _worth_showing(summary: Summary) -> list[RankSummary]:
@@ -73,18 +59,10 @@ def _worth_showing(summary: Summary) -> list[RankSummary]:
     ]
 
 
-def _name(rank: RankSummary) -> str:
-    return rank.label.removeprefix("rank ")
-
-
 def _print_columns(ranks: list[RankSummary], columns: dict[str, list[str | None]]) -> None:
     """A row for each rank, without the columns that are empty."""
-    if not (columns := {f">{title}": cells for title, cells in columns.items() if any(cells)}):
-        return
-    if len(ranks) > 1:
-        columns = {">Rank": [_name(rank) for rank in ranks], **columns}
-    click.echo()
-    print_table(list(columns), zip(*columns.values(), strict=True))
+    names = {"Rank": [rank.label.removeprefix("rank ") for rank in ranks]} if len(ranks) > 1 else {}
+    print_in_parts(names, {title: cells for title, cells in columns.items() if any(cells)})
 
 
 def _print_steps(ranks: list[RankSummary]) -> None:
@@ -119,7 +97,7 @@ def _print_phases(ranks: list[RankSummary]) -> None:
     times = {title: getattr(rank.phases, name, 0) for name, title in PHASE_TITLES.items()}
     if not (whole := sum(times.values())):
         return
-    bar = min(_BAR, _columns() - 40) if "utf" in (sys.stdout.encoding or "").lower() else 0
+    bar = min(_BAR, line_width() - 40) if "utf" in (sys.stdout.encoding or "").lower() else 0
     rows = [
         (title, duration(time), f"{time / whole:.0%}", "█" * round(bar * time / whole))
         for title, time in times.items()

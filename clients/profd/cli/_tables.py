@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import click
 
+from profd.cli._layout import shortened
 from profd.cli._output import duration, print_table
 from profd.model.summary import Op, Summary
 
@@ -17,8 +18,6 @@ _TABLES = {
     "Kernel": ("kernel",),
     "Delegate event": ("delegate",),
 }
-# Kernels' names run to thousands of characters, and a pipe has no width to cut them to.
-_LONGEST_NAME = 64
 _LEAST_SHARE = 0.01
 
 
@@ -47,10 +46,6 @@ def print_ops(summary: Summary, rows: int, by: str) -> None:
         )
     counted = sorted((op for op in summary.ops if op.flops), key=attrgetter("flops"), reverse=True)
     _table(("Arithmetic", ">Work", ">Rate"), [_arithmetic(op) for op in counted[:rows]])
-
-
-def shortened(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -62,7 +62,7 @@ def divide(
 
     gaps = window - (work | (gc | communication | fetching | optimizer))
     long = gaps.lengths >= _LONG_GAP_NS
-    stalled = long & _recurs(gaps, long, calls, is_work, len(steps.start))
+    stalled = _recurs(gaps, long, calls, is_work, len(steps.start))
     # torch has no span for starting a loader's workers, nor any at all without the user scope.
     seen_loading = np.zeros(len(gaps) + 1, np.bool_)
     seen_loading[gaps.find(loading)] = True
@@ -87,18 +87,18 @@ def divide(
 
 def _recurs(gaps: Intervals, long: Mask, calls: Calls, is_work: Mask, steps: int) -> Mask:
     """Code pauses before the same operator again and again. A busy machine strikes anywhere."""
-    following = np.append(calls.callee[is_work], 0)
-    # The same operator begins many gaps, so the one before tells them apart.
-    preceding = np.append(0, calls.callee[is_work]).astype(np.int64)
-    at = np.searchsorted(calls.start[is_work], gaps.end)
-    place = preceding[at] << 32 | following[at]
-    suspects, times_long = np.unique(place[long], return_counts=True)
-    if not len(suspects):
+    callee = calls.callee[is_work].astype(np.int64)
+    if not long.any() or not len(callee):
         return long
-    index = np.minimum(np.searchsorted(suspects, place), len(suspects) - 1)
-    times_seen = np.bincount(index[suspects[index] == place], minlength=len(suspects))
+    # A place is a pair of operators. The window is a loop, so its first follows its last.
+    places = np.roll(callee, 1) << 32 | callee
+    at = np.searchsorted(calls.start[is_work], gaps.end[long]) % len(callee)
+    suspects, suspect, times_long = np.unique(places[at], return_inverse=True, return_counts=True)
+    index = np.minimum(np.searchsorted(suspects, places), len(suspects) - 1)
+    times_seen = np.bincount(index[suspects[index] == places], minlength=len(suspects))
     often = times_long >= np.maximum(_RECURRING * times_seen, 2 if steps >= FEW_STEPS else 1)
-    result: Mask = often[index] | (gaps.lengths >= _CERTAIN_NS)
+    result: Mask = gaps.lengths >= _CERTAIN_NS
+    result[long] |= often[suspect]
     return result
 
 

@@ -22,10 +22,7 @@ _MOST_OWN_WAIT = 0.25
 
 
 def straggler(ranks: list[RankTime]) -> Verdict | None:
-    ranks = [rank for rank in ranks if COMMUNICATION.time(rank)]
-    numbers = [rank.rank.number for rank in ranks if rank.rank.number is not None]
-    # Two files of one rank are two runs, which never waited for each other.
-    if len(ranks) < 2 or len(set(numbers)) < len(numbers):
+    if not (ranks := _peers(ranks)):
         return None
     waits, aligned = _waits(ranks)
     excess = waits - waits.min(axis=0)
@@ -64,6 +61,30 @@ def straggler(ranks: list[RankTime]) -> Verdict | None:
         evidence=(*evidence, *cause.evidence),
         advice=cause.advice,
     )
+
+
+def taking_turns(ranks: list[RankTime], verdict: Verdict) -> Verdict:
+    """Mends a communication-bound verdict whose waits are for whichever rank comes last."""
+    if not (ranks := _peers(ranks)):
+        return verdict
+    waits, _ = _waits(ranks)
+    least, usual = float(waits.min(axis=0).mean()), float(waits.mean(axis=1).min())
+    if 2 * least >= usual:
+        return verdict
+    return replace(
+        verdict,
+        headline="The ranks take turns at keeping each other waiting.",
+        evidence=(*verdict.evidence, f"The last rank of each step waits only {time(least)}."),
+        advice="Even out the steps: give ranks batches of like size, have them log and collect "
+        "garbage in the same steps, and give each cores of its own.",
+    )
+
+
+def _peers(ranks: list[RankTime]) -> list[RankTime]:
+    ranks = [rank for rank in ranks if COMMUNICATION.time(rank)]
+    numbers = [rank.rank.number for rank in ranks if rank.rank.number is not None]
+    # Two files of one rank are two runs, which never waited for each other.
+    return ranks if len(ranks) > 1 and len(set(numbers)) == len(numbers) else []
 
 
 def _waits(ranks: list[RankTime]) -> tuple[NDArray[np.float64], bool]:

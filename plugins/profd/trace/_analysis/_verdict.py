@@ -9,7 +9,7 @@ from profd.model.summary import PHASE_TITLES, Verdict
 from profd.trace._analysis._phases import FEW_STEPS
 from profd.trace._analysis._rank import RankTime
 from profd.trace._analysis._stalls import COMMUNICATION, STALLS, Stall
-from profd.trace._analysis._straggler import straggler
+from profd.trace._analysis._straggler import straggler, taking_turns
 from profd.trace._analysis._words import again, each_step, of_step, time
 from profd.trace._analysis._work import on_device, on_host
 
@@ -40,7 +40,9 @@ def judge(ranks: list[RankTime]) -> Verdict:
         index, at = max(blamed, key=lambda place: shares[place])
         rank, stall = ranks[index], STALLS[at]
         verdict = stall.explain(rank) if _recurs(rank, stall) else _one_off(rank, stall)
-        if 2 * shares[:, at].min() <= shares[index, at]:
+        if verdict.kind == "communication-bound":
+            verdict = taking_turns(ranks, verdict)
+        elif 2 * shares[:, at].min() <= shares[index, at]:
             verdict = replace(verdict, rank=rank.rank.number)
     else:
         index = shares[:, STALLS.index(COMMUNICATION)].argmin()
