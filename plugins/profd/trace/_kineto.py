@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,8 +21,6 @@ from profd.trace._stream import Warn
 
 _BEGIN, _END = b"BE"
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
-# Few distinct combinations of these occur, so one lookup per event resolves all of them.
-_shape = attrgetter("ph", "name", "cat", "pid", "tid", "bp", "s")
 
 
 def read_kineto(path: Path, builder: Builder, warn: Warn) -> tuple[Events, dict[str, Any]]:
@@ -88,7 +85,8 @@ def _columns(batch: Sequence[RawEvent], builder: Builder) -> Events:
 
     names = builder.names
     shapes = Interner[tuple[Any, ...]]()
-    shape = column(map(shapes.__getitem__, map(_shape, batch)), np.intp)
+    # Few distinct combinations of these occur, so one lookup per event resolves all of them.
+    shape = column([shapes[e.ph, e.name, e.cat, e.pid, e.tid, e.bp, e.s] for e in batch], np.intp)
     phase, name, category, track, extra = np.array(
         [
             (

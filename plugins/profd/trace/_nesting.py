@@ -59,12 +59,18 @@ def enclosing(start: Ints, end: Ints, times: Ints) -> dict[int, list[int]]:
 def _by_track(trace: Trace, rows: Ints) -> Iterator[Ints]:
     """Each track's spans, outer ones before those that they hold."""
     events = trace.events
-    not_step = trace.kinds[rows] != Kind.STEP
-    rows = rows[
-        np.lexsort((not_step, -events.duration[rows], events.start[rows], events.track[rows]))
-    ]
+    # Files are nearly in order of time, so that sort is quick. Sorting by length is not, and only
+    # spans that start together need it.
+    rows = rows[np.lexsort((events.start[rows], events.track[rows]))]
+    track, start = events.track[rows], events.start[rows]
+    same = (start[1:] == start[:-1]) & (track[1:] == track[:-1])
+    if same.any():
+        at = np.flatnonzero(np.append(same, False) | np.append(False, same))
+        tied = rows[at]
+        not_step = trace.kinds[tied] != Kind.STEP
+        rows[at] = tied[np.lexsort((not_step, -events.duration[tied], start[at], track[at]))]
     if len(rows):
-        yield from np.split(rows, np.flatnonzero(np.diff(events.track[rows])) + 1)
+        yield from np.split(rows, np.flatnonzero(np.diff(track)) + 1)
 
 
 def _nest(trace: Trace, rows: Ints, layout: Layout, lane: int) -> bool:

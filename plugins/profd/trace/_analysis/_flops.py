@@ -60,12 +60,13 @@ def count_flops(
 ) -> dict[int, tuple[float, float]]:
     """By callee, the operations of the calls that have shapes, and the nanoseconds they took."""
     found: dict[int, tuple[float, float]] = {}
-    if b'"Input Dims"' not in trace.arguments and b'"Input dims"' not in trace.arguments:
-        return found
     wanted = np.array([callee.name in _COUNTS for callee in callees], np.bool_)
     known: dict[tuple[int, bytes], float] = {}
     for calls in ranks:
         chosen = calls.take(wanted[calls.callee] & calls.counted)
+        # Shapes are recorded for every operator of a trace, or for none.
+        if not len(chosen) or not _SHAPES.search(trace.raw_args(chosen.row[0])):
+            continue
         times = _working_time(trace, calls, chosen).tolist()
         for row, callee, time in zip(chosen.row, chosen.callee.tolist(), times, strict=True):
             key = callee, b",".join(_SHAPES.findall(trace.raw_args(row)))
@@ -94,7 +95,7 @@ def _working_time(trace: Trace, calls: Calls, chosen: Calls) -> Ints:
         return int(match[1]) if match else -1
 
     kernels = calls.take(calls.having(*ON_DEVICE))
-    if not len(kernels) or not len(chosen):
+    if not len(kernels):
         return chosen.duration
     lengths: dict[int, int] = {}
     for row, length in zip(kernels.row, kernels.duration.tolist(), strict=True):

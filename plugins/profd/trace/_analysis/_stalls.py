@@ -15,7 +15,6 @@ from profd.trace._analysis._rank import RankTime
 from profd.trace._analysis._roles import WORK, Role
 from profd.trace._analysis._words import again, each_step, of_step, short, time
 
-# The sampler cannot run during a collection, and gets its turn just after.
 _AFTER_GC_NS = 1_000_000
 _LEAST_SIGHTINGS = 3
 
@@ -72,10 +71,17 @@ def input_wait(rank: RankTime) -> Verdict:
 def collections(rank: RankTime) -> Verdict:
     pauses = rank.phases["gc_ms"]
     long = pauses.take(pauses.lengths >= pauses.lengths.max() / 10)
-    sites = _sites.sampled(rank.samples, Intervals.of(long.start, long.end + _AFTER_GC_NS))
+    # The sampler cannot run during a collection. It gets its turn before the next operator does.
+    starts = np.append(rank.host.start[rank.ours], rank.steps.end.max())
+    following = starts[np.minimum(np.searchsorted(starts[:-1], long.end), len(starts) - 1)]
+    after = Intervals.of(long.start, np.maximum(following, long.end + _AFTER_GC_NS))
+    index = after.find(np.array([sample.time for sample in rank.samples], np.int64))
+    seen, first = np.unique(index, return_index=True)
+    sites = _sites.counted([rank.samples[at] for at in first[seen >= 0]])
+    agreed = sites and 2 * sites[0].total > sum(site.total for site in sites)
     return Verdict(
         kind="gc",
-        where=str(sites[0]) if sites and 2 * sites[0].total >= long.total else None,
+        where=str(sites[0]) if agreed else None,
         headline="Python's garbage collector stops the job.",
         evidence=(
             f"Collections take {of_step(rank, pauses.total)}.",
