@@ -69,14 +69,13 @@ def test_ctrl_c_in_a_window_interrupts_the_job(site):
     site.result(capture, State.PARTIAL)
 
 
-def test_an_exit_does_not_wait_for_ever_for_the_finisher(site):
-    """The finisher is held up by a collective that never ends."""
-    first, _ = site.ranks("hazards.late_collective")
-    capture = site.trigger(first, until=State.RECORDING, until_stopped=True)
-    first.ask("start")
-    first.tell("exit 7")
-    first.wait(7)
-    assert site.client.wait(capture.id).state.final
+def test_an_exit_that_cannot_wait_for_the_finisher_keeps_its_status(site, guarded):
+    job = site.job("hazards.anything", "dense", env={**guarded, "TMPDIR": str(site.root)})
+    job.ask("shorten profd.agent._captures:EXIT_WAIT_S")
+    capture = site.trigger(job, until=State.FINISHING, active_iters=60, shapes=True)
+    job.tell("exit 7")
+    job.wait(7)
+    site.result(capture, State.FAILED)
 
 
 def test_a_recording_thread_that_ends_leaves_a_partial_result(site, guarded):

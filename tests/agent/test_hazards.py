@@ -174,8 +174,8 @@ def test_an_error_in_the_agent_switches_it_off_and_spares_the_job(site, where):
 
 def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(site):
     job = site.job("hazards.signals")
-    for _ in range(5):
-        assert site.capture(job, duration_s=0.2).targets[0].events
+    for _ in range(20):
+        assert site.client.wait(site.trigger(job, duration_s=0.1).id).state.has_result
     counts = job.ask("counts")
     assert counts["caught"] == counts["raised"] > 100
     job.finish()
@@ -209,7 +209,7 @@ def test_collectives_close_their_scopes_before_the_events_are_freed(site, guarde
     ranks[1].wait()
 
 
-def test_a_collective_still_in_flight_is_waited_for(site, guarded):
+def test_a_collective_still_in_flight_is_waited_for_or_else_the_trace_is_dropped(site, guarded):
     first, second = site.ranks("hazards.late_collective", env=guarded)
     capture = site.trigger(first, until=State.RECORDING, until_stopped=True)
     first.ask("start")
@@ -221,6 +221,15 @@ def test_a_collective_still_in_flight_is_waited_for(site, guarded):
     second.ask("start")
     assert first.ask("wait") and second.ask("wait")
     site.result(capture)
+
+    first.ask("shorten profd.agent._torch.profiler:LATE_COLLECTIVE_S")
+    capture = site.trigger(first, until=State.RECORDING, until_stopped=True)
+    first.ask("start")
+    site.client.stop(capture.id)
+    assert "could have crashed" in site.result(capture, State.FAILED).targets[0].reason
+    second.ask("start")
+    assert first.ask("wait") and second.ask("wait")
+    site.capture(first, active_iters=2)
     first.finish()
     second.finish()
 

@@ -9,7 +9,6 @@ import threading
 import time
 
 import kit
-import psutil
 import torch
 from torch import nn
 from torch.profiler import profile, record_function, schedule
@@ -65,9 +64,10 @@ def own_profiler(late_agent=""):
         kit.train_step(model, optimizer)
 
 
-def resources():
-    me = psutil.Process()
-    return {"memory": me.memory_info().rss, "threads": me.num_threads(), "files": me.num_fds()}
+def shorten(limit):
+    """Make one of the agent's long waits short."""
+    module, _, name = limit.partition(":")
+    setattr(sys.modules[module], name, 0.01)
 
 
 def anything(size="small"):
@@ -110,8 +110,9 @@ def anything(size="small"):
         "block": block,
         "hold_gil": hold_gil,
         "spin": spin,
-        "resources": resources,
+        "resources": kit.resources,
         "profiling": torch.autograd._profiler_enabled,
+        "shorten": shorten,
         "break_agent": break_agent,
         "close_files": close_files,
         "own_files": lambda: [os.fstat(file.fileno()).st_size for file in own],
@@ -169,8 +170,9 @@ def signals():
     signal.signal(signal.SIGALRM, alarm)
     for step in kit.loop(pause=0, counts=lambda: counts):
         kit.train_step(model, optimizer)
+        agent.step()
         try:
-            signal.setitimer(signal.ITIMER_REAL, 1e-6 * (5 + step % 40))
+            signal.setitimer(signal.ITIMER_REAL, 1e-6 * (5 + step * 7 % 300))
             for _ in range(20):
                 with agent.scope("interrupted"):
                     agent.step()
@@ -197,8 +199,8 @@ def late_collective():
     def start():
         pending.append(torch.distributed.all_reduce(torch.ones(1), async_op=True))
 
-    commands = {"start": start, "wait": lambda: pending.pop().wait()}
-    for _ in kit.loop(exit=lambda status: sys.exit(int(status)), **commands):
+    commands = {"start": start, "wait": lambda: pending.pop().wait(), "shorten": shorten}
+    for _ in kit.loop(**commands):
         kit.train_step(model, optimizer)
     torch.distributed.destroy_process_group()
 

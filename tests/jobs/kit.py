@@ -8,6 +8,7 @@ import sys
 import time
 from itertools import count
 
+import psutil
 import torch
 from torch import nn
 
@@ -72,6 +73,11 @@ def fingerprint(model):
     """Of the weights and the random state, to the bit."""
     tensors = [*model.state_dict().values(), torch.get_rng_state()]
     return hashlib.sha256(b"".join(t.numpy().tobytes() for t in tensors)).hexdigest()
+
+
+def resources():
+    me = psutil.Process()
+    return {"memory": me.memory_info().rss, "threads": me.num_threads(), "files": me.num_fds()}
 
 
 def stall(seconds):

@@ -35,6 +35,13 @@ def eventually(condition, timeout=PATIENCE_S):
     return result
 
 
+def build_guard(folder):
+    """The environment for a job in which a use of freed profiler memory crashes at once."""
+    source, library = ROOT / "tests/support/guard_allocator.cpp", folder / "guard.so"
+    subprocess.run(["g++", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+    return {"LD_PRELOAD": str(library)}
+
+
 class Job:
     """A program from tests/jobs. It reads commands on stdin, and ends when that does."""
 
@@ -134,18 +141,19 @@ class Site:
         module, function = program.split(".")
         job = self.start([sys.executable, JOBS / f"{module}.py", function, *args], **options)
         if ready:
-            job.announced = job.expect("ready")
+            job.expect("ready")
         return job
 
     def ranks(self, program, *args, count=2, **options):
         """One job for each rank, meeting over gloo."""
         meeting = tempfile.mktemp(dir=self.root)
         env = {"WORLD_SIZE": str(count), "MEETING": meeting, **options.pop("env", {})}
+        ready = options.pop("ready", True)
         jobs = [
             self.job(program, *args, ready=False, env={**env, "RANK": str(rank)}, **options)
             for rank in range(count)
         ]
-        for job in jobs:
+        for job in jobs if ready else ():
             job.expect("ready")
         return jobs
 

@@ -12,18 +12,22 @@ _SHARE_OF_FREE = 0.25
 
 # An operator takes about 220 bytes while recording, but this much at the peak of finishing.
 _OPERATOR_BYTES = 1_900
-_OPERATOR_BYTES_WITH_SHAPES = 3_000
+_SHAPES_BYTES = 2_700
+_ALLOCATIONS_BYTES = 1_500
 _SPAN_BYTES = 100
-# Allocations cannot be counted. They show as growth of the process, and finishing multiplies that.
+# What cannot be counted, as allocations outside recorded operators, shows as growth of the process.
+# Finishing multiplies that.
 _GROWTH = 9
 
 
 class Budget:
-    def __init__(self, limit: int | None, *, shapes: bool, by_growth: bool) -> None:
+    def __init__(self, limit: int | None, *, shapes: bool, memory: bool, counted: bool) -> None:
         ranks_here = _identity.number("LOCAL_WORLD_SIZE") or 1
         self.limit = limit or int(free_bytes() * _SHARE_OF_FREE / ranks_here)
-        self._operator_bytes = _OPERATOR_BYTES_WITH_SHAPES if shapes else _OPERATOR_BYTES
-        self._factor = _GROWTH if by_growth else 0
+        self._operator_bytes = (
+            _OPERATOR_BYTES + shapes * _SHAPES_BYTES + memory * _ALLOCATIONS_BYTES
+        )
+        self._factor = _GROWTH if memory or not counted else 0
         self._baseline = 0
         self._recent: deque[tuple[float, int]] = deque()
         self._growth = 0

@@ -3,20 +3,24 @@
 Three threads meet here. The recording thread calls `boundary`, and is the only one that touches
 the profiler until it has left it. The link thread, or any other, asks for an `end`. The finisher
 sleeps until the recording thread has left, and then does all the slow work without the GIL.
+
+A signal handler of the job may raise at any point on the recording thread. So each boundary brings
+the profiler to where the window says that it should be, from wherever the last one left it.
 """
 
 from __future__ import annotations
 
 import _thread
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, perf_counter, time_ns
 
 from profd.agent import _guard, _scopes, _spans
 from profd.agent._budget import Budget
 from profd.agent._history import Collections
+from profd.agent._latch import Latch
 from profd.agent._outcome import Ending, Outcome
 from profd.agent._request import Request
 from profd.agent._scratch import Scratch
@@ -41,7 +45,8 @@ class Capture:
         self.budget = Budget(
             request.max_memory,
             shapes=request.shapes,
-            by_growth=request.memory or profiler.LIBRARY.operators() is None,
+            memory=request.memory,
+            counted=profiler.LIBRARY.operators() is not None,
         )
         self.outcome = Outcome(request, inline_reason)
         self.profiler: profiler.Profiler | None = None
@@ -49,12 +54,14 @@ class Capture:
         """The `threading` ident of the recording thread, from the first boundary on."""
         self.tid = 0
         self.last_boundary = monotonic()
-        self.left = threading.Event()
+        self.left = Latch()
         """No job thread has the profiler any more."""
-        self.done = threading.Event()
+        self.done = Latch()
         self.fallback_patches = Patches()
         self._rival_active = rival_active
-        self._lock = _thread.allocate_lock()
+        self._lock = _thread.RLock()
+        self._entered = False
+        self._applied = Phase.WAITING
         self._scratch = Scratch()
         self._operators_before_step = 0
         self._started_at = 0
@@ -75,38 +82,20 @@ class Capture:
 
     def boundary(self, source: str, step: int) -> None:
         """Step number `step` begins now, on this thread."""
-        now, began = time_ns(), perf_counter()
-        if profiler.in_backward() or not self._lock.acquire(blocking=False):
-            return
-        try:
-            if not self.left.is_set() and self._follows(source):
-                self.last_boundary = monotonic()
-                self._advance(step, now)
-                self.outcome.held_up(began)
-        finally:
-            self._lock.release()
+        if not profiler.in_backward():
+            self._exclusively(partial(self._advance, source, step, time_ns()))
 
     def end(self, ending: Ending) -> None:
         """From any thread: end the window at the next boundary, or now if it has not begun."""
         self.outcome.end(ending)
-        if self._lock.acquire(blocking=False):
-            if self.profiler is None:
+        with self._lock:
+            if self.profiler is None and not self._entered:
                 self.left.set()
-            self._lock.release()
 
     def leave_now(self) -> None:
         """After `end`: if this is the recording thread, leave without waiting for a boundary."""
-        if _thread.get_ident() != self.thread or not self._lock.acquire(blocking=False):
-            return
-        began = perf_counter()
-        try:
-            if not self.left.is_set():
-                if self.window.phase is Phase.RECORDING and not self.window.steps:
-                    self.window.cut(time_ns())
-                self._leave()
-                self.outcome.held_up(began)
-        finally:
-            self._lock.release()
+        if _thread.get_ident() == self.thread:
+            self._exclusively(self._cut_and_leave)
 
     def abandon(self) -> None:
         """Give the trace up, because the job's profiler cannot wait any longer."""
@@ -144,7 +133,23 @@ class Capture:
             outcome.source = source
         return source == outcome.source
 
-    def _advance(self, step: int, now: int) -> None:
+    def _exclusively(self, action: Callable[[], None]) -> None:
+        """A finaliser or a signal handler can bring a thread here while it is here already."""
+        began = perf_counter()
+        with self._lock:
+            if self._entered or self.left.is_set:
+                return
+            try:
+                self._entered = True
+                action()
+            finally:
+                self._entered = False
+            self.outcome.held_up(began)
+
+    def _advance(self, source: str, step: int, now: int) -> None:
+        if not self._follows(source):
+            return
+        self.last_boundary = monotonic()
         window, run = self.window, self.profiler
         if run is not None and window.phase is Phase.RECORDING:
             last_step = run.operators() - self._operators_before_step
@@ -153,22 +158,25 @@ class Capture:
                 self.outcome.end(Ending.MEMORY)
         if self.outcome.ending is not None:
             window.end()
-        before, phase = window.phase, window.boundary(step, now)
-        if phase is before:
-            return
-        if phase is Phase.DONE:
-            self._leave()
-            return
+        if (phase := window.boundary(step, now)) is not self._applied:
+            self._apply(phase)
+            self._applied = phase
+
+    def _apply(self, phase: Phase) -> None:
+        run = None if phase is Phase.DONE else self.profiler if self._started_at else self._start()
         if run is None:
-            run = self._start()
-            if run is None:
-                return
-        if phase is Phase.RECORDING:
+            self._leave()
+        elif phase is Phase.RECORDING:
             run.resume()
             self._open_spans()
         else:
             self._close_spans()
             run.pause()
+
+    def _cut_and_leave(self) -> None:
+        if self.window.phase is Phase.RECORDING and not self.window.steps:
+            self.window.cut(time_ns())
+        self._leave()
 
     def _open_spans(self) -> None:
         _spans.active = self.log
@@ -186,34 +194,35 @@ class Capture:
     def _start(self) -> profiler.Profiler | None:
         began = perf_counter()
         # Set before the look at the job's profiler: one that starts after it then waits for us.
-        run = self.profiler = profiler.Profiler(self.request, bool(self.outcome.inline_reason))
-        if self._rival_active() or profiler.enabled_here():
+        if self.profiler is None:
+            self.profiler = profiler.Profiler(self.request, bool(self.outcome.inline_reason))
+        run = self.profiler
+        if not run.started and (self._rival_active() or profiler.enabled_here()):
             self.outcome.end(Ending.RIVAL)
-            self.left.set()
+            self.window.phase = Phase.DONE
             return None
+        if not hasattr(self._on_thread, "sentinel"):
+            self._on_thread.sentinel = _Sentinel(_guard.shield(self._thread_ends))
         run.start()
         self._annotations.thread = self.thread
-        self._on_thread.sentinel = _Sentinel(_guard.shield(self._thread_ends))
-        self._started_at = time_ns()
         self.outcome.start_ms = (perf_counter() - began) * 1e3
+        self._started_at = time_ns()
         return run
 
     def _leave(self) -> None:
         began = perf_counter()
         try:
-            try:
-                self._close_spans()
-                self._annotations.close_all()
-            finally:
-                if self.profiler is not None and self.profiler.started:
-                    self.profiler.leave(self._destination)
+            self._close_spans()
+            self._annotations.close_all()
         finally:
+            if self.profiler is not None and self.profiler.started:
+                self.profiler.leave(self._destination)
             self.outcome.stop_ms = (perf_counter() - began) * 1e3
-            self.left.set()
+            self.left.set()  # only now: finishing under a thread that still records would crash
 
     def _thread_ends(self) -> None:
         """A thread that ends with the profiler on crashes the process."""
-        if _thread.get_ident() == self.thread and not self.left.is_set():
+        if _thread.get_ident() == self.thread and not self.left.is_set:
             self.end(Ending.THREAD)
             self.leave_now()
 
@@ -233,7 +242,7 @@ class Capture:
         with suppress(OSError):  # on a busy machine, the job's threads come first
             tid = _thread.get_native_id()
             os.setpriority(os.PRIO_PROCESS, tid, os.getpriority(os.PRIO_PROCESS, tid) + 5)
-        self.left.wait()
+        self.left.sleep_until_set()
         with self._lock:  # wait until the recording thread is out of the agent
             pass
         try:

@@ -69,7 +69,7 @@ class Captures:
         if supervisor is None:
             return
         capture = supervisor.capture
-        if capture.done.is_set() and not self._making_way.locked():
+        if capture.done.is_set and not self._making_way.locked():
             self._undelivered[capture.request.id] = (capture.outcome, monotonic())
             if len(self._undelivered) > MAX_UNDELIVERED:
                 self.forget(next(iter(self._undelivered)))
@@ -97,23 +97,24 @@ class Captures:
         for file in outcome.files if outcome else ():
             file.close()
 
-    def make_way(self) -> None:
+    def make_way(self) -> bool:
         """Hold up a thread that is starting the job's own profiler, until ours is gone."""
         capture, began = self.current, perf_counter()
-        if capture is None or capture.done.is_set():
-            return
+        if capture is None or capture.done.is_set:
+            return False
         with self._making_way:
             try:
                 if self._withdraw(capture, Ending.RIVAL):
                     capture.done.wait()
             finally:
-                if not capture.done.is_set():
+                if not capture.done.is_set:
                     capture.abandon()
             capture.outcome.held_up(began)
             capture.outcome.notes.append(
                 f"The job's own profiler waited {(perf_counter() - began) * 1e3:.0f} ms "
                 "for this capture to finish."
             )
+        return not capture.done.is_set
 
     def retreat(self) -> None:
         """The agent is off: take the profiler off this thread, if it has it."""
@@ -134,10 +135,10 @@ class Captures:
                 if self._withdraw(capture, Ending.EXIT):
                     capture.done.wait(EXIT_WAIT_S)
             finally:
-                if not capture.done.is_set():
+                if not capture.done.is_set:
                     _process.skip_static_destructors()
                     capture.discard_scratch()
-            if capture.done.is_set():
+            if capture.done.is_set:
                 self._link.wait_until(lambda: self.current is None)
 
     def forked(self) -> bool:
@@ -150,7 +151,7 @@ class Captures:
         if capture is None:
             return False
         capture.forked()
-        return capture.profiler is not None and not capture.done.is_set()
+        return capture.profiler is not None and not capture.done.is_set
 
     def _withdraw(self, capture: Capture, ending: Ending) -> bool:
         """Get the recording thread out of the profiler. Returns whether it is."""

@@ -101,7 +101,9 @@ class Link:
             return
         sock, descriptor = self._socket
         while self._outbox:
-            self._write(sock, descriptor, *self._outbox[0])
+            message, files = self._outbox[0]
+            if all(file.intact for file in files):  # else its capture has ended meanwhile
+                self._write(sock, descriptor, message, files)
             self._outbox.popleft()
         waiter = poll()
         waiter.register(sock, POLLIN)

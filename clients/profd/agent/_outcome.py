@@ -76,6 +76,13 @@ class Outcome:
         elif run is None or run.abandoned or not steps:
             self.ending = Ending.RIVAL if run is not None and run.abandoned else self.ending
             state, reason = "FAILED", self._explain("Nothing was recorded", budget)
+        elif run.in_use:
+            state = "FAILED"
+            reason = (
+                "The trace was dropped, because finishing it could have crashed the job: a "
+                "collective from the window has not ended, or the job still holds its handle. "
+                "Try again, or try other steps with --start-step."
+            )
         elif trace is None:
             state = "FAILED"
             reason = f"The trace is lost: {scratch.problem}. Free some space, or set its TMPDIR."

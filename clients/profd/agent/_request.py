@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 
 def parse(arm: dict[str, Any]) -> Request:
-    """Read an `Arm` message, whose options the daemon has checked."""
+    """Read an `Arm` message. The daemon has checked that its options make sense."""
     options = arm.get("options", {})
 
     def whole(name: str) -> int | None:
@@ -44,7 +44,7 @@ def parse(arm: dict[str, Any]) -> Request:
 
     timed = whole("active_iters") is None and not options.get("until_stopped")
     duration = float(options.get("duration_s", DEFAULT_DURATION_S))
-    return Request(
+    request = Request(
         id=str(arm["capture_id"]),
         plan=Plan(
             active=whole("active_iters"),
@@ -58,7 +58,7 @@ def parse(arm: dict[str, Any]) -> Request:
         timeout_s=float(arm["timeout_s"]),
         first_step_timeout_s=float(arm.get("first_step_timeout_s", arm["timeout_s"])),
         scopes=tuple(options.get("scopes", ())),
-        scope_filters=tuple(options.get("scope_filters", ())),
+        scope_filters=tuple(map(str, options.get("scope_filters", ()))),
         activities=tuple(options.get("activities", ())),
         shapes=bool(options.get("shapes") or options.get("flops")),
         stacks=bool(options.get("stacks")),
@@ -68,3 +68,6 @@ def parse(arm: dict[str, Any]) -> Request:
         max_memory=whole("max_memory_bytes"),
         inline_finish=bool(options.get("inline_finish")),
     )
+    if not set(request.scopes) <= {"user", "function", "backward"}:
+        raise ValueError("an unknown scope")
+    return request

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from profd.agent import (
     _address,
+    _commands,
     _executorch,
     _guard,
     _identity,
@@ -90,9 +91,8 @@ def _stepped(source: str) -> None:
         agent.automatic_step(source)
 
 
-def _make_way() -> None:
-    if agent is not None and agent.captures is not None:
-        agent.captures.make_way()
+def _make_way() -> bool:
+    return agent is not None and agent.captures is not None and agent.captures.make_way()
 
 
 def _retreat() -> None:
@@ -133,7 +133,7 @@ class Agent:
             capture = parent.captures.current
             if parent.captures.forked():
                 self._refusal = _FORKED_MID_CAPTURE
-            if capture is not None and capture.request.workers and not capture.left.is_set():
+            if capture is not None and capture.request.workers and not capture.left.is_set:
                 self._follower = Follower(capture.request)
             self.torch_loaded()
 
@@ -174,21 +174,23 @@ class Agent:
         self._attach_follower()
 
     def received(self, message: Message) -> None:
+        command = _commands.read(message)
         reply: Message = {}
-        if "get_status" in message:
-            reply = {"status": self._status()}
-        elif "arm" in message:
-            reply = {"armed": self._arm(_request.parse(message["arm"]))}
-        elif "follow" in message:
-            self._follow(_request.parse(message["follow"]))
-        elif "stop" in message:
-            self._stop(message["stop"]["capture_id"], bool(message["stop"].get("discard")))
-        elif "stored" in message and self.captures is not None:
-            self.captures.forget(message["stored"]["capture_id"])
-        elif "switch_scopes" in message:
-            for change in message["switch_scopes"].get("changes", ()):
-                _scopes.switch(change.get("pattern", ""), bool(change.get("enable")))
-            reply = {"scopes": {"scopes": _scopes.listing()}}
+        match command:
+            case _commands.GetStatus():
+                reply = {"status": self._status()}
+            case _commands.Arm(request):
+                reply = {"armed": self._arm(request)}
+            case _commands.Follow(request):
+                self._follow(request)
+            case _commands.Stop(capture_id, discard):
+                self._stop(capture_id, discard)
+            case _commands.Stored(capture_id) if self.captures is not None:
+                self.captures.forget(capture_id)
+            case _commands.SwitchScopes(changes):
+                for pattern, on in changes:
+                    _scopes.switch(pattern, on)
+                reply = {"scopes": {"scopes": _scopes.listing()}}
         if message.get("request_id"):  # an empty reply tells a newer daemon that we do not know it
             self.link.send({"request_id": message["request_id"], **reply})
 

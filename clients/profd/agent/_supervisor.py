@@ -42,7 +42,7 @@ class Supervisor:
     def tick(self) -> bool:
         """Returns whether the main thread should be interrupted, to call `interrupted`."""
         capture = self.capture
-        if capture.left.is_set():
+        if capture.left.is_set:
             return False
         if _spans.active is capture.log:
             capture.log.sample(_stacks.stack_of(capture.thread), capture.tid)
@@ -59,7 +59,7 @@ class Supervisor:
     def interrupted(self) -> None:
         """On the main thread, wherever it happened to be."""
         capture = self.capture
-        if capture.left.is_set() or not profiler.safe_to_interrupt(sys._getframe()):
+        if capture.left.is_set or not profiler.safe_to_interrupt(sys._getframe()):
             return
         if self._clock_is_due():
             capture.boundary("clock", next(self._own_steps))
@@ -70,7 +70,7 @@ class Supervisor:
         """A `Progress` message, if one is due."""
         capture, now = self.capture, monotonic()
         phase, steps = capture.window.phase, len(capture.window.steps)
-        over = capture.left.is_set() or phase in (Phase.DRAINING, Phase.DONE)
+        over = capture.left.is_set or phase in (Phase.DRAINING, Phase.DONE)
         state = "FINISHING" if over else phase.name
         last_state, last_steps, last_time = self._reported
         quiet = _PROGRESS_S if steps != last_steps else _HEARTBEAT_S
@@ -81,7 +81,7 @@ class Supervisor:
             "capture_id": capture.request.id,
             "state": f"STATE_{state}",
             "steps": steps,
-            "stalled_in": "" if capture.left.is_set() else self._stalled_in(),
+            "stalled_in": "" if capture.left.is_set else self._stalled_in(),
         }
 
     def end(self, ending: Ending) -> None:
@@ -117,7 +117,7 @@ class Supervisor:
                     lambda: capture.boundary("forward", next(self._own_steps))
                 )
                 calls.observe(capture.fallback_patches, self._forward.before)
-                if capture.left.is_set():  # the finisher may have been through the patches already
+                if capture.left.is_set:  # the finisher may have been through the patches already
                     capture.fallback_patches.undo()
 
     def _clock_is_due(self) -> bool:

@@ -93,13 +93,16 @@ class Library:
         """How many operators this process has ever recorded, to the next 512; None if unknown."""
         return None if self._blocks is None else self._blocks.value * _EVENTS_PER_BLOCK
 
-    def silence(self, warnings_too: bool) -> Callable[[], None]:
-        """Stop Kineto's log, which has lines for every capture. Returns the undoing.
+    def silence(self, *, kineto: bool, warnings: bool) -> Callable[[], None]:
+        """Stop Kineto's log, c10's warnings, or both. Returns the undoing.
 
-        With `warnings_too`, stop c10's warnings: while it records allocations, it complains of
-        every thousandth tensor that is older than the capture.
+        Kineto has lines for every capture. c10, while it records allocations, complains of every
+        thousandth tensor that is older than the capture.
         """
-        levels = [(self._severity, _SILENT), (self._c10_level if warnings_too else None, _ERRORS)]
+        levels = [
+            (self._severity if kineto else None, _SILENT),
+            (self._c10_level if warnings else None, _ERRORS),
+        ]
         before = [(level, level.value) for level, _ in levels if level is not None]
         for level, quiet in levels:
             if level is not None:

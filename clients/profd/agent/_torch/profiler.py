@@ -10,9 +10,10 @@ does a plain stop from a thread other than the one that started it.
 from __future__ import annotations
 
 import os
+import sys
 from _thread import get_ident
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from time import monotonic, sleep
 from types import FrameType
 from typing import Any
@@ -30,6 +31,7 @@ _prepare, _enable, _disable = raw._prepare_profiler, raw._enable_profiler, raw._
 _SCOPES = {"user": "USER_SCOPE", "function": "FUNCTION", "backward": "BACKWARD_FUNCTION"}
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _HARMLESS_FRAMES = tuple(_TORCH + part for part in ("nn/", "optim/", "utils/data/", "utils/_cont"))
+LATE_COLLECTIVE_S = 30.0
 _LATE_CLOSERS_S = 10.0
 _INLINE_GRACE_S = 0.05
 
@@ -68,6 +70,16 @@ def safe_to_interrupt(frame: FrameType) -> bool:
     )
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For a prepare that may displace a session, which torch warns of."""
+    undo = LIBRARY.silence(kineto=False, warnings=True)
+    try:
+        yield
+    finally:
+        undo()
+
+
 def enabled_here() -> bool:
     return bool(raw._profiler_enabled())
 
@@ -79,10 +91,13 @@ class Profiler:
         self.started = False
         self.abandoned = False
         """Another profiler has taken Kineto over, and stopping ours would crash both."""
+        self.in_use = False
+        """A collective may still write to the events, so they could not be finished."""
         self.truncated = False
         """CUPTI ran out of buffers."""
         self._memory = request.memory
         self._thread = 0
+        self._leaving = False
         self._state: Any = None
         self._last_launch: Any = None
         self._unsilence: Callable[[], None] = lambda: None
@@ -105,22 +120,23 @@ class Profiler:
         return (LIBRARY.operators() or 0) - self._base
 
     def start(self) -> None:
+        """Like `leave`, it can be called again after an interruption."""
         global kineto_started
         first, kineto_started = not kineto_started, True
+        self._thread, self.started = get_ident(), True
         if first and (self.cuda or not LIBRARY.can_silence):
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         if self.cuda and _can_tear_down_cupti():
             os.environ.setdefault("TEARDOWN_CUPTI", "1")  # else the job stays slower afterwards
-        # Kineto prints an error, and then works, if it first starts on another thread than the
-        # one that imported torch. That thread may be blocked, so it cannot be asked to go first.
-        with native.muted_c_stderr() if first else nullcontext():
-            _prepare(self._config, self._activities)
-        self._unsilence = LIBRARY.silence(self._memory)  # the first prepare resets the level
-        self._thread, self.started = get_ident(), True
-        _enable(self._config, self._activities, self._scopes)
+        if not enabled_here():
+            # Kineto prints an error, and then works, if it first starts on another thread than the
+            # one that imported torch. That one may be blocked, so it cannot be asked to go first.
+            with quiet(), native.muted_c_stderr() if first else nullcontext():
+                _prepare(self._config, self._activities)
+            self._unsilence()  # and anew only now, as the first prepare resets Kineto's level
+            self._unsilence = LIBRARY.silence(kineto=True, warnings=self._memory)
+            _enable(self._config, self._activities, self._scopes)
         torch.autograd.profiler._run_on_profiler_start()  # Inductor annotates only if this is set
-        if not self.inline:
-            self._state = LIBRARY.hold_state()
 
     def pause(self) -> None:
         raw._enable_record_function(False)
@@ -133,25 +149,32 @@ class Profiler:
 
     def leave(self, path: Destination) -> None:
         """Free the recording thread. With an inline finish, this stops and saves, which is slow."""
-        try:
-            if not enabled_here():
-                self.abandoned = True  # code that the agent cannot see has stopped our profiler
-            elif not self.inline:
-                LIBRARY.leave()
-            else:
+        if enabled_here():
+            self._leaving = True
+            if self.inline:
                 self._stop_inline(path)
-        finally:
-            self.resume()
-            if not self.abandoned:
-                torch.autograd.profiler._run_on_profiler_stop()
+            else:
+                self._state = self._state or LIBRARY.hold_state()
+                LIBRARY.leave()
+        elif not self._leaving:
+            self.abandoned = True  # code that the agent cannot see has stopped our profiler
+        self.resume()
+        if not self.abandoned:
+            torch.autograd.profiler._run_on_profiler_stop()
 
     def finish(self, path: Destination) -> None:
         """On the finisher's thread, after `leave`."""
         if self._state is not None:
-            self._wait_for_late_closers()
-            if not self.abandoned:
+            self.in_use = not self._late_closers_are_done()
+            if not (self.abandoned or self.in_use):
                 self._note_truncation()
                 LIBRARY.finish(path())
+            elif not self.abandoned:
+                # A session with nothing in it displaces ours, whose events go with their last user.
+                with quiet():
+                    _prepare(self._config, self._activities)
+                _enable(self._config, self._activities, self._scopes)
+                _disable()
             LIBRARY.release(self._state)
         self._unsilence()
         native.trim()
@@ -170,6 +193,8 @@ class Profiler:
 
     def _stop_inline(self, path: Destination) -> None:
         if self.abandoned:  # stopping a session that Kineto has dropped would crash
+            self._unsilence()
+            self._unsilence = LIBRARY.silence(kineto=True, warnings=True)
             _prepare(self._config, self._activities)
         elif self.cuda:
             torch.cuda.synchronize()
@@ -180,17 +205,21 @@ class Profiler:
         if not self.abandoned and (file := path()) is not None:
             result.save(file)
 
-    def _wait_for_late_closers(self) -> None:
+    def _late_closers_are_done(self) -> bool:
         """A collective closes its scope on its own thread, and finishing frees what it writes to.
 
-        The wait has a bound because a job may keep a finished collective's handle for ever.
+        NCCL's close as they are launched, so only with another back end is a long wait called for.
         """
-        deadline = monotonic() + _LATE_CLOSERS_S
+        c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+        backends = list(c10d._world.pg_backend_config.values()) if c10d else []
+        risky = any("gloo" in str(backend) or "mpi" in str(backend) for backend in backends)
+        deadline = monotonic() + (LATE_COLLECTIVE_S if risky else _LATE_CLOSERS_S)
         while monotonic() < deadline and not self.abandoned:
             kernels_done = self._last_launch is None or self._last_launch.query()
             if kernels_done and not LIBRARY.others_hold(self._state):
-                return
+                return True
             sleep(0.005)
+        return not risky
 
     def _note_truncation(self) -> None:
         with suppress(AttributeError):  # older torch cannot tell

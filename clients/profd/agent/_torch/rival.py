@@ -7,6 +7,7 @@ crashes.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from profd.agent._torch.patches import Patches
 class Rival:
     """Follows the job's profiler. torch's own flag misses a schedule's warm-up."""
 
-    def __init__(self, make_way: Callable[[], None]) -> None:
+    def __init__(self, make_way: Callable[[], bool]) -> None:
+        """`make_way` ends our capture, and returns whether it has had to leave it open."""
         self._prepared = False
         self._enabled = False
         self._make_way = _guard.shield(make_way)
@@ -42,8 +44,8 @@ class Rival:
         def prepare(*args: Any, **kwargs: Any) -> Any:
             self._prepared = True
             try:
-                self._make_way()
-                return original(*args, **kwargs)
+                with profiler.quiet() if self._make_way() else nullcontext():
+                    return original(*args, **kwargs)
             except BaseException:
                 self._prepared = False
                 raise
@@ -59,7 +61,8 @@ class Rival:
                     flag = torch.autograd.profiler._is_profiler_enabled
                     self._make_way()
                     torch.autograd.profiler._set_is_profiler_enabled(flag)
-                    self._prepare(config, activities)
+                    with profiler.quiet():
+                        self._prepare(config, activities)
                 return original(config, activities, *args, **kwargs)
             except BaseException:
                 self._enabled = before

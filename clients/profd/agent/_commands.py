@@ -1,0 +1,53 @@
+"""What the daemon can ask for, read from its messages."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from profd.agent import _request
+
+
+class GetStatus:
+    pass
+
+
+class Arm(NamedTuple):
+    request: _request.Request
+
+
+class Follow(NamedTuple):
+    request: _request.Request
+
+
+class Stop(NamedTuple):
+    capture_id: str
+    discard: bool
+
+
+class Stored(NamedTuple):
+    capture_id: str
+
+
+class SwitchScopes(NamedTuple):
+    changes: list[tuple[str, bool]]
+
+
+def read(message: dict[str, Any]) -> object:
+    """None for a message that this agent does not understand, which is no fault of its own."""
+    try:
+        if "get_status" in message:
+            return GetStatus()
+        if "arm" in message:
+            return Arm(_request.parse(message["arm"]))
+        if "follow" in message:
+            return Follow(_request.parse(message["follow"]))
+        if "stop" in message:
+            return Stop(str(message["stop"]["capture_id"]), bool(message["stop"].get("discard")))
+        if "stored" in message:
+            return Stored(str(message["stored"]["capture_id"]))
+        if "switch_scopes" in message:
+            changes = message["switch_scopes"].get("changes", ())
+            return SwitchScopes([(str(c["pattern"]), bool(c.get("enable"))) for c in changes])
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+        pass
+    return None

@@ -1,0 +1,30 @@
+"""A flag that is set once."""
+
+from __future__ import annotations
+
+from _thread import allocate_lock
+from time import monotonic, sleep
+
+
+class Latch:
+    """Unlike `threading.Event`, it is not left locked by a signal handler that raises inside it."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = allocate_lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        if not self.is_set:
+            self.is_set = True
+            self._gate.release()
+
+    def sleep_until_set(self) -> None:
+        """For one thread of the agent's own."""
+        self._gate.acquire()
+
+    def wait(self, timeout: float = float("inf")) -> bool:
+        deadline = monotonic() + timeout
+        while not self.is_set and monotonic() < deadline:
+            sleep(0.002)
+        return self.is_set

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Runs the agent's tests on other versions of torch and Python, which micromamba installs from
+# conda-forge. The tests drive a real daemon, so the oldest row also has the oldest gRPC and protobuf
+# that profd declares. Name rows to run only those; PYTEST_ADDOPTS passes options on.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+declare -A ROWS=(
+  [torch2.6-py3.10]="python=3.10 pytorch=2.6"
+  [torch2.10-py3.14]="python=3.14 pytorch=2.10"
+  [torch2.13-py3.12]="python=3.12 pytorch=2.13"
+  [torch2.14.1-py3.13]="python=3.13 pytorch=2.14.1"
+)
+FLOORS=(grpcio==1.59.0 grpcio-health-checking==1.59.0 grpcio-reflection==1.59.0 protobuf==4.25.0)
+
+run() {
+  local home=$PWD/.venv-matrix/$1 pins=()
+  [ "$1" = torch2.6-py3.10 ] && pins=("${FLOORS[@]}")
+  if [ ! -e "$home/installed" ] || [ pyproject.toml -nt "$home/installed" ]; then
+    # shellcheck disable=SC2086
+    [ -x "$home/bin/python" ] || micromamba create -qy -p "$home" -c conda-forge ${ROWS[$1]}=cpu* pip
+    "$home/bin/python" -m pip install -q -e '.[test]' "${pins[@]}" || return
+    touch "$home/installed"
+  fi
+  "$home/bin/python" -m pytest -q -n auto --maxprocesses 4 --dist loadfile tests/agent tests/model
+}
+
+failed=()
+[ $# -gt 0 ] || set -- "${!ROWS[@]}"
+for row; do
+  echo "== $row"
+  [ -n "${ROWS[$row]:-}" ] && run "$row" || failed+=("$row")
+done
+[ ${#failed[@]} -eq 0 ] || { echo "Failed: ${failed[*]}"; exit 1; }

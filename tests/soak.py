@@ -1,0 +1,146 @@
+"""`make soak`: thousands of random captures of awkward jobs, while daemons and clients are killed.
+
+The jobs run under the guard allocator, so a use of freed profiler memory is a crash. Afterwards
+each is run again with no agent, for the same number of steps, and must give the same bits.
+"""
+
+import argparse
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from statistics import median
+
+from profd.client import Client, Options
+from profd.model import Busy, NoAgent, State, Unreachable
+from tests.support.site import PATIENCE_S, PROFCTL, Site, build_guard, eventually
+
+PROGRAMS = ("plain", "ddp", "threaded", "compiled", "forking")
+FLAGS = ("shapes", "stacks", "memory", "modules", "workers", "inline_finish")
+GROWTH_LIMIT = 12 << 20
+
+
+def random_options(rng):
+    length = rng.choice([{"active_iters": rng.randint(1, 4)}] * 3 + [{"duration_s": 0.05}])
+    return Options(
+        **length,
+        **{flag: rng.random() < 0.2 for flag in FLAGS},
+        wait=rng.choice([0, 0, 1]),
+        warmup=rng.choice([None, None, 1]),
+        repeat=rng.choice([None, None, None, 2]),
+        scopes=rng.choice([(), (), (), ("user",), ("function", "backward")]),
+        max_memory_bytes=rng.choice([None] * 9 + [1 << 20]),
+    )
+
+
+def one_capture(site, job, rng, tally):
+    if rng.random() < 0.01:
+        command = [*PROFCTL, "trigger", "--pid", str(job.pid), "--duration", "1s"]
+        with subprocess.Popen(command, env=site.env, stderr=subprocess.PIPE) as cli:
+            cli.stderr.readline()
+            cli.kill()
+        tally["clients killed"] += 1
+    options, capture, action = random_options(rng), None, rng.random()
+    deadline = time.monotonic() + PATIENCE_S
+    while capture is None or not capture.state.final:
+        assert job.process.poll() is None, f"a job died, status {job.process.poll()}: {job.stderr}"
+        assert time.monotonic() < deadline, f"a capture hangs: {capture}"
+        try:
+            with Client(site.settings) as client:
+                if capture is None:
+                    capture = client.trigger(job.pid, options)
+                    if action < 0.2:
+                        time.sleep(rng.random() / 10)
+                        (client.stop if action < 0.1 else client.cancel)(capture.id)
+                capture = client.wait(capture.id)
+        except NoAgent as error:
+            assert "switched itself off" not in str(error), error
+        except (Busy, Unreachable):
+            time.sleep(0.05)
+    [target] = capture.targets
+    if capture.state is State.COMPLETE and options.active_iters:
+        assert target.steps == options.active_iters * (options.repeat or 1), capture
+    if action >= 0.2 and options.max_memory_bytes is None:
+        assert capture.state is State.COMPLETE, capture
+    tally[capture.state.value] += 1
+
+
+def exercise(site, job, captures, seed):
+    """Returns the outcomes, and the job's resources after a fifth of the captures and after all."""
+    rng, tally, readings = random.Random(seed), Counter(), []
+    for number in range(captures):
+        one_capture(site, job, rng, tally)
+        if captures // 5 <= number < captures // 5 + 9 or number >= captures - 9:
+            readings.append(job.ask("resources"))
+    early, late = (
+        {key: (median if key == "memory" else min)(r[key] for r in part) for key in readings[0]}
+        for part in (readings[:9], readings[-9:])
+    )
+    return tally, {key: late[key] - early[key] for key in early}
+
+
+def kill_daemons(site, over, rng, tally):
+    while not over.wait(rng.uniform(5, 25)):
+        with suppress(Unreachable), Client(site.settings, start=False) as client:
+            os.kill(client.info().pid, signal.SIGKILL)
+            tally["daemons killed"] += 1
+
+
+def start(site, program, *args, **options):
+    if program == "ddp":
+        return site.ranks("soak.ddp", *args, **options)
+    return [site.job(f"soak.{program}", *args, **options)]
+
+
+def check_bits(site, program, jobs):
+    jobs[0].process.stdin.close()
+    results = [job.expect("done") for job in jobs]
+    for job in jobs:
+        job.wait()
+    references = start(site, program, str(results[0][0]), agent=False, ready=False)
+    assert [job.expect("done") for job in references] == results, f"{program} has changed"
+    print(f"{program}: {results[0][0]:,} steps, bit-identical, nothing on stderr", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--captures", type=int, default=2004)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    site, over, total = Site(), threading.Event(), Counter()
+    try:
+        guarded = build_guard(site.root)
+        groups = {program: start(site, program, env=guarded) for program in PROGRAMS}
+        jobs = [(program, job) for program, group in groups.items() for job in group]
+        eventually(lambda: len(site.client.processes()) >= len(jobs))
+        each = max(-(-arguments.captures // len(jobs)), 25)
+        with ThreadPoolExecutor(len(jobs) + 1) as pool:
+            try:
+                pool.submit(kill_daemons, site, over, random.Random(arguments.seed), total)
+                runs = [
+                    pool.submit(exercise, site, job, each, f"{arguments.seed} {index}")
+                    for index, (_, job) in enumerate(jobs)
+                ]
+                results = [run.result() for run in runs]
+            finally:
+                over.set()
+        for (program, _), (tally, growth) in zip(jobs, results, strict=True):
+            total.update(tally)
+            print(f"{program}: growth over its last four fifths {growth}", flush=True)
+        print(f"{each * len(jobs)} captures: {dict(total)}", flush=True)
+        for program, group in groups.items():
+            check_bits(site, program, group)
+        for _, growth in results:
+            assert growth["memory"] < GROWTH_LIMIT and growth["threads"] <= 0 >= growth["files"]
+    finally:
+        site.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
