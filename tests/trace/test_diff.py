@@ -39,6 +39,13 @@ def test_changes_are_ranked_and_are_per_step_whatever_the_windows(noisy):
     assert third.significance == "noise"
 
 
+def test_one_very_slow_step_does_not_hide_a_change_in_all_of_them(tmp_path):
+    quick = repeat(lambda s, _: s.train()).write(tmp_path / "a.json")
+    slow = repeat(lambda s, n: s.train(900_000 if n == 3 else 30_000)).write(tmp_path / "b.json")
+    first = diff(load(quick), load(slow)).changes[0]
+    assert (first.name, first.significance) == ("aten::mm", "change")
+
+
 def test_too_few_steps_cannot_tell_change_from_noise(noisy):
     first = diff(noisy(0, steps=2), noisy(1, slower=3000)).changes[0]
     assert (first.name, first.significance, first.noise_ms) == ("aten::op3", "unknown", None)

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, astuple
 
 from profd.model.summary import Phases
 from profd.plugins.testing import sample_trace
-from profd.trace import load, summarize
+from profd.trace import diff, load, summarize
 from profd.trace._analysis._intervals import Intervals
 from tests.trace.scenes import LOADER, NODE, Scene, repeat
 from tests.trace.sources import PUBLISHED, kineto, needs_published_traces, op
@@ -174,5 +174,6 @@ def test_any_spans_have_a_verdict_and_phases_that_add_up(tmp_path_factory, spans
         (folder / f"{rank}.json").write_bytes(kineto(own, distributedInfo={"rank": rank}))
     summary = summarize(load(folder))
     assert summary.verdict.headline and summary.verdict.advice
+    assert not any(change.delta_ms for change in diff(load(folder), load(folder)).changes)
     for step in (step for rank in summary.ranks for step in rank.steps):
         assert sum(astuple(step.phases)) == pytest.approx(step.duration_ms)

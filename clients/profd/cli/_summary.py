@@ -7,7 +7,7 @@ import sys
 import click
 
 from profd.cli._layout import line_width, print_in_parts, print_paragraph
-from profd.cli._output import duration, note, print_table, safe, size, styled
+from profd.cli._output import duration, print_table, safe, size, styled
 from profd.cli._tables import print_ops
 from profd.model.summary import PHASE_TITLES, RankSummary, Summary, Verdict
 
@@ -25,8 +25,6 @@ _SHORT_TITLES = {
 
 def print_summary(summary: Summary, rows: int = ROWS, by: str = "self") -> None:
     """`rows` is the length of each table of names, and `by` the time that orders it."""
-    for warning in summary.warnings:
-        note(f"Warning: {warning}")
     _print_verdict(summary.verdict)
     ranks = _worth_showing(summary)
     _print_steps(ranks)

@@ -25,6 +25,9 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 def read_kineto(path: Path, builder: Builder, warn: Warn) -> tuple[Events, dict[str, Any]]:
     """The events with the base time added, and the file's top-level keys."""
+    # Once glibc has seen a block this large freed, it reuses smaller ones instead of mapping each
+    # anew. That halves the page faults of reading and analysing, and touches no memory itself.
+    np.empty(30 << 20, np.uint8)
     chunks = Chunks(path, warn)
     parts = [_columns(batch, builder) for batch in chunks if batch]
     events = Events.join(parts or [builder.table([])])

@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from profd.cli._options import json_option
-from profd.cli._output import print_json
+from profd.cli._output import note, print_json
 from profd.cli._source import opened
 from profd.cli._summary import ROWS, print_summary
 
@@ -31,6 +31,8 @@ def command(source: str, top: int, sort: str, as_json: bool) -> None:
 
     with opened(source) as found:
         summary = summarize(load(found.path))
+    for warning in summary.warnings:
+        note(f"Warning: {warning}")
     if as_json:
         print_json(summary)
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from math import sqrt
+from math import inf, sqrt
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ _STANDARD_ERRORS = 4
 # Two runs of one job differ by this much, however steady the steps of each are.
 _DRIFT = 0.1
 _LEAST_SHARE_OF_STEP = 0.01
+_STEPS_FOR_RANGES = 5
 _RECORDED = ("scopes", "activities", "shapes", "stacks", "memory", "flops", "modules", "workers")
 
 
@@ -35,10 +36,19 @@ class _Tally:
     total: float = 0.0
     squares: float = 0.0
     calls: int | None = None
+    present: int = 0
+    least: float = inf
+    most: float = 0.0
 
     def add(self, nanoseconds: NDArray[np.float64] | NDArray[np.int64]) -> None:
         self.total += float(nanoseconds.sum()) / 1e6
         self.squares += float(np.square(nanoseconds / 1e6).sum())
+        self.present += len(nanoseconds)
+        self.least = min(self.least, float(nanoseconds.min()) / 1e6)
+        self.most = max(self.most, float(nanoseconds.max()) / 1e6)
+
+    def always_above(self, other: _Tally, steps: int) -> bool:
+        return self.present == steps and self.least > (1 + _DRIFT) * other.most
 
     def variance_of_mean(self, steps: int) -> float:
         return max(self.squares - self.total**2 / steps, 0) / (steps - 1) / steps
@@ -113,6 +123,10 @@ def _compare(key: tuple[str, str], before: _Side, after: _Side) -> Change:
         error = sqrt(a.variance_of_mean(before.steps) + b.variance_of_mean(after.steps))
         # As in Student's t, a spread that comes from few steps is itself uncertain.
         error *= 1 + 2 / (min(before.steps, after.steps) - 1)
+        # A few very slow steps widen the spread, but cannot explain ranges that do not even meet.
+        apart = a.always_above(b, before.steps) or b.always_above(a, after.steps)
+        if apart and min(before.steps, after.steps) >= _STEPS_FOR_RANGES:
+            error = 0
         step_ms = max(side.tallies["step", "step"].total / side.steps for side in (before, after))
         noise = max(
             _STANDARD_ERRORS * error, _DRIFT * max(a_ms, b_ms), _LEAST_SHARE_OF_STEP * step_ms
