@@ -33,6 +33,17 @@ def test_host_code_in_a_foreign_trace_is_named_by_python_spans_or_else_a_scope(t
     assert "with_stack=True" in verdict.advice
 
 
+@pytest.mark.parametrize(("loading", "kind"), [(1, "host-code"), (3, "input-bound")])
+def test_a_gap_is_input_wait_if_most_of_its_samples_are_in_the_loader(tmp_path, loading, kind):
+    def step(scene, _):
+        scene.wait(9000, "log").wait(9000, "log")
+        for _ in range(loading):
+            scene.wait(50, "__iter__", "/lib/site-packages/torch/utils/data/dataloader.py")
+        scene.train()
+
+    assert repeat(step).captured(tmp_path).verdict.kind == kind
+
+
 def test_a_scope_of_the_function_kind_does_not_pass_for_arithmetic(tmp_path):
     scene = repeat(lambda s, _: s.run("profd#900", 30_000).train())
     scene.lines.append({"t": "name", "id": 900, "name": "augment", "cat": "cpu_op"})
@@ -94,7 +105,7 @@ def test_the_straggler_is_the_rank_that_waits_least(tmp_path, offset):
     late = repeat(lambda s, _: s.train(forward=11_500, all_reduce=500))
     verdict = of_ranks(tmp_path, waiting, late, waiting, offset=offset)
     assert (verdict.kind, verdict.rank) == ("straggler", 1)
-    assert "8.50 ms a step more than they do on forward" in verdict.evidence[-1]
+    assert "forward takes 8.50 ms longer" in verdict.evidence[-1]
 
 
 def test_ranks_that_take_turns_at_being_last_have_no_straggler(tmp_path):

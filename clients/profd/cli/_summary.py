@@ -76,7 +76,7 @@ def _print_steps(ranks: list[RankSummary]) -> None:
         columns["Length"] = [duration(own[0]) if own else None for own in times]
     columns["Before capture"] = [duration(r.normal_step_ms) if r.slowdown else None for r in ranks]
     columns["Slowdown"] = [f"{r.slowdown:.2f}×" if r.slowdown else None for r in ranks]
-    columns["Profiler"] = [f"≤ {duration(r.profiler_ms)}" if r.profiler_ms else None for r in ranks]
+    columns["Profiler"] = [f"~{duration(r.profiler_ms)}" if r.profiler_ms else None for r in ranks]
     columns["Delegates"] = [_each_step(rank, rank.delegate_us) for rank in ranks]
     for device in sorted({memory.device for rank in ranks for memory in rank.memory}):
         peaks = [{memory.device: size(memory.peak_bytes) for memory in r.memory} for r in ranks]

@@ -99,7 +99,7 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     slowdown: float | None = None
     """The median step over the normal one."""
     profiler_ms: float | None = None
-    """How much of that difference the profiler can have caused, going by what it recorded."""
+    """An estimate of the profiler's part in that difference, from how much it recorded."""
     phases: Phases | None = None
     """Of the mean step; of the whole trace if it has no steps; None if it has no host events."""
     device: Device | None = None
@@ -114,7 +114,7 @@ class Hotspot(Struct, frozen=True, kw_only=True):
     file: str
     line: int
     step_ms: float
-    """Its time in the mean step, over every rank."""
+    """Its time in the mean step of the rank where it takes longest."""
 
 
 class Verdict(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from profd.trace._analysis._calls import Calls
 from profd.trace._analysis._intervals import NEVER, Intervals
 from profd.trace._analysis._roles import WORK, Role
-from profd.trace._model import Ints, Mask
+from profd.trace._analysis._sites import is_loading
+from profd.trace._model import Ints, Mask, Sample
 
 # Python takes microseconds to get from one operator to the next. Longer gaps are something else.
 _LONG_GAP_NS = 200_000
@@ -40,12 +42,9 @@ class Division(NamedTuple):
 
 
 def divide(
-    calls: Calls, ours: Mask, steps: Steps, device_comm: Intervals, loading: Ints
+    calls: Calls, ours: Mask, steps: Steps, device_comm: Intervals, samples: Sequence[Sample]
 ) -> Division:
-    """`ours` marks the calls of the training thread and of autograd's threads.
-
-    `loading` has the times at which the thread was seen in the input pipeline.
-    """
+    """`ours` marks the calls of the training thread and of autograd's threads."""
 
     def time(*roles: Role) -> Intervals:
         return calls.time(calls.having(*roles) & ours)
@@ -64,10 +63,9 @@ def divide(
     long = gaps.lengths >= _LONG_GAP_NS
     stalled = _recurs(gaps, long, calls, is_work, len(steps.start))
     # torch has no span for starting a loader's workers, nor any at all without the user scope.
-    seen_loading = np.zeros(len(gaps) + 1, np.bool_)
-    seen_loading[gaps.find(loading)] = True
-    fetching |= gaps.take(stalled & seen_loading[:-1])
-    stalls = gaps.take(stalled & ~seen_loading[:-1]) if work else NEVER
+    loading = _mostly_loading(gaps, samples)
+    fetching |= gaps.take(stalled & loading)
+    stalls = gaps.take(stalled & ~loading) if work else NEVER
 
     passes, updates, afterwards = _stretches(steps, work, backward, optimizer)
     claims = {
@@ -83,6 +81,13 @@ def divide(
     for name, claim in claims.items():
         phases[name], rest = rest & claim, rest - claim
     return Division({**phases, "other_ms": rest}, stalls, gaps.take(long & ~stalled))
+
+
+def _mostly_loading(gaps: Intervals, samples: Sequence[Sample]) -> Mask:
+    """A gap of any kind may end with a moment in the loader, so one sample there is not enough."""
+    gap = gaps.find(np.array([sample.time for sample in samples], np.int64))
+    votes = np.array([1 if is_loading(sample) else -1 for sample in samples], np.int64)
+    return np.bincount(gap[gap >= 0], votes[gap >= 0], len(gaps)) > 0
 
 
 def _recurs(gaps: Intervals, long: Mask, calls: Calls, is_work: Mask, steps: int) -> Mask:

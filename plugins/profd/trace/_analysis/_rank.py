@@ -63,10 +63,9 @@ class RankTime:
 
         self.samples = [sample for sample in samples if sample.track == self.thread]
         self.worker_samples = [sample for sample in samples if elsewhere[sample.track]]
-        loading = np.array([s.time for s in self.samples if _sites.is_loading(s)], np.int64)
         exposed = self.device.exposed if self.device else NEVER
         self.phases, self.stalls, self.accidents = divide(
-            self.host, self.ours, self.steps, exposed, loading
+            self.host, self.ours, self.steps, exposed, self.samples
         )
 
     def per_step(self, time: Intervals) -> Ints:

@@ -120,7 +120,8 @@ def _cause(late: RankTime, others: list[RankTime], lost: float) -> Verdict:
             advice=f"{machine}. {again(late, 'steps')} to see whether it loses the time on its "
             "device or in the step before.",
         )
-    longer = f"It spends {time(extra[phase])} a step more than they do on {PHASE_TITLES[phase]}."
+    title = PHASE_TITLES[phase].removeprefix("other ")
+    longer = f"Its {title} takes {time(extra[phase])} longer than theirs."
     for stall in STALLS:
         if stall.phase == phase and stall.time(late).total >= extra[phase] * len(late.lengths) / 2:
             cause = stall.explain(late)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import numpy as np
 
 from profd.model.summary import Hotspot, Memory, Op, Phases, RankSummary, StepTime, Summary
@@ -13,7 +11,7 @@ from profd.trace._analysis._flops import count_flops
 from profd.trace._analysis._rank import RankTime, rank_times
 from profd.trace._analysis._roles import OP_KINDS, Role
 from profd.trace._analysis._verdict import judge
-from profd.trace._model import Frame, Trace, printable
+from profd.trace._model import Trace, printable
 
 
 def summarize(trace: Trace) -> Summary:
@@ -81,12 +79,12 @@ def _ops(
 
 
 def _hotspots(ranks: list[RankTime]) -> tuple[Hotspot, ...]:
-    steps = sum(len(rank.lengths) for rank in ranks)
-    frames: dict[tuple[str, str], Frame] = {}
-    times = Counter[Frame]()
-    for site in (site for rank in ranks for site in rank.hotspots):
-        times[frames.setdefault(site.frame[:2], site.frame)] += round(site.total)
-    return tuple(
-        Hotspot(**frame._asdict(), step_ms=time / steps / 1e6)
-        for frame, time in times.most_common()
-    )
+    found = [
+        Hotspot(**site.frame._asdict(), step_ms=site.total / len(rank.lengths) / 1e6)
+        for rank in ranks
+        for site in rank.hotspots
+    ]
+    longest: dict[tuple[str, str], Hotspot] = {}
+    for spot in sorted(found, key=lambda spot: -spot.step_ms):
+        longest.setdefault((spot.function, spot.file), spot)
+    return tuple(longest.values())

@@ -50,7 +50,7 @@ def judge(ranks: list[RankTime]) -> Verdict:
         verdict = on_device(rank, rank.device, extents[index]) if rank.device else on_host(rank)
     evidence = list(verdict.evidence)
     if 4 * (cost := rank.profiler_cost()) >= rank.total:
-        evidence.append(f"Up to {each_step(rank, cost)} is the profiler's own, and is not blamed.")
+        evidence.append(f"About {each_step(rank, cost)} is the profiler's own, and is not blamed.")
     if len(ranks) > 1:
         evidence.append(f"These figures are of {rank.label}.")
     return replace(verdict, evidence=tuple(evidence))

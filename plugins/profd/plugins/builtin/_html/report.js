@@ -21,7 +21,7 @@ function drawFigures(rank, whose) {
   }
   if (rank.slowdown) {
     add("Before the capture", time(rank.normal_step_ms * 1e3), `recorded steps took ${rank.slowdown.toFixed(2)}× that`);
-    add("Profiler's cost", rank.profiler_ms ? `≤ ${time(rank.profiler_ms * 1e3)}` : "none seen", "in each step");
+    add("Profiler's cost", rank.profiler_ms ? `~${time(rank.profiler_ms * 1e3)}` : "none seen", "in each step");
   }
   if (device?.span_us) add("Device busy", percent(device.busy_us / device.span_us), `idle for ${time(device.idle_us)}`);
   if (device?.comm_us) add("Overlap", percent(device.overlap_us / device.comm_us), `of ${time(device.comm_us)} in collectives`);
