@@ -9,7 +9,7 @@ from typing import Any
 _RANKS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("PMI_RANK", "PMI_SIZE"),
 )
 
 
@@ -23,11 +23,39 @@ def rank_and_world() -> tuple[int | None, int | None]:
     for rank, world in _RANKS:
         if (found := number(rank)) is not None:
             return found, number(world)
+    # A batch script is task 0 of SLURM_NTASKS too, though only srun starts the others.
+    if (tasks := number("SLURM_STEP_NUM_TASKS")) is not None:
+        return number("SLURM_PROCID"), tasks
     return None, None
 
 
 def job() -> str:
-    return os.environ.get("PROFD_JOB", "")
+    """A name that is the same in every rank, on every host."""
+    env = os.environ.get
+    if name := env("PROFD_JOB"):
+        return name
+    # Ray first, since one Slurm allocation may hold a Ray cluster that runs many jobs.
+    for scheduler, variable in (("ray", "RAY_JOB_ID"), ("slurm", "SLURM_JOB_ID")):
+        if name := env(variable):
+            return f"{scheduler}-{name}"
+    if (name := env("TORCHELASTIC_RUN_ID")) and name != "none":  # torchrun's default
+        return f"torchrun-{name}"
+    meeting = env("MASTER_ADDR")
+    if env("KUBERNETES_SERVICE_HOST") and (pod := env("HOSTNAME")):
+        # The first pod's name is known to all ranks, except to itself, which may say localhost.
+        first = pod if meeting in (None, "", "localhost", "127.0.0.1") else meeting
+        return f"k8s-{_workload(first or pod)}"
+    return f"torch-{meeting}:{env('MASTER_PORT', '')}" if meeting else ""
+
+
+def _workload(pod: str) -> str:
+    """`bert` from `bert-3`, `bert-worker-3` or `bert-master-0.bert.svc`."""
+    name = pod.partition(".")[0]
+    if name.isdecimal():  # an address
+        return pod
+    stem, _, index = name.rpartition("-")
+    name = stem if stem and index.isdecimal() else name
+    return name.removesuffix("-master").removesuffix("-worker")
 
 
 def command() -> str:

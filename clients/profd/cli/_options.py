@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from profd.config import parse_duration, parse_size
-from profd.model import Invalid
+from profd.model import Invalid, Selector, jobs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,3 +52,16 @@ pid_option = click.option(
     help="The job's process, or its launcher. Repeatable.",
     **COUNT,
 )
+selector_options = together(
+    pid_option,
+    click.option("--job", metavar="NAME", help="Every rank of a job that `profctl list` shows."),
+    click.option(
+        "--ranks", type=parsed(jobs.parse_ranks), metavar="LIST", help="Only these: 0,4-7."
+    ),
+)
+
+
+def selector_from(flags: dict[str, Any]) -> Selector:
+    """Takes the values of `selector_options` out of `flags`."""
+    job, ranks = flags.pop("job"), flags.pop("ranks")
+    return Selector(pids=flags.pop("pids"), jobs=() if job is None else (job,), ranks=ranks or ())

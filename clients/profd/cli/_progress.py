@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import shutil
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 
-from profd.cli._output import note, plural, safe
+from profd.cli._output import note, plural, safe, size
 from profd.client import Client
-from profd.model import Busy, Capture, State, Unreachable
+from profd.model import Busy, Capture, Options, Selector, State, Unreachable
+
+if TYPE_CHECKING:
+    from profd.client.fleet import Fleet
 
 _DOING = {
     State.WAITING: "waiting for the next step",
@@ -22,32 +27,59 @@ _DOING = {
 
 
 def follow(client: Client, capture: Capture) -> Capture:
-    """The first Ctrl-C ends the window and keeps it. A second one stops waiting."""
-    line = _Line()
+    title = f"Capture {capture.id}"
     try:
-        try:
-            return _watch(client, capture, line)
-        except KeyboardInterrupt:
-            line.clear()
-            note("Ending the window. Press Ctrl-C again to stop waiting for its trace.")
-            with suppress(Busy):
-                client.stop(capture.id)
-            return _watch(client, capture, line)
+        return _follow(title, lambda: client.watch(capture.id), lambda: client.stop(capture.id))
     except Unreachable as error:
         raise Unreachable(
             f"{error} The job ends the window by itself and keeps the trace for the next daemon: "
             f"see `profctl show {capture.id}`."
         ) from None
+
+
+def gather(fleet: Fleet, selector: Selector, options: Options) -> Capture:
+    """Trigger a capture on other hosts, follow it, and bring it here."""
+    armed = fleet.trigger(selector, options)
+    hosts = {target.host for target in armed.targets if not target.state.final}
+    title, line = f"Capture on {plural(len(hosts), 'host')}", _Line()
+    _follow(title, fleet.watch, fleet.stop)
+
+    def progress(done: int, total: int) -> None:
+        if done < total:
+            line.show(f"{title}: downloading {size(total)}", f", {done / total:.0%}")
+        else:
+            line.show(f"{title}: merging {size(total)}", "")
+
+    try:
+        return fleet.collect(progress)
     finally:
         line.clear()
 
 
-def _watch(client: Client, capture: Capture, line: _Line) -> Capture:
-    for capture in client.watch(capture.id):  # noqa: B020
+def _follow(
+    title: str, watch: Callable[[], Iterator[Capture]], stop: Callable[[], object]
+) -> Capture:
+    """The first Ctrl-C ends the window and keeps it. A second one stops waiting."""
+    line = _Line()
+    try:
+        try:
+            return _watch(title, watch(), line)
+        except KeyboardInterrupt:
+            line.clear()
+            note("Ending the window. Press Ctrl-C again to stop waiting for its trace.")
+            with suppress(Busy):
+                stop()
+            return _watch(title, watch(), line)
+    finally:
+        line.clear()
+
+
+def _watch(title: str, changes: Iterator[Capture], line: _Line) -> Capture:
+    for capture in changes:
         if capture.state.final:
             break
         slowest = next((t for t in capture.targets if t.state is capture.state), None)
-        text, count = f"Capture {capture.id}: {_DOING[capture.state]}", ""
+        text, count = f"{title}: {_DOING[capture.state]}", ""
         if capture.state is State.RECORDING and slowest is not None:
             options = capture.options
             text += " (Ctrl-C ends it)" if options.until_stopped else ""

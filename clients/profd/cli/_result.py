@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +23,7 @@ from profd.cli._output import (
 )
 from profd.cli._summary import print_summary
 from profd.client import Client
-from profd.model import Capture, NotFound, State, Target
+from profd.model import Capture, NotFound, State, Target, jobs
 
 _STATUS = {State.PARTIAL: PARTIAL, State.FAILED: FAILURE, State.CANCELLED: FAILURE}
 _COLOURS = {State.COMPLETE: "green", State.PARTIAL: "yellow", State.FAILED: "red"}
@@ -34,9 +35,7 @@ def report(client: Client, capture: Capture, as_json: bool, exports: Exports | N
     status = _STATUS.get(capture.state, COMPLETE)
     if not as_json:
         _print_capture(client, capture)
-    for target in capture.targets:
-        if target.reason:
-            note(f"{target.label.capitalize()} is {target.state.value}. {target.reason}")
+    _explain(capture)
     document: dict[str, Any] = {**msgspec.to_builtins(capture), "files": []}
     if as_json and capture.state.has_result:
         with suppress(NotFound):
@@ -60,10 +59,11 @@ def _print_capture(client: Client, capture: Capture) -> None:
     state = styled(capture.state.value, fg=_COLOURS.get(capture.state), bold=True)
     click.echo(f"Capture {capture.id}: {state}")
     for target in capture.targets[:_TARGETS_SHOWN]:
-        click.echo(f"  {target.label}: {safe(_describe(target))}")
+        click.echo(safe(f"  {_label(target)}: {_describe(target)}"))
     if (more := len(capture.targets) - _TARGETS_SHOWN) > 0:
         click.echo(f"  and {more} more, which --json lists")
-    for text in dict.fromkeys(text for target in capture.targets for text in target.notes):
+    notes = (*capture.notes, *_clock_note(capture), *(n for t in capture.targets for n in t.notes))
+    for text in dict.fromkeys(notes):
         click.echo(f"  Note: {safe(text)}")
     if capture.state.has_result:
         try:
@@ -72,9 +72,41 @@ def _print_capture(client: Client, capture: Capture) -> None:
             note(str(error))
 
 
+def _explain(capture: Capture) -> None:
+    """Ranks that share a fate share a line."""
+    alike: dict[tuple[object, ...], list[Target]] = {}
+    for index, target in enumerate(capture.targets):
+        if target.reason:
+            alone = index if target.rank is None else None
+            alike.setdefault((target.state, target.reason, alone), []).append(target)
+    for first, *others in alike.values():
+        label = _label(first)
+        who = f"{label[0].upper()}{label[1:]} is"
+        if others:
+            who = f"Ranks {jobs.spell_ranks(t.rank or 0 for t in (first, *others))} are"
+        note(f"{who} {first.state.value if first.pid else 'missing'}. {first.reason}")
+
+
+def _label(target: Target) -> str:
+    elsewhere = target.pid and target.host not in ("", socket.gethostname())
+    return f"{target.label} on {target.host}" if elsewhere else target.label
+
+
+def _clock_note(capture: Capture) -> list[str]:
+    recorded = [target for target in capture.targets if target.state.has_result]
+    if len({target.host for target in recorded}) < 2:
+        return []
+    offsets = [target.clock_offset_ns for target in recorded]
+    error = 2 * max(target.clock_error_ns for target in recorded)
+    return [
+        f"The hosts' clocks were up to {duration((max(offsets) - min(offsets)) / 1e6)} apart, "
+        f"and are corrected to within {duration(error / 1e6)}."
+    ]
+
+
 def _describe(target: Target) -> str:
     if not target.state.has_result:
-        return target.state.value
+        return target.state.value if target.pid else "missing"
     span = f"{target.first_step}–{target.last_step}" if target.steps > 1 else target.first_step
     return (
         f"{plural(target.steps, 'step')} ({span}, source: {target.step_source}), "

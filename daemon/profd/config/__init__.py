@@ -2,16 +2,21 @@
 
 from profd.config._directory import check_directory, make_directory
 from profd.config._launch import daemon_is_up, ensure_daemon
+from profd.config._network import DAEMON_NAME, Address, parse_address, read_identity
 from profd.config._quantities import parse_duration, parse_size
 from profd.config._settings import Settings, load_settings
 
 __all__ = [
+    "DAEMON_NAME",
+    "Address",
     "Settings",
     "check_directory",
     "daemon_is_up",
     "ensure_daemon",
     "load_settings",
     "make_directory",
+    "parse_address",
     "parse_duration",
     "parse_size",
+    "read_identity",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from profd.agent._address import distrust
 from profd.config._settings import Settings
@@ -12,43 +13,51 @@ _MAX_SOCKET_PATH = 107
 
 
 def make_directory(settings: Settings) -> None:
-    """Create the directory if need be, and make sure that it is this user's alone to write."""
-    directory = settings.directory
+    """Create the directories if need be, and make sure that they are this user's alone to write."""
     _check_length(settings)
-    try:
-        directory.parent.mkdir(parents=True, exist_ok=True)
-        if not os.path.lexists(directory):
-            directory.mkdir(mode=0o700, exist_ok=True)
-        problem = distrust(str(directory), {os.geteuid()})
-    except OSError as error:
-        problem = error.strerror or str(error)
-    if problem:
-        raise _refusal(settings, problem)
+    for directory, variable in _directories(settings).items():
+        try:
+            directory.parent.mkdir(parents=True, exist_ok=True)
+            if not os.path.lexists(directory):
+                directory.mkdir(mode=0o700, exist_ok=True)
+            problem = distrust(str(directory), {os.geteuid()})
+        except OSError as error:
+            problem = error.strerror or str(error)
+        if problem:
+            raise _refusal(directory, variable, problem)
 
 
 def check_directory(settings: Settings) -> None:
     """Before talking to a daemon there: it must be this user's or root's."""
     _check_length(settings)
-    try:
-        problem = distrust(str(settings.directory), {0, os.geteuid()})
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        problem = error.strerror or str(error)
-    if problem:
-        raise _refusal(settings, problem)
+    for directory, variable in _directories(settings).items():
+        try:
+            problem = distrust(str(directory), {0, os.geteuid()})
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            problem = error.strerror or str(error)
+        if problem:
+            raise _refusal(directory, variable, problem)
+
+
+def _directories(settings: Settings) -> dict[Path, str]:
+    """Each with the variable that sets it. They are usually one."""
+    return {settings.control_dir: "PROFD_CONTROL_DIR", settings.directory: "PROFD_DIR"}
 
 
 def _check_length(settings: Settings) -> None:
-    if len(os.fsencode(settings.control_socket)) > _MAX_SOCKET_PATH:
-        raise Invalid(
-            f"The socket path {settings.control_socket} is longer than the {_MAX_SOCKET_PATH} "
-            "bytes that Linux allows. Set PROFD_DIR to a shorter path."
-        )
+    for path in (settings.control_socket, settings.agent_socket):
+        if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+            raise Invalid(
+                f"The socket path {path} is longer than the {_MAX_SOCKET_PATH} bytes that Linux "
+                f"allows. Set {_directories(settings)[path.parent]} to a shorter path."
+            )
 
 
-def _refusal(settings: Settings, problem: str) -> Denied:
+def _refusal(directory: Path, variable: str, problem: str) -> Denied:
+    where = ", here and for the job," if variable == "PROFD_DIR" else ""
     return Denied(
-        f"The socket directory {settings.directory} cannot be used: {problem}. "
-        "Set PROFD_DIR, here and for the job, to a directory of your own with mode 700."
+        f"The socket directory {directory} cannot be used: {problem}. "
+        f"Set {variable}{where} to a directory of your own with mode 700."
     )

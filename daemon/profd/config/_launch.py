@@ -50,7 +50,9 @@ def ensure_daemon(settings: Settings, *, start: bool = True, wait: bool = True) 
         if said != "ready" and not said.startswith(_ALREADY_RUNNING):
             raise Unreachable(f"The daemon did not start. {said or f'See {settings.log}.'}")
         if time.monotonic() > deadline:
-            raise Unreachable(f"The daemon is not answering. See {settings.log}.")
+            raise Unreachable(
+                f"The daemon is not answering on {settings.control_socket}. See {settings.log}."
+            )
 
 
 def _spawn(settings: Settings) -> int:
@@ -59,6 +61,9 @@ def _spawn(settings: Settings) -> int:
     command = [sys.executable, "-m", "profd.daemon.main", "--notify"]
     command += [f"--dir={settings.directory}", f"--store={settings.store}"]
     command += [f"--store-limit={settings.store_limit}", f"--log-format={settings.log_format}"]
+    # The daemon starts in /, where a relative path from the environment would mean another.
+    command += [f"--control-dir={settings.control_dir}"]
+    command += [f"--tls-dir={settings.tls_dir}"] if settings.uses_tls else []
     command += [f"--config={settings.file}"] if settings.file else []
     try:
         log = os.open(settings.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

@@ -11,10 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from profd.agent._address import AGENT_SOCKET, default_directories
+from profd.config._network import DEFAULT_PORT, Address, parse_listener
 from profd.config._quantities import parse_size
 from profd.model import Invalid
 
 _MAX_FILE_BYTES = 1 << 20
+_METRICS_PORT = 7462
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -24,12 +26,23 @@ class Settings(Struct, frozen=True, kw_only=True):
     log_format: Literal["console", "json"]
     agent_group: str | None
     """A group whose members' jobs may use this daemon too."""
+    control_dir: Path
+    """Where the control socket is: `directory`, unless containers are to share that."""
+    listen: Address | None
+    port: int
+    """Of other hosts' daemons."""
+    tls_dir: Path
+    uses_tls: bool
+    """`tls_dir` was named, or exists."""
+    metrics: Address | None
+    exit_with: int | None
+    """A process whose end also ends the daemon."""
     file: Path | None
     """The TOML file that was read."""
 
     @property
     def control_socket(self) -> Path:
-        return self.directory / "control.sock"
+        return self.control_dir / "control.sock"
 
     @property
     def agent_socket(self) -> Path:
@@ -42,7 +55,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def log(self) -> Path:
         """Where a daemon in the background writes."""
-        return self.directory / "daemon.log"
+        return self.control_dir / "daemon.log"
 
     @property
     def control_address(self) -> str:
@@ -58,6 +71,12 @@ class _Given(Struct, forbid_unknown_fields=True):
     store_limit: str | int = "10GB"
     log_format: Literal["console", "json"] = "console"
     agent_group: str | None = None
+    control_dir: str | None = None
+    listen: str | int | None = None
+    port: str | int = DEFAULT_PORT
+    tls_dir: str | None = None
+    metrics: str | int | None = None
+    exit_with: str | int | None = None
 
 
 def load_settings(config: str | None = None, **flags: str | None) -> Settings:
@@ -73,14 +92,31 @@ def load_settings(config: str | None = None, **flags: str | None) -> Settings:
     given = _convert(values, "A flag or a PROFD_ variable")
     if (store_limit := parse_size(str(given.store_limit))) <= 0:
         raise Invalid("The store's limit must be more than zero, as in 10GB.")
+    directory = _path(given.dir or default_directories()[0])
+    tls_dir = _path(given.tls_dir or _xdg("CONFIG", ".config") / "profd/tls")
+    port = _number("port", given.port, 65535)
     return Settings(
-        directory=_path(given.dir or default_directories()[0]),
+        directory=directory,
         store=_path(given.store or _xdg("DATA", ".local/share") / "profd/captures"),
         store_limit=store_limit,
         log_format=given.log_format,
         agent_group=given.agent_group,
+        control_dir=_path(given.control_dir or directory),
+        listen=parse_listener(given.listen, port),
+        port=port,
+        tls_dir=tls_dir,
+        uses_tls=bool(given.tls_dir) or os.path.lexists(tls_dir),
+        metrics=parse_listener(given.metrics, _METRICS_PORT),
+        exit_with=_number("exit_with", given.exit_with, 2**31 - 1) if given.exit_with else None,
         file=file if present else None,
     )
+
+
+def _number(key: str, given: str | int, most: int) -> int:
+    text = str(given)
+    if not (text.isdecimal() and len(text) <= 10 and 0 < int(text) <= most):
+        raise Invalid(f"The setting {key} must be a number from 1 to {most}, not {text[:100]!r}.")
+    return int(text)
 
 
 def _read(file: Path) -> dict[str, Any]:

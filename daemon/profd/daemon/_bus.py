@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
@@ -36,6 +37,8 @@ class Subscription:
 
 class Bus:
     def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        """How many events of each kind there have been."""
         self._subscriptions: set[Subscription] = set()
 
     def publish(
@@ -43,6 +46,7 @@ class Bus:
     ) -> None:
         """Never waits, so a stalled subscriber costs the others nothing."""
         event = Event(time=time.time(), kind=kind, pid=pid, capture_id=capture_id, detail=detail)
+        self.counts[kind] += 1
         # Loader workers come and go with every epoch, and would flood the log.
         if kind not in ("agent.joined", "agent.left"):
             known = {"pid": pid, "capture": capture_id, "detail": detail}

@@ -1,4 +1,4 @@
-"""The first half of a capture's life: arming agents, and following them until they deliver."""
+"""The first half of a capture's life: following its agents until they deliver."""
 
 from __future__ import annotations
 
@@ -12,24 +12,19 @@ from typing import Any
 import structlog
 from msgspec.structs import replace
 
-from profd.daemon import _proc, _workers
+from profd.daemon import _arming, _proc, _workers
 from profd.daemon._bus import Bus
+from profd.daemon._checker import Checker
 from profd.daemon._registry import Agent, Registry, tame
 from profd.daemon._run import Run, Slot
 from profd.daemon._store import Store
-from profd.daemon._storing import Storing
-from profd.daemon._timeouts import (
-    GRACE_S,
-    first_step_timeout,
-    gave_up,
-    window_timeout,
-)
-from profd.model import Busy, Capture, NoAgent, Options, ProfdError, State, Target, wire
+from profd.daemon._storing import Storing, evict
+from profd.daemon._timeouts import GRACE_S, first_step_timeout, overdue, window_timeout
+from profd.model import Busy, Capture, ProfdError, State, Target, jobs, wire
 from profd.v1 import capture_pb2
 from profd.v1.agent_pb2 import AgentMessage, Result
 
 MAX_RUNS = 256
-ARM_TIMEOUT_S = 2.0
 REJOIN_S = 3.0
 ARTIFACT_KINDS = ("kineto", "spans", "etdump")
 _FROM_AGENT = (
@@ -47,24 +42,28 @@ log = structlog.get_logger()
 
 
 class Lifecycle:
-    def __init__(self, registry: Registry, store: Store, bus: Bus) -> None:
+    def __init__(self, registry: Registry, store: Store, bus: Bus, checker: Checker) -> None:
         self.runs: dict[str, Run] = {}
         self._registry = registry
         self._store = store
         self._bus = bus
-        self._storing = Storing(store)
+        self._storing = Storing(store, checker)
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def trigger(self, agents: list[Agent], options: Options) -> Capture:
-        """Arm the agents. Raises if none of them can be."""
+    async def trigger(self, plan: jobs.Plan, caller: str) -> Capture:
+        """Arm the plan's targets. Raises if none of them can be."""
         if len(self.runs) >= MAX_RUNS:
             raise Busy(f"{MAX_RUNS} captures are in progress. Wait for one, or cancel it.")
-        patience = first_step_timeout(options)
-        options = replace(options, timeout_s=window_timeout(options, [a.process for a in agents]))
-        capture = await asyncio.to_thread(self._create, agents, options)
-        run = self.runs[capture.id] = Run(capture, {a.pid: a for a in agents}, self._bus)
+        known = self._registry.agents
+        agents = {target.pid: known[target.pid] for target in plan.targets if target.pid in known}
+        patience = first_step_timeout(plan.options)
+        timeout = window_timeout(plan.options, [agent.process for agent in agents.values()])
+        plan = replace(plan, options=replace(plan.options, timeout_s=timeout))
+        capture = await asyncio.to_thread(_arming.create, self._store, plan, agents, caller)
+        run = self.runs[capture.id] = Run(capture, agents, self._bus)
+        run.is_one_of_many |= plan.is_share
         # Shielded, so that a client that goes away leaves no capture half armed.
-        return await asyncio.shield(self._arm_all(run, patience))
+        return await asyncio.shield(self._arm(run, patience))
 
     def stop(self, run: Run, discard: bool) -> None:
         if run.cancelled:
@@ -95,7 +94,6 @@ class Lifecycle:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._storing.checker.close()
 
     # What agents do.
 
@@ -136,65 +134,15 @@ class Lifecycle:
 
     # The steps of a run.
 
-    def _create(self, agents: list[Agent], options: Options) -> Capture:
-        targets = tuple(
-            Target(
-                pid=agent.pid,
-                rank=agent.process.rank,
-                world_size=agent.process.world_size,
-                host=agent.process.host,
-                command=agent.process.command,
-                process_started=agent.started,
-            )
-            for agent in agents
-        )
-        capture_id = ""
+    async def _arm(self, run: Run, patience: float) -> Capture:
         try:
-            capture_id = self._store.create()
-            capture = Capture(id=capture_id, created=time.time(), options=options, targets=targets)
-            self._store.save(capture)
-        except OSError as error:
-            self._discard(capture_id)
-            raise ProfdError(
-                f"Cannot write to the store {self._store.root}: {error.strerror}. "
-                "Make room with `profctl rm`, or set PROFD_STORE and restart the daemon."
-            ) from None
-        return capture
-
-    def _discard(self, capture_id: str) -> None:
-        self._store.unlock(capture_id)
-        with suppress(ProfdError):
-            self._store.remove(capture_id)
-
-    async def _arm_all(self, run: Run, patience: float) -> Capture:
-        message = {**run.arm_message(), "first_step_timeout_s": patience}
-        errors = await asyncio.gather(*(self._arm(run, s, message) for s in run.slots.values()))
-        if all(errors):
+            await _arming.arm(run, patience)
+        except ProfdError:
             del self.runs[run.id]
-            await asyncio.to_thread(self._discard, run.id)
-            raise next(filter(None, errors))
-        for slot, error in zip(run.slots.values(), errors, strict=True):
-            if error is not None:
-                run.fail(slot, str(error))
+            await asyncio.to_thread(_arming.discard, self._store, run.id)
+            raise
         _workers.enlist(run, list(self._registry.agents.values()))
         return self._follow(run).snapshot()
-
-    async def _arm(self, run: Run, slot: Slot, message: dict[str, Any]) -> ProfdError | None:
-        agent, who = slot.agent, f"Process {slot.target.pid}"
-        answer = await agent.connection.ask(ARM_TIMEOUT_S, arm=message) if agent else None
-        if agent is None or (answer is None and not agent.connection.open):
-            return NoAgent(f"{who} has just gone. `profctl list` shows what is running.")
-        if answer is None:  # the request waits in its socket
-            if slot.target.state is State.WAITING:
-                run.update(slot, reason="Its agent is not answering.")
-        elif answer.armed.busy:
-            return Busy(
-                f"{who} is busy: {tame(answer.armed.busy)}. Try again when that has finished; "
-                "`profctl stop ID` ends a capture now."
-            )
-        elif answer.armed.refusal:
-            return NoAgent(f"{who} cannot be captured: {tame(answer.armed.refusal)}.")
-        return None
 
     def _follow(self, run: Run) -> Run:
         self.runs[run.id] = run
@@ -216,8 +164,7 @@ class Lifecycle:
         for slot in run.slots.values():
             if slot.agent is not None and ((slot.stored and saved) or run.cancelled):
                 slot.agent.connection.send(stored={"capture_id": run.id})
-        for evicted in await asyncio.to_thread(self._store.evict):
-            self._bus.publish("capture.removed", capture_id=evicted, detail="The store was full.")
+        await evict(self._store, self._bus)
         self._store.unlock(run.id)
         if saved:  # else only memory knows how it ended
             del self.runs[run.id]
@@ -226,15 +173,14 @@ class Lifecycle:
     async def _enforce_deadline(self, run: Run) -> None:
         """The agent ends its own window. This is for one that cannot: stopped, or stuck in C."""
         while waiting := [slot for slot in run.slots.values() if slot.awaited]:
+            # Among many ranks, one that never answers is given up before the deadline.
+            pause = 0 if run.is_one_of_many else max(run.deadline - time.time(), 0)
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(
-                    run.over.wait(), max(run.deadline - time.time(), 0) + GRACE_S
-                )
-            for slot in waiting:
-                if slot.awaited and (reason := gave_up(run, slot)):
-                    if slot.agent is not None:
-                        slot.agent.connection.send(stop={"capture_id": run.id})
-                    run.fail(slot, reason)
+                await asyncio.wait_for(run.over.wait(), pause + GRACE_S)
+            for slot, reason in overdue(run, waiting):
+                if slot.agent is not None:
+                    slot.agent.connection.send(stop={"capture_id": run.id})
+                run.fail(slot, reason)
 
     async def _await_return(self, run: Run, slot: Slot, preface: str) -> None:
         target = slot.target

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+# The systemd cgroup driver writes a pod's UID with underscores.
+_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+_SLURM_JOB = re.compile(r"slurm.*/job_([0-9]+)")
 
 
 class Stat(NamedTuple):
@@ -50,6 +55,24 @@ def environment(pid: int) -> dict[str, str]:
         entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
         return dict(entry.split("=", 1) for entry in entries if "=" in entry)
     return {}
+
+
+def job_ids(pid: int) -> tuple[str, ...]:
+    """The Slurm job and the Kubernetes pod that a process runs in."""
+    groups = ""
+    with suppress(OSError):
+        groups = os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes())
+    return job_ids_in(groups, environment(pid))
+
+
+def job_ids_in(cgroups: str, variables: dict[str, str]) -> tuple[str, ...]:
+    """Anyone can read a cgroup's name, but not every scheduler is set up to make one."""
+    job, pod = _SLURM_JOB.search(cgroups), _POD.search(cgroups)
+    found = {
+        "slurm": job[1] if job else variables.get("SLURM_JOB_ID"),
+        "pod": pod[1].replace("_", "-") if pod else variables.get("POD_UID"),
+    }
+    return tuple(f"{kind}-{name[:100]}" for kind, name in found.items() if name)
 
 
 def on_exit(pid: int, callback: Callable[[], object]) -> Callable[[], None]:

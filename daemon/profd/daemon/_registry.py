@@ -41,13 +41,15 @@ class Agent:
         self.pid = pid
         self.started = started
         self.ancestors = list(_proc.ancestors(pid))
-        self.process = Process(pid=pid)
+        self.process = Process(pid=pid, job_ids=_proc.job_ids(pid))
         self.known: set[str] = set()
         """The captures that it had when it connected."""
 
-    def update(self, status: capture_pb2.Process) -> None:
+    def update(self, status: capture_pb2.Process, asked: float | None = None) -> None:
         told = wire.value(status, Process)
         tamed = {name: tame(getattr(told, name)) for name in told.__struct_fields__}
+        now = time.time()
+        tamed.update(job_ids=self.process.job_ids, asked=asked or now, answered=now)
         self.process = replace(Process(**tamed), pid=self.pid, host=_HOST, parent=None)
 
 
@@ -92,9 +94,10 @@ class Registry:
 
     async def refresh(self, agents: Iterable[Agent]) -> None:
         async def ask(agent: Agent) -> None:
+            asked = time.time()
             answer = await agent.connection.ask(STATUS_TIMEOUT_S, get_status={})
             if answer is not None and answer.HasField("status"):
-                agent.update(answer.status)
+                agent.update(answer.status, asked)
             else:
                 agent.process = replace(agent.process, stale=True)
 

@@ -52,20 +52,26 @@ class Run:
         self.options = capture.options
         self.deadline = capture.created + (capture.options.timeout_s or 0)
         """In Unix time, which means the same after a restart."""
-        self.slots = {t.pid: Slot(t, agents.get(t.pid)) for t in capture.targets}
+        self.slots = {
+            target.pid or -index: Slot(target, agents.get(target.pid))
+            for index, target in enumerate(capture.targets, 1)
+        }
+        """By pid. A rank that has no process gets a negative number."""
+        self.is_one_of_many = len(capture.targets) > 1
         self.stopped = False
         self.cancelled = False
         self.over = asyncio.Event()
         self._capture = capture
+        self._wired_options = wire.fields(capture.options)
         self._bus = bus
         self._states = Counter(target.state for target in capture.targets)
         self._state: State | None = None
         self._changed = asyncio.Event()
         self._orphaned = False
 
-    def arm_message(self) -> dict[str, Any]:
-        options, timeout = wire.fields(self.options), self.options.timeout_s
-        return {"capture_id": self.id, "options": options, "timeout_s": timeout}
+    def arm_message(self, start_step: int | None = None) -> dict[str, Any]:
+        options = self._wired_options | ({} if start_step is None else {"start_step": start_step})
+        return {"capture_id": self.id, "options": options, "timeout_s": self.options.timeout_s}
 
     def snapshot(self) -> Capture:
         targets = tuple(slot.target for slot in self.slots.values())
@@ -73,13 +79,7 @@ class Run:
 
     def concluded(self) -> Capture:
         """The capture with its final state, once every target has one."""
-        states = +self._states
-        if self.cancelled or set(states) == {State.CANCELLED}:
-            state = State.CANCELLED
-        elif set(states) == {State.COMPLETE}:
-            state = State.COMPLETE
-        else:
-            state = State.PARTIAL if any(state.has_result for state in states) else State.FAILED
+        state = State.CANCELLED if self.cancelled else State.of_all(+self._states)
         return replace(self.snapshot(), state=state)
 
     def update(self, slot: Slot, **changes: Any) -> None:

@@ -3,33 +3,64 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from profd.agent._process import BOOT
 from profd.daemon import _proc
 from profd.daemon._registry import Agent, Registry
-from profd.model import Denied, NoAgent, NotFound, ProfdError, Role, Selector, check_selector
+from profd.model import (
+    Denied,
+    NoAgent,
+    NotFound,
+    ProfdError,
+    Role,
+    Selector,
+    Target,
+    check_selector,
+    jobs,
+)
 
 STARTING_S = 20.0
 """A process younger than this may simply not have got to its agent, or to torch, yet."""
 _CONNECTING_S = 2.0
-_LAUNCHER = re.compile(
-    r"torchrun\b|torch\.distributed\.(run|launch)\b|accelerate launch|/deepspeed "
-)
+_MAX_LOCAL_RANKS = 4096
+_HERE = "on this host"
+_ABSENT = "It has ended, is still starting, or has no agent"
+_ELSEWHERE = ", or it runs on another host. Add --hosts, or leave it out with --ranks."
 
 
-async def select(registry: Registry, selector: Selector, directory: Path) -> list[Agent]:
-    """The agents, with a fresh status, in the order of their ranks."""
+class Selection(NamedTuple):
+    agents: list[Agent]
+    """With a fresh status, in the order of their ranks."""
+    absent: list[Target]
+    """Ranks that were meant too."""
+
+
+async def select(registry: Registry, selector: Selector, directory: Path) -> Selection:
     check_selector(selector)
-    if not all(pid in registry.agents for pid in selector.pids):
+    if not selector.pids or not all(pid in registry.agents for pid in selector.pids):
         await registry.gathered()
-    chosen: dict[int, Agent] = {}
-    for pid in dict.fromkeys(selector.pids):
-        chosen.update({agent.pid: agent for agent in await _find(registry, pid, directory)})
-    await registry.refresh(chosen.values())
-    return sorted(chosen.values(), key=lambda agent: (agent.process.rank or 0, agent.pid))
+    expected: set[int] = set()
+    if selector.pids:
+        agents: dict[int, Agent] = {}
+        for pid in dict.fromkeys(selector.pids):
+            found = await _find(registry, pid, directory)
+            agents.update({agent.pid: agent for agent in found})
+            expected |= _launched_with(found, pid)
+    else:
+        agents = {a.pid: a for a in _parents_first(list(registry.agents.values()))}
+    await registry.refresh(a for a in agents.values() if a.process.role is not Role.WORKER)
+    processes = [agent.process for agent in agents.values()]
+    if selector.jobs or not selector.pids:
+        processes = jobs.choose_job(processes, selector.jobs, _HERE)
+    if not selector.pids:
+        expected = set(jobs.whole_world(processes))
+    processes = jobs.keep_ranks(processes, selector, _HERE)
+    advice = ". `profctl list` shows the ranks." if selector.pids else _ELSEWHERE
+    absent = jobs.absentees(processes, selector.ranks or expected, _ABSENT + advice)
+    return Selection([agents[process.pid] for process in processes], absent)
 
 
 async def _find(registry: Registry, pid: int, directory: Path) -> list[Agent]:
@@ -44,10 +75,11 @@ async def _find(registry: Registry, pid: int, directory: Path) -> list[Agent]:
             )
         family = [*registry.under(pid), *filter(None, [registry.agents.get(pid)])]
         await registry.refresh(family)
-        if agents := _meant(pid, family):
-            return agents
+        agents = _meant(pid, family)
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - found.started
         patience = STARTING_S if family else _CONNECTING_S
+        if agents and (age >= patience or not _still_gathering(agents, pid)):
+            return agents
         if age >= patience:
             raise _why_none(pid, family, directory)
         await registry.changed(min(patience - age, 0.5))
@@ -60,23 +92,38 @@ def _meant(pid: int, family: list[Agent]) -> list[Agent]:
     if own is not None and own.process.role is Role.WORKER:
         trainer = f"--pid {own.ancestors[0]}" if own.ancestors else "its trainer's pid"
         raise NoAgent(f"Process {pid} is a DataLoader worker. Use {trainer} with --workers.")
-    usable = [
-        agent
-        for agent in family
-        if agent.process.torch_version or agent.process.refusal or agent.process.stale
-        if agent.process.role is not Role.WORKER and not _LAUNCHER.search(agent.process.command)
-    ]
-    below = [agent for agent in usable if agent is not own]
-    trainers = [agent for agent in below if agent.process.role is Role.TRAINER]
-    # A rank that has yet to take a step belongs too, unless it only inherited the number.
-    ranks: dict[int | None, Agent] = {}
-    for agent in sorted(usable, key=lambda a: (a not in trainers, len(a.ancestors))):
-        ranks.setdefault(agent.process.rank, agent)
-    starting = [a for rank, a in ranks.items() if rank is not None and a in below]
-    if trainers or starting:
-        return list({*trainers, *starting})
-    pids = {agent.pid for agent in usable}
-    return [agent for agent in usable if pids.isdisjoint(agent.ancestors)]
+    usable = {a.pid: a for a in _parents_first(family) if jobs.can_train(a.process)}
+    ranks = jobs.ranks_among([agent.process for agent in usable.values()])
+    if below := [usable[process.pid] for process in ranks if process.pid != pid]:
+        return below
+    return [agent for agent in usable.values() if usable.keys().isdisjoint(agent.ancestors)]
+
+
+def _parents_first(agents: list[Agent]) -> list[Agent]:
+    return sorted(agents, key=lambda agent: len(agent.ancestors))
+
+
+def _launched_with(agents: list[Agent], launcher: int) -> set[int]:
+    """The ranks that torchrun and its like start on this host, going by one of them."""
+    below = next((agent for agent in agents if agent.pid != launcher), None)
+    if below is None or "LOCAL_RANK" in _proc.environment(launcher):  # a script around one rank
+        return set()
+    given = _proc.environment(below.pid)
+    try:
+        first = int(given["RANK"]) - int(given["LOCAL_RANK"])
+        count = min(int(given["LOCAL_WORLD_SIZE"]), _MAX_LOCAL_RANKS)
+        # A job may number its ranks otherwise than its launcher did.
+        agreed = int(given["RANK"]) == below.process.rank and first >= 0
+    except (KeyError, ValueError):
+        return set()
+    return set(range(first, first + count)) if agreed else set()
+
+
+def _still_gathering(agents: list[Agent], launcher: int) -> bool:
+    """Ranks import torch at their own pace. Once one takes steps, it waits for no other."""
+    if any(agent.process.step for agent in agents):
+        return False
+    return not _launched_with(agents, launcher) <= {agent.process.rank for agent in agents}
 
 
 def _why_none(pid: int, family: list[Agent], directory: Path) -> ProfdError:

@@ -17,10 +17,15 @@ import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from msgspec.structs import replace
 
 from profd.config import Settings, make_directory
+from profd.daemon import _proc, _tcp
 from profd.daemon._bus import Bus
+from profd.daemon._checker import Checker
+from profd.daemon._importing import Importing
 from profd.daemon._lifecycle import Lifecycle
+from profd.daemon._metrics import Metrics
 from profd.daemon._registry import Registry
 from profd.daemon._service import Service
 from profd.daemon._store import Store
@@ -49,15 +54,25 @@ async def serve(settings: Settings, ready: Callable[[], None]) -> None:
         bus = Bus()
         store = Store(settings.store, settings.store_limit)
         registry = Registry(bus)
-        lifecycle = Lifecycle(registry, store, bus)
+        checker = Checker()
+        stack.push_async_callback(checker.close)
+        lifecycle = Lifecycle(registry, store, bus, checker)
         await lifecycle.resume()
 
         stack.callback(settings.agent_socket.unlink, missing_ok=True)
         registry.listen(_agent_socket(settings), lifecycle)
         stack.callback(registry.close)
 
-        server = grpc.aio.server(maximum_concurrent_rpcs=MAX_CONCURRENT_RPCS)
-        service = Service(settings, registry, lifecycle, store, bus, stopping.set)
+        server = grpc.aio.server(
+            options=_tcp.SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_CONCURRENT_RPCS
+        )
+        settings = replace(settings, listen=_tcp.listen(server, settings))
+        if settings.metrics is not None:
+            metrics = Metrics(registry, lifecycle, store, bus)
+            settings = replace(settings, metrics=await metrics.listen(settings.metrics))
+            stack.callback(metrics.close)
+        importing = Importing(store, checker, bus)
+        service = Service(settings, registry, lifecycle, importing, store, bus, stopping.set)
         daemon_pb2_grpc.add_DaemonServiceServicer_to_server(service, server)  # type: ignore[no-untyped-call]
         checks = health.aio.HealthServicer()
         await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -71,7 +86,10 @@ async def serve(settings: Settings, ready: Callable[[], None]) -> None:
         stack.callback(bus.close)
         stack.push_async_callback(lifecycle.close)
 
-        log.info("daemon.started", directory=str(settings.directory), store=str(settings.store))
+        if settings.exit_with is not None:
+            stack.callback(_proc.on_exit(settings.exit_with, stopping.set))
+        places = ("directory", "store", "listen", "metrics")
+        log.info("daemon.started", **{k: str(v) for k in places if (v := getattr(settings, k))})
         ready()
         await _wait_for_stop(stopping, lock)
     log.info("daemon.stopped")

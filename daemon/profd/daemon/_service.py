@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
@@ -15,10 +16,12 @@ import grpc
 import structlog
 
 from profd.config import Settings
+from profd.daemon import _arming, _callers
 from profd.daemon._bus import Bus
+from profd.daemon._importing import Importing
 from profd.daemon._lifecycle import Lifecycle
 from profd.daemon._registry import Agent, Registry
-from profd.daemon._selection import select
+from profd.daemon._selection import Selection, select
 from profd.daemon._store import SUMMARY, Store
 from profd.model import (
     Busy,
@@ -29,8 +32,10 @@ from profd.model import (
     Options,
     ProfdError,
     Selector,
+    Target,
     check_options,
     check_patterns,
+    jobs,
     wire,
 )
 from profd.v1 import daemon_pb2 as pb
@@ -62,6 +67,7 @@ class Service:
         settings: Settings,
         registry: Registry,
         lifecycle: Lifecycle,
+        importing: Importing,
         store: Store,
         bus: Bus,
         shut_down: Callable[[], None],
@@ -69,10 +75,12 @@ class Service:
         self._settings = settings
         self._registry = registry
         self._lifecycle = lifecycle
+        self._importing = importing
         self._store = store
         self._bus = bus
         self._shut_down = shut_down
         self._version = version("profd")
+        self._instance = secrets.token_hex(8)
 
     async def GetInfo(self, request: pb.GetInfoRequest, context: Context) -> pb.GetInfoResponse:
         info = DaemonInfo(
@@ -85,19 +93,27 @@ class Service:
             store_limit_bytes=self._store.limit,
             agents=len(self._registry.agents),
             uptime_s=time.monotonic() - self._registry.since,
+            listen=str(self._settings.listen or ""),
+            metrics=str(self._settings.metrics or ""),
         )
         return pb.GetInfoResponse(info=wire.fields(info))
 
+    async def GetClock(self, request: pb.GetClockRequest, context: Context) -> pb.GetClockResponse:
+        return pb.GetClockResponse(unix_ns=time.time_ns(), instance=self._instance)
+
     async def Shutdown(self, request: pb.ShutdownRequest, context: Context) -> pb.ShutdownResponse:
-        self._shut_down()
-        return pb.ShutdownResponse()
+        async with _errors(context):
+            _callers.require_local(context, "Stopping the daemon")
+            self._shut_down()
+            return pb.ShutdownResponse()
 
     async def ListProcesses(
         self, request: pb.ListProcessesRequest, context: Context
     ) -> pb.ListProcessesResponse:
         async with _errors(context):
             if request.HasField("selector"):
-                processes = [agent.process for agent in await self._select(request.selector)]
+                agents, _ = await self._select(request.selector)
+                processes = [agent.process for agent in agents]
             else:
                 processes = await self._registry.processes()
             return pb.ListProcessesResponse(processes=wire.fields(processes))
@@ -114,14 +130,15 @@ class Service:
 
         async with _errors(context):
             check_patterns("--enable or --disable", tuple(c.pattern for c in request.changes))
-            agents = await self._select(request.selector)
+            agents, _ = await self._select(request.selector)
             return pb.SwitchScopesResponse(processes=await asyncio.gather(*map(switch, agents)))
 
     async def Trigger(self, request: pb.TriggerRequest, context: Context) -> pb.TriggerResponse:
         async with _errors(context):
-            options = wire.value(request.options, Options)
-            check_options(options)
-            capture = await self._lifecycle.trigger(await self._select(request.selector), options)
+            caller = _callers.name(context)
+            with _callers.audited(caller, request) as outcome:
+                capture = await self._lifecycle.trigger(await self._plan(request), caller)
+                outcome["capture"] = capture.id
             return pb.TriggerResponse(capture=wire.fields(capture))
 
     async def WatchCapture(
@@ -200,6 +217,17 @@ class Service:
                 while data := await asyncio.to_thread(file.read, _CHUNK):
                     yield pb.ReadArtifactResponse(data=data)
 
+    async def ImportCapture(
+        self, requests: AsyncIterator[pb.ImportCaptureRequest], context: Context
+    ) -> pb.ImportCaptureResponse:
+        async with _errors(context):
+            _callers.require_local(context, "Importing a capture")
+            parts = aiter(requests)
+            first = await anext(parts, pb.ImportCaptureRequest())
+            chunks = (part.data async for part in parts)
+            capture = await self._importing.add(wire.value(first.capture, Capture), chunks)
+            return pb.ImportCaptureResponse(capture=wire.fields(capture))
+
     async def WatchEvents(
         self, request: pb.WatchEventsRequest, context: Context
     ) -> AsyncIterator[pb.WatchEventsResponse]:
@@ -209,7 +237,15 @@ class Service:
                 async for event in events:
                     yield pb.WatchEventsResponse(event=wire.fields(event))
 
-    async def _select(self, selector: pb.Selector) -> list[Agent]:
+    async def _plan(self, request: pb.TriggerRequest) -> jobs.Plan:
+        options = wire.value(request.options, Options)
+        check_options(options)
+        if request.share:
+            share = [wire.value(target, Target) for target in request.share]
+            return _arming.adopt(share, options, self._registry.agents)
+        return _arming.plan(await self._select(request.selector), options)
+
+    async def _select(self, selector: pb.Selector) -> Selection:
         wanted = wire.value(selector, Selector)
         return await select(self._registry, wanted, self._settings.directory)
 

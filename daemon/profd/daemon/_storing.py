@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 
+from profd.daemon._bus import Bus
 from profd.daemon._checker import CheckedTarget, Checker
 from profd.daemon._run import Run, Slot
 from profd.daemon._store import SUMMARY, Store
@@ -14,10 +15,10 @@ _COPIES_AT_ONCE = 4
 
 
 class Storing:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, checker: Checker) -> None:
         self._store = store
         self._copies = asyncio.Semaphore(_COPIES_AT_ONCE)
-        self.checker = Checker()
+        self.checker = checker
 
     async def conclude(self, run: Run) -> None:
         """Wait for every target, and leave each in a final state."""
@@ -78,6 +79,11 @@ class Storing:
                 _judge(run, slot, result)
 
 
+async def evict(store: Store, bus: Bus) -> None:
+    for evicted in await asyncio.to_thread(store.evict):
+        bus.publish("capture.removed", capture_id=evicted, detail="The store was full.")
+
+
 _NOTHING = {"steps": 0, "events": 0, "first_step": None, "last_step": None}
 
 
@@ -95,6 +101,12 @@ def _judge(run: Run, slot: Slot, result: CheckedTarget) -> None:
         state, reason = State.PARTIAL, f"The trace holds {result.steps} of {target.steps} steps."
     elif cut := [warning for warning in result.warnings if "truncated" in warning]:
         state, reason = State.PARTIAL, cut[0]
+    elif target.start_step not in (None, target.first_step) and not reason:
+        state = State.PARTIAL
+        reason = (
+            f"It was late: it began at step {target.first_step}, and not at {target.start_step} "
+            "as agreed. Try again, or choose a later step with --start-step."
+        )
     else:
         state = State.PARTIAL if reason else State.COMPLETE
     notes = (*target.notes, *(warning for warning in result.warnings if warning != reason))

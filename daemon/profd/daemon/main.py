@@ -22,14 +22,21 @@ from profd.model import Invalid, ProfdError
 @click.option("--store-limit", metavar="SIZE", help="Beyond this, the oldest captures go.")
 @click.option("--log-format", type=click.Choice(["console", "json"]))
 @click.option("--agent-group", metavar="GROUP", help="Serve this group's jobs too.")
+@click.option("--control-dir", metavar="DIR", help="Keep the control socket apart, in here.")
+@click.option("--listen", metavar="[HOST:]PORT", help="Serve the API on TCP too [off].")
+@click.option("--tls-dir", metavar="DIR", help="The certificates, from `profctl certs`.")
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics [off].")
+@click.option("--exit-with", metavar="PID", help="End when this process does.")
 @click.option("--notify", is_flag=True, hidden=True)
 @click.version_option(package_name="profd")
 def main(notify: bool, **flags: str | None) -> None:
     """Run the profd daemon in the foreground, logging to stderr.
 
+    A port with no host is on loopback. Beyond loopback, --listen needs certificates.
+
     \b
     Example:
-      profd --log-format json
+      profd --listen 0.0.0.0:7461 --metrics 7462 --log-format json
     """
 
     def tell_starter(line: str) -> None:

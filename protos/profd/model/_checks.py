@@ -12,6 +12,8 @@ MAX_SECONDS = 7 * 24 * 3600
 MAX_PATTERNS = 100
 MAX_PATTERN_LENGTH = 1000
 MAX_PIDS = 4096
+MAX_JOBS = 10_000
+MAX_RANKS = 1 << 17
 MIN_MEMORY = 1 << 20
 
 
@@ -48,8 +50,16 @@ def check_patterns(flag: str, patterns: tuple[str, ...]) -> None:
 
 
 def check_selector(selector: Selector) -> None:
-    if not selector.pids:
-        raise Invalid("Say which process is meant, with --pid. `profctl list` shows them.")
+    if not (selector.pids or selector.jobs or selector.ranks):
+        raise Invalid(
+            "Say which process is meant, with --pid, --job or --ranks. `profctl list` shows them."
+        )
+    if len(selector.jobs) > MAX_JOBS or not all(
+        0 < len(job) <= MAX_PATTERN_LENGTH for job in selector.jobs
+    ):
+        raise Invalid("--job takes a job's name, as `profctl list` shows it.")
+    for rank in selector.ranks:
+        _within("--ranks", rank, 0, MAX_RANKS - 1)
     if len(selector.pids) > MAX_PIDS:
         raise Invalid(f"At most {MAX_PIDS} pids can be given. Give their launcher's instead.")
     for pid in selector.pids:

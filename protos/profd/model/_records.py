@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import Enum
 
 from msgspec import Struct
@@ -28,6 +29,16 @@ class State(str, Enum):
     @property
     def has_result(self) -> bool:
         return self in (State.COMPLETE, State.PARTIAL)
+
+    @classmethod
+    def of_all(cls, states: Iterable[State]) -> State:
+        """A whole is as far as its slowest part, and complete only if every part is."""
+        present = set(states)
+        if unfinished := [state for state in cls if state in present and not state.final]:
+            return unfinished[0]
+        if len(present) == 1:
+            return present.pop()
+        return cls.PARTIAL if any(state.has_result for state in present) else cls.FAILED
 
 
 class Role(str, Enum):
@@ -81,6 +92,9 @@ class Process(Struct, frozen=True, kw_only=True):
     refusal: str = ""
     capture_id: str = ""
     stale: bool = False
+    job_ids: tuple[str, ...] = ()
+    asked: float = 0.0
+    answered: float = 0.0
 
 
 class Artifact(Struct, frozen=True, kw_only=True):
@@ -116,10 +130,14 @@ class Target(Struct, frozen=True, kw_only=True):
     artifacts: tuple[Artifact, ...] = ()
     process_started: float = 0.0
     clock_offset_ns: int = 0
+    clock_error_ns: int = 0
+    start_step: int | None = None
 
     @property
     def label(self) -> str:
         """How messages name this target."""
+        if not self.pid:
+            return f"host {self.host}" if self.rank is None else f"rank {self.rank}"
         return f"pid {self.pid}" if self.rank is None else f"rank {self.rank} (pid {self.pid})"
 
 
@@ -129,6 +147,9 @@ class Capture(Struct, frozen=True, kw_only=True):
     created: float = 0.0
     options: Options = Options()
     targets: tuple[Target, ...] = ()
+    alignment: str = ""
+    notes: tuple[str, ...] = ()
+    caller: str = ""
 
     @property
     def artifacts(self) -> list[Artifact]:
@@ -174,6 +195,8 @@ class Selector(Struct, frozen=True, kw_only=True):
     """Which processes are meant. A launcher's pid stands for its trainers."""
 
     pids: tuple[int, ...] = ()
+    jobs: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
 
 
 class DaemonInfo(Struct, frozen=True, kw_only=True):
@@ -186,3 +209,5 @@ class DaemonInfo(Struct, frozen=True, kw_only=True):
     store_limit_bytes: int
     agents: int
     uptime_s: float
+    listen: str = ""
+    metrics: str = ""

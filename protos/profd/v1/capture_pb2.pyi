@@ -204,6 +204,9 @@ class Process(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     CAPTURE_ID_FIELD_NUMBER: builtins.int
     STALE_FIELD_NUMBER: builtins.int
+    JOB_IDS_FIELD_NUMBER: builtins.int
+    ASKED_FIELD_NUMBER: builtins.int
+    ANSWERED_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """As the daemon sees it, which differs from the process's own view in a pid namespace."""
     parent: builtins.int
@@ -232,6 +235,15 @@ class Process(google.protobuf.message.Message):
     """The capture in progress."""
     stale: builtins.bool
     """The agent did not answer just now, so the other fields may be out of date."""
+    asked: builtins.float
+    """The step counter was read between these two Unix times."""
+    answered: builtins.float
+    @property
+    def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Other names that select it, from its cgroup or environment: "slurm-" and a job's id, or
+        "pod-" and a Kubernetes pod's UID.
+        """
+
     def __init__(
         self,
         *,
@@ -253,9 +265,12 @@ class Process(google.protobuf.message.Message):
         refusal: builtins.str = ...,
         capture_id: builtins.str = ...,
         stale: builtins.bool = ...,
+        job_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        asked: builtins.float = ...,
+        answered: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_parent", b"_parent", "_rank", b"_rank", "_since_step_s", b"_since_step_s", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "parent", b"parent", "rank", b"rank", "since_step_s", b"since_step_s", "step_ms", b"step_ms", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_parent", b"_parent", "_rank", b"_rank", "_since_step_s", b"_since_step_s", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "capture_id", b"capture_id", "command", b"command", "host", b"host", "inline_reason", b"inline_reason", "job", b"job", "parent", b"parent", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "refusal", b"refusal", "role", b"role", "since_step_s", b"since_step_s", "stale", b"stale", "step", b"step", "step_ms", b"step_ms", "step_source", b"step_source", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_parent", b"_parent", "_rank", b"_rank", "_since_step_s", b"_since_step_s", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "answered", b"answered", "asked", b"asked", "capture_id", b"capture_id", "command", b"command", "host", b"host", "inline_reason", b"inline_reason", "job", b"job", "job_ids", b"job_ids", "parent", b"parent", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "refusal", b"refusal", "role", b"role", "since_step_s", b"since_step_s", "stale", b"stale", "step", b"step", "step_ms", b"step_ms", "step_source", b"step_source", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parent", b"_parent"]) -> typing.Literal["parent"] | None: ...
     @typing.overload
@@ -304,7 +319,7 @@ global___Artifact = Artifact
 
 @typing.final
 class Target(google.protobuf.message.Message):
-    """One process's share of a capture."""
+    """One process's share of a capture. One with no pid stands for a rank or a host that is missing."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -328,6 +343,8 @@ class Target(google.protobuf.message.Message):
     ARTIFACTS_FIELD_NUMBER: builtins.int
     PROCESS_STARTED_FIELD_NUMBER: builtins.int
     CLOCK_OFFSET_NS_FIELD_NUMBER: builtins.int
+    CLOCK_ERROR_NS_FIELD_NUMBER: builtins.int
+    START_STEP_FIELD_NUMBER: builtins.int
     pid: builtins.int
     rank: builtins.int
     world_size: builtins.int
@@ -356,6 +373,10 @@ class Target(google.protobuf.message.Message):
     """
     clock_offset_ns: builtins.int
     """Added to this target's timestamps to put them on the capture's clock."""
+    clock_error_ns: builtins.int
+    """How far off that offset may be."""
+    start_step: builtins.int
+    """The step at which it was to start, so as to record the same steps as the other targets."""
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Things to know about a result that do not make it partial."""
@@ -385,9 +406,11 @@ class Target(google.protobuf.message.Message):
         artifacts: collections.abc.Iterable[global___Artifact] | None = ...,
         process_started: builtins.float = ...,
         clock_offset_ns: builtins.int = ...,
+        clock_error_ns: builtins.int = ...,
+        start_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_first_step", b"_first_step", "_last_step", b"_last_step", "_normal_step_ms", b"_normal_step_ms", "_rank", b"_rank", "_world_size", b"_world_size", "first_step", b"first_step", "last_step", b"last_step", "normal_step_ms", b"normal_step_ms", "rank", b"rank", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_first_step", b"_first_step", "_last_step", b"_last_step", "_normal_step_ms", b"_normal_step_ms", "_rank", b"_rank", "_world_size", b"_world_size", "artifacts", b"artifacts", "clock_offset_ns", b"clock_offset_ns", "command", b"command", "events", b"events", "first_step", b"first_step", "host", b"host", "last_step", b"last_step", "normal_step_ms", b"normal_step_ms", "notes", b"notes", "pause_ms", b"pause_ms", "pid", b"pid", "process_started", b"process_started", "rank", b"rank", "reason", b"reason", "start_ms", b"start_ms", "state", b"state", "step_source", b"step_source", "steps", b"steps", "stop_ms", b"stop_ms", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first_step", b"_first_step", "_last_step", b"_last_step", "_normal_step_ms", b"_normal_step_ms", "_rank", b"_rank", "_start_step", b"_start_step", "_world_size", b"_world_size", "first_step", b"first_step", "last_step", b"last_step", "normal_step_ms", b"normal_step_ms", "rank", b"rank", "start_step", b"start_step", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first_step", b"_first_step", "_last_step", b"_last_step", "_normal_step_ms", b"_normal_step_ms", "_rank", b"_rank", "_start_step", b"_start_step", "_world_size", b"_world_size", "artifacts", b"artifacts", "clock_error_ns", b"clock_error_ns", "clock_offset_ns", b"clock_offset_ns", "command", b"command", "events", b"events", "first_step", b"first_step", "host", b"host", "last_step", b"last_step", "normal_step_ms", b"normal_step_ms", "notes", b"notes", "pause_ms", b"pause_ms", "pid", b"pid", "process_started", b"process_started", "rank", b"rank", "reason", b"reason", "start_ms", b"start_ms", "start_step", b"start_step", "state", b"state", "step_source", b"step_source", "steps", b"steps", "stop_ms", b"stop_ms", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_first_step", b"_first_step"]) -> typing.Literal["first_step"] | None: ...
     @typing.overload
@@ -396,6 +419,8 @@ class Target(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_normal_step_ms", b"_normal_step_ms"]) -> typing.Literal["normal_step_ms"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_start_step", b"_start_step"]) -> typing.Literal["start_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_world_size", b"_world_size"]) -> typing.Literal["world_size"] | None: ...
 
@@ -410,14 +435,25 @@ class Capture(google.protobuf.message.Message):
     CREATED_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     TARGETS_FIELD_NUMBER: builtins.int
+    ALIGNMENT_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: global___State.ValueType
     created: builtins.float
     """Unix time."""
+    alignment: builtins.str
+    """Of several targets: "step" if they share step numbers, else "time"."""
+    caller: builtins.str
+    """Who asked for it: "local", or a certificate's name and an address."""
     @property
     def options(self) -> global___Options: ...
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Target]: ...
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Things to know about the capture as a whole."""
+
     def __init__(
         self,
         *,
@@ -426,9 +462,12 @@ class Capture(google.protobuf.message.Message):
         created: builtins.float = ...,
         options: global___Options | None = ...,
         targets: collections.abc.Iterable[global___Target] | None = ...,
+        alignment: builtins.str = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+        caller: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["created", b"created", "id", b"id", "options", b"options", "state", b"state", "targets", b"targets"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alignment", b"alignment", "caller", b"caller", "created", b"created", "id", b"id", "notes", b"notes", "options", b"options", "state", b"state", "targets", b"targets"]) -> None: ...
 
 global___Capture = Capture
 

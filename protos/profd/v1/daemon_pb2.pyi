@@ -26,6 +26,8 @@ class DaemonInfo(google.protobuf.message.Message):
     STORE_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     AGENTS_FIELD_NUMBER: builtins.int
     UPTIME_S_FIELD_NUMBER: builtins.int
+    LISTEN_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
     pid: builtins.int
     version: builtins.str
     host: builtins.str
@@ -35,6 +37,9 @@ class DaemonInfo(google.protobuf.message.Message):
     store_limit_bytes: builtins.int
     agents: builtins.int
     uptime_s: builtins.float
+    listen: builtins.str
+    """The TCP addresses of this API and of the Prometheus metrics. Empty when they are off."""
+    metrics: builtins.str
     def __init__(
         self,
         *,
@@ -47,28 +52,42 @@ class DaemonInfo(google.protobuf.message.Message):
         store_limit_bytes: builtins.int = ...,
         agents: builtins.int = ...,
         uptime_s: builtins.float = ...,
+        listen: builtins.str = ...,
+        metrics: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agents", b"agents", "directory", b"directory", "host", b"host", "pid", b"pid", "store", b"store", "store_bytes", b"store_bytes", "store_limit_bytes", b"store_limit_bytes", "uptime_s", b"uptime_s", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agents", b"agents", "directory", b"directory", "host", b"host", "listen", b"listen", "metrics", b"metrics", "pid", b"pid", "store", b"store", "store_bytes", b"store_bytes", "store_limit_bytes", b"store_limit_bytes", "uptime_s", b"uptime_s", "version", b"version"]) -> None: ...
 
 global___DaemonInfo = DaemonInfo
 
 @typing.final
 class Selector(google.protobuf.message.Message):
-    """Which processes are meant."""
+    """Which processes are meant. Each field that is set narrows the choice."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PIDS_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     @property
     def pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """A process that has never stepped, such as a launcher, stands for its stepping descendants."""
+
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any of these, as Process.job or among Process.job_ids."""
+
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With neither pids nor jobs: of the only job that there is."""
 
     def __init__(
         self,
         *,
         pids: collections.abc.Iterable[builtins.int] | None = ...,
+        jobs: collections.abc.Iterable[builtins.str] | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pids", b"pids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "pids", b"pids", "ranks", b"ranks"]) -> None: ...
 
 global___Selector = Selector
 
@@ -117,6 +136,35 @@ class GetInfoResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
 
 global___GetInfoResponse = GetInfoResponse
+
+@typing.final
+class GetClockRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetClockRequest = GetClockRequest
+
+@typing.final
+class GetClockResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UNIX_NS_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
+    unix_ns: builtins.int
+    instance: builtins.str
+    """Random, and fixed for the daemon's life. It shows when two addresses lead to one daemon."""
+    def __init__(
+        self,
+        *,
+        unix_ns: builtins.int = ...,
+        instance: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["instance", b"instance", "unix_ns", b"unix_ns"]) -> None: ...
+
+global___GetClockResponse = GetClockResponse
 
 @typing.final
 class ShutdownRequest(google.protobuf.message.Message):
@@ -216,18 +264,26 @@ class TriggerRequest(google.protobuf.message.Message):
 
     SELECTOR_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
     @property
     def selector(self) -> global___Selector: ...
     @property
     def options(self) -> profd.v1.capture_pb2.Options: ...
+    @property
+    def share(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.capture_pb2.Target]:
+        """In place of a selector: this host's share of a capture that the client has planned over
+        several. Only each target's pid, rank and start_step are read.
+        """
+
     def __init__(
         self,
         *,
         selector: global___Selector | None = ...,
         options: profd.v1.capture_pb2.Options | None = ...,
+        share: collections.abc.Iterable[profd.v1.capture_pb2.Target] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options", "selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["options", b"options", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options", "selector", b"selector", "share", b"share"]) -> None: ...
 
 global___TriggerRequest = TriggerRequest
 
@@ -471,6 +527,48 @@ class ReadArtifactResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 global___ReadArtifactResponse = ReadArtifactResponse
+
+@typing.final
+class ImportCaptureRequest(google.protobuf.message.Message):
+    """First the capture, and then the bytes of each of its artifacts in turn. No message holds bytes
+    of two artifacts.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CAPTURE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    @property
+    def capture(self) -> profd.v1.capture_pb2.Capture: ...
+    def __init__(
+        self,
+        *,
+        capture: profd.v1.capture_pb2.Capture | None = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["capture", b"capture", "data", b"data", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capture", b"capture", "data", b"data", "part", b"part"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["capture", "data"] | None: ...
+
+global___ImportCaptureRequest = ImportCaptureRequest
+
+@typing.final
+class ImportCaptureResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CAPTURE_FIELD_NUMBER: builtins.int
+    @property
+    def capture(self) -> profd.v1.capture_pb2.Capture: ...
+    def __init__(
+        self,
+        *,
+        capture: profd.v1.capture_pb2.Capture | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["capture", b"capture"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capture", b"capture"]) -> None: ...
+
+global___ImportCaptureResponse = ImportCaptureResponse
 
 @typing.final
 class WatchEventsRequest(google.protobuf.message.Message):

@@ -20,6 +20,11 @@ class DaemonServiceStub(object):
                 request_serializer=profd_dot_v1_dot_daemon__pb2.GetInfoRequest.SerializeToString,
                 response_deserializer=profd_dot_v1_dot_daemon__pb2.GetInfoResponse.FromString,
                 )
+        self.GetClock = channel.unary_unary(
+                '/profd.v1.DaemonService/GetClock',
+                request_serializer=profd_dot_v1_dot_daemon__pb2.GetClockRequest.SerializeToString,
+                response_deserializer=profd_dot_v1_dot_daemon__pb2.GetClockResponse.FromString,
+                )
         self.Shutdown = channel.unary_unary(
                 '/profd.v1.DaemonService/Shutdown',
                 request_serializer=profd_dot_v1_dot_daemon__pb2.ShutdownRequest.SerializeToString,
@@ -75,6 +80,11 @@ class DaemonServiceStub(object):
                 request_serializer=profd_dot_v1_dot_daemon__pb2.ReadArtifactRequest.SerializeToString,
                 response_deserializer=profd_dot_v1_dot_daemon__pb2.ReadArtifactResponse.FromString,
                 )
+        self.ImportCapture = channel.stream_unary(
+                '/profd.v1.DaemonService/ImportCapture',
+                request_serializer=profd_dot_v1_dot_daemon__pb2.ImportCaptureRequest.SerializeToString,
+                response_deserializer=profd_dot_v1_dot_daemon__pb2.ImportCaptureResponse.FromString,
+                )
         self.WatchEvents = channel.unary_stream(
                 '/profd.v1.DaemonService/WatchEvents',
                 request_serializer=profd_dot_v1_dot_daemon__pb2.WatchEventsRequest.SerializeToString,
@@ -92,8 +102,16 @@ class DaemonServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetClock(self, request, context):
+        """Answers at once, so that a client can work out how far apart their clocks are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Shutdown(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Refused over TCP.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -161,6 +179,13 @@ class DaemonServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ImportCapture(self, request_iterator, context):
+        """Stores, under a new id, a capture that was gathered from other hosts. Refused over TCP.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchEvents(self, request, context):
         """Events from now on. A subscriber that falls too far behind is cut off.
         """
@@ -175,6 +200,11 @@ def add_DaemonServiceServicer_to_server(servicer, server):
                     servicer.GetInfo,
                     request_deserializer=profd_dot_v1_dot_daemon__pb2.GetInfoRequest.FromString,
                     response_serializer=profd_dot_v1_dot_daemon__pb2.GetInfoResponse.SerializeToString,
+            ),
+            'GetClock': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetClock,
+                    request_deserializer=profd_dot_v1_dot_daemon__pb2.GetClockRequest.FromString,
+                    response_serializer=profd_dot_v1_dot_daemon__pb2.GetClockResponse.SerializeToString,
             ),
             'Shutdown': grpc.unary_unary_rpc_method_handler(
                     servicer.Shutdown,
@@ -231,6 +261,11 @@ def add_DaemonServiceServicer_to_server(servicer, server):
                     request_deserializer=profd_dot_v1_dot_daemon__pb2.ReadArtifactRequest.FromString,
                     response_serializer=profd_dot_v1_dot_daemon__pb2.ReadArtifactResponse.SerializeToString,
             ),
+            'ImportCapture': grpc.stream_unary_rpc_method_handler(
+                    servicer.ImportCapture,
+                    request_deserializer=profd_dot_v1_dot_daemon__pb2.ImportCaptureRequest.FromString,
+                    response_serializer=profd_dot_v1_dot_daemon__pb2.ImportCaptureResponse.SerializeToString,
+            ),
             'WatchEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchEvents,
                     request_deserializer=profd_dot_v1_dot_daemon__pb2.WatchEventsRequest.FromString,
@@ -261,6 +296,23 @@ class DaemonService(object):
         return grpc.experimental.unary_unary(request, target, '/profd.v1.DaemonService/GetInfo',
             profd_dot_v1_dot_daemon__pb2.GetInfoRequest.SerializeToString,
             profd_dot_v1_dot_daemon__pb2.GetInfoResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetClock(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/profd.v1.DaemonService/GetClock',
+            profd_dot_v1_dot_daemon__pb2.GetClockRequest.SerializeToString,
+            profd_dot_v1_dot_daemon__pb2.GetClockResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -448,6 +500,23 @@ class DaemonService(object):
         return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/ReadArtifact',
             profd_dot_v1_dot_daemon__pb2.ReadArtifactRequest.SerializeToString,
             profd_dot_v1_dot_daemon__pb2.ReadArtifactResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ImportCapture(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/profd.v1.DaemonService/ImportCapture',
+            profd_dot_v1_dot_daemon__pb2.ImportCaptureRequest.SerializeToString,
+            profd_dot_v1_dot_daemon__pb2.ImportCaptureResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

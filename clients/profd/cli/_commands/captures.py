@@ -31,7 +31,7 @@ def command(as_json: bool) -> None:
 
 
 def _row(capture: Capture) -> tuple[object, ...]:
-    targets = capture.targets
+    targets = [target for target in capture.targets if target.pid]
     return (
         capture.id,
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(capture.created)),

@@ -95,6 +95,10 @@ def _print_status(client: Client, as_json: bool) -> None:
     click.echo(
         f"Store:   {safe(info.store)} ({size(info.store_bytes)} of {size(info.store_limit_bytes)})"
     )
+    if info.listen:
+        click.echo(f"TCP:     {info.listen}")
+    if info.metrics:
+        click.echo(f"Metrics: http://{info.metrics}/metrics")
 
 
 def _print_absence(text: str, as_json: bool) -> None:

@@ -1,22 +1,22 @@
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from profd.agent._scopes import matches
-from profd.cli._options import json_option, pid_option
+from profd.cli._options import json_option, selector_from, selector_options
 from profd.cli._output import note, print_json, print_table
 from profd.client import Client
-from profd.model import ScopeSwitch, Selector
+from profd.model import ScopeSwitch
 
 
 @click.command("scopes")
-@pid_option
+@selector_options
 @click.option("--enable", multiple=True, metavar="GLOB", help="Record these again. Repeatable.")
 @click.option("--disable", multiple=True, metavar="GLOB", help="Leave these out. Repeatable.")
 @json_option
-def command(
-    pids: tuple[int, ...], enable: tuple[str, ...], disable: tuple[str, ...], as_json: bool
-) -> None:
+def command(enable: tuple[str, ...], disable: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """List a job's named scopes, and switch them on or off.
 
     A switch takes effect at once, also during a capture, and lasts until the job ends. Where
@@ -29,7 +29,7 @@ def command(
     changes = [ScopeSwitch(pattern=pattern, enable=False) for pattern in disable]
     changes += [ScopeSwitch(pattern=pattern, enable=True) for pattern in enable]
     with Client() as client:
-        processes = client.scopes(Selector(pids=pids), changes)
+        processes = client.scopes(selector_from(flags), changes)
     rows = [(process.pid, scope) for process in processes for scope in process.scopes]
 
     for change in changes:

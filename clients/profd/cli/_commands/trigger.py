@@ -5,16 +5,26 @@ from typing import Any
 import click
 
 from profd.cli._exports import Exports, export_options
-from profd.cli._options import COUNT, DURATION, NAMES, SIZE, json_option, pid_option
+from profd.cli._hosts import fleet_from, host_options
+from profd.cli._options import (
+    COUNT,
+    DURATION,
+    NAMES,
+    SIZE,
+    json_option,
+    selector_from,
+    selector_options,
+)
 from profd.cli._output import note
-from profd.cli._progress import follow
+from profd.cli._progress import follow, gather
 from profd.cli._result import report
 from profd.client import Client
-from profd.model import Invalid, Options, Selector, check_options, check_selector
+from profd.model import Invalid, Options, check_options, check_selector
 
 
 @click.command("trigger")
-@pid_option
+@selector_options
+@host_options
 @click.option("--active-iters", "--pa", "active_iters", help="Record this many steps.", **COUNT)
 @click.option("--duration", "duration_s", help="Record whole steps for this long [2s].", **DURATION)
 @click.option("--until-stopped", is_flag=True, help="Record until Ctrl-C or `profctl stop`.")
@@ -46,7 +56,6 @@ from profd.model import Invalid, Options, Selector, check_options, check_selecto
 @click.option("--detach", is_flag=True, help="Print the capture's id, and do not wait.")
 @json_option
 def command(
-    pids: tuple[int, ...],
     specs: tuple[str, ...],
     export_chrome_trace: bool,
     detach: bool,
@@ -60,13 +69,21 @@ def command(
     \b
     Example:
       profctl trigger --pid 1234 --pa 5 -o trace.json.gz
+      profctl trigger --hosts 'node[01-04]' --ranks 0,8-9 --pa 5
     """
     exports = Exports((*specs, *["chrome"] * export_chrome_trace), flags)
     if detach and exports.wanted:
         raise Invalid("--detach does not wait to write files. Run `profctl export ID` afterwards.")
-    selector, options = Selector(pids=pids), Options(**flags)
+    selector, fleet = selector_from(flags), fleet_from(flags)
+    check_options(options := Options(**flags))
+    if fleet is not None:
+        if detach:
+            raise Invalid("profctl itself collects from other hosts, so it cannot --detach.")
+        with fleet:
+            capture = gather(fleet, selector, options)
+        with Client() as client:
+            raise SystemExit(report(client, capture, as_json, exports))
     check_selector(selector)
-    check_options(options)
     with Client() as client:
         capture = client.trigger(selector, options)
         if detach and not as_json:

@@ -1,0 +1,141 @@
+"""A connection to one daemon, here or on another host, and what its failures mean."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from profd.config import DAEMON_NAME, Address, Settings, read_identity
+from profd.model import Denied, ProfdError, Unreachable, wire
+from profd.v1.daemon_pb2_grpc import DaemonServiceStub
+
+TIMEOUT_S = 30.0
+_ERRORS = {code: kind for kind, code in wire.STATUS_CODES.items()}
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", 256 << 20),
+    # The shared pool would remember, with a back-off, that a former daemon is gone.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+# A host that is cut off sends no reset. Only unanswered pings tell it from a long window.
+_TCP_OPTIONS = (
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Channel:
+    def __init__(self, settings: Settings, address: Address | None) -> None:
+        self._settings = settings
+        self._address = address
+        self._answered = False
+        if address is None:
+            self._channel = grpc.insecure_channel(settings.control_address, _OPTIONS)
+        else:
+            self._channel = _dial(address, settings)
+        self.stub: Any = DaemonServiceStub(self._channel)  # type: ignore[no-untyped-call]
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def call(self, method: str, request: object, timeout: float | None = TIMEOUT_S) -> Any:
+        with self._errors():
+            answer = getattr(self.stub, method)(request, timeout=timeout)
+        self._answered = True
+        return answer
+
+    def stream(self, call: Any) -> Iterator[Any]:
+        try:
+            with self._errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            code, details = error.code().name, error.details() or ""
+            if code in ("UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED"):
+                raise self._lost(code == "DEADLINE_EXCEEDED", details.lower()) from None
+            if code == "UNIMPLEMENTED" and self._address is not None:
+                details = f"{self._address} is no profd, or too old a one. Check the port."
+            elif code == "UNIMPLEMENTED":
+                details = "The running daemon is too old for this. Run `profctl daemon stop`."
+            raise _ERRORS.get(code, ProfdError)(details) from None
+
+    def _lost(self, silent: bool, details: str) -> ProfdError:
+        address, settings = self._address, self._settings
+        if address is None:
+            what = "is not answering" if silent else "has gone away"
+            return Unreachable(f"The daemon {what}. Its log is {settings.log}.")
+        if self._answered:
+            return Unreachable(f"The connection to {address} was lost. Check that host.")
+        if "connection refused" in details:
+            return Unreachable(
+                f"No daemon listens on {address}. "
+                f"Start one there with `profd --listen 0.0.0.0:{address.port}`."
+            )
+        if silent or any(sign in details for sign in ("unreachable", "no route", "timed out")):
+            return Unreachable(
+                f"{address} does not answer. Check that the host is up, and that no firewall "
+                "closes the port."
+            )
+        # TLS 1.3 rejects a client after the handshake, which gRPC reports as a closed socket.
+        advice = (
+            f"Both ends need certificates from one `profctl certs`, unexpired; ours are in "
+            f"{settings.tls_dir}."
+            if settings.uses_tls
+            else "If it uses TLS, set PROFD_TLS_DIR to your certificates."
+        )
+        return Denied(f"{address} accepted no connection from us, or we none from it. {advice}")
+
+
+def _dial(address: Address, settings: Settings) -> grpc.Channel:
+    found = _resolve(address)
+    target = f"ipv{6 if ':' in found[0].host else 4}:{','.join(map(str, found))}"
+    if settings.uses_tls:
+        name = ("grpc.ssl_target_name_override", DAEMON_NAME)
+        options = (*_OPTIONS, *_TCP_OPTIONS, name)
+        return grpc.secure_channel(target, credentials(settings.tls_dir), options)
+    if not all(each.is_loopback for each in found):
+        raise Denied(
+            f"Reaching {address.host} needs mutual TLS, and {settings.tls_dir} does not exist. "
+            "Run `profctl certs`, or set PROFD_TLS_DIR to your certificates."
+        )
+    return grpc.insecure_channel(target, (*_OPTIONS, *_TCP_OPTIONS))
+
+
+def _resolve(address: Address) -> list[Address]:
+    """gRPC's own resolver knows only DNS and /etc/hosts, and clusters also use LDAP and NIS."""
+    try:
+        entries = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise Unreachable(
+            f"The name {address.host} is not known here. Check it, or give its address."
+        ) from None
+    found = [Address(str(entry[4][0]), address.port) for entry in entries]
+    return list(dict.fromkeys([each for each in found if ":" not in each.host] or found))
+
+
+def credentials(folder: Path) -> grpc.ChannelCredentials:
+    try:
+        renewed = (folder / "client.crt").stat().st_mtime_ns
+    except OSError:
+        renewed = 0
+    return _credentials(folder, renewed)
+
+
+@lru_cache(maxsize=4)
+def _credentials(folder: Path, renewed: int) -> grpc.ChannelCredentials:
+    identity = read_identity(folder, "client")
+    return grpc.ssl_channel_credentials(identity.authority, identity.key, identity.certificate)

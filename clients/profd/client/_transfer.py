@@ -1,0 +1,47 @@
+"""Moves a capture's files, which are compressed already, to and from a daemon."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from profd.client._channel import TIMEOUT_S, Channel
+from profd.model import Artifact, Capture, ProfdError, wire
+from profd.v1 import daemon_pb2 as pb
+
+_CHUNK = 1 << 20
+_SLOWEST_BYTES_PER_S = 50_000
+
+
+def download(
+    channel: Channel,
+    capture_id: str,
+    artifact: Artifact,
+    path: Path,
+    arrived: Callable[[int], None] = lambda size: None,
+) -> None:
+    request = pb.ReadArtifactRequest(id=capture_id, file=artifact.file)
+    timeout = TIMEOUT_S + artifact.size / _SLOWEST_BYTES_PER_S
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for chunk in channel.stream(channel.stub.ReadArtifact(request, timeout)):
+            digest.update(chunk.data)
+            file.write(chunk.data)
+            arrived(len(chunk.data))
+            if file.tell() > artifact.size:
+                break
+    if digest.hexdigest() != artifact.sha256:
+        raise ProfdError(f"{artifact.file} of capture {capture_id} is damaged in the store.")
+
+
+def upload(channel: Channel, capture: Capture, folder: Path) -> Capture:
+    def parts() -> Iterator[pb.ImportCaptureRequest]:
+        yield pb.ImportCaptureRequest(capture=wire.fields(capture))
+        for artifact in capture.artifacts:
+            with (folder / artifact.file).open("rb") as file:
+                while data := file.read(_CHUNK):
+                    yield pb.ImportCaptureRequest(data=data)
+
+    # The daemon is on this host, and limits the time that it takes to read the capture.
+    return wire.value(channel.call("ImportCapture", parts(), None).capture, Capture)

@@ -1,0 +1,13 @@
+"""Captures a job on many hosts.
+
+    with Fleet(on_hosts("node[01-04]", port=7461)) as fleet:
+        fleet.trigger(options=Options(active_iters=5))
+        capture = fleet.collect()
+
+The result is in this host's store, where a `Client` finds it by its id.
+"""
+
+from profd.client._discovery import Placement, in_kubernetes, in_slurm, on_hosts
+from profd.client._fleet import Fleet
+
+__all__ = ["Fleet", "Placement", "in_kubernetes", "in_slurm", "on_hosts"]

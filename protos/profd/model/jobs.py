@@ -1,0 +1,31 @@
+"""The rules for capturing many processes as one: who belongs, and when each of them starts."""
+
+from profd.model._ranks import (
+    absentees,
+    belongs,
+    can_train,
+    choose_job,
+    is_launcher,
+    keep_ranks,
+    parse_ranks,
+    ranks_among,
+    spell_ranks,
+    whole_world,
+)
+from profd.model._start import Plan, plan_start, target_of
+
+__all__ = [
+    "Plan",
+    "absentees",
+    "belongs",
+    "can_train",
+    "choose_job",
+    "is_launcher",
+    "keep_ranks",
+    "parse_ranks",
+    "plan_start",
+    "ranks_among",
+    "spell_ranks",
+    "target_of",
+    "whole_world",
+]
