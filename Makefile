@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 LONG := .venv-long/bin
 
-.PHONY: demo test lint protos long bench soak matrix
+.PHONY: demo test lint protos programs long bench soak matrix
 
 demo: .venv/installed
 	$(BIN)/profctl demo
@@ -21,6 +21,10 @@ lint: .venv/installed
 
 protos:
 	protos/generate.sh
+
+# For the tests of deploy/ and of the API, which skip without them.
+programs:
+	micromamba create -y -p ./.programs -c conda-forge etcd grpcurl kubernetes-client kubernetes-server
 
 long: .venv-long/installed
 	$(LONG)/pytest -m long

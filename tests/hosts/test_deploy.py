@@ -1,0 +1,48 @@
+"""The files in deploy/ that need no cluster."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from profd.config import load_settings
+from tests.support.cluster import program
+from tests.support.site import ROOT
+
+DEPLOY = ROOT / "deploy"
+
+
+@pytest.fixture
+def unit(tmp_path):
+    """With the program's path changed to one that exists."""
+    text = (DEPLOY / "systemd/profd.service").read_text()
+    (copy := tmp_path / "profd.service").write_text(text.replace("/opt/profd", sys.prefix))
+    return copy
+
+
+def test_systemd_accepts_the_unit_and_rates_it_as_hardened(unit):
+    analyze = program("systemd-analyze")
+    verified = subprocess.run([analyze, "verify", unit], capture_output=True, text=True)
+    assert verified.returncode == 0 and "profd.service" not in verified.stderr, verified.stderr
+    rating = [analyze, "security", "--offline=true", "--threshold=30", unit]
+    assert subprocess.run(rating, capture_output=True).returncode == 0
+
+
+def test_the_example_configuration_writes_only_where_the_unit_allows(unit, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    settings = load_settings(config=str(DEPLOY / "config.toml"))
+    given = dict(re.findall(r"^(\w+)=(.*)$", unit.read_text(), re.MULTILINE))
+    runtime = {f"/run/{name}" for name in given["RuntimeDirectory"].split()}
+    assert {str(settings.directory), str(settings.control_dir)} == runtime
+    assert str(settings.store) == f"/var/lib/{given['StateDirectory']}"
+    assert settings.agent_group == given["Group"] and settings.metrics.is_loopback
+
+
+def test_the_wrapper_runs_the_job_even_where_it_cannot_help(site):
+    job = ["sh", "-c", 'printf "%s" "$1"; exit 5', "sh", "a  $b"]
+    command = [DEPLOY / "slurm/profd-wrap", *job]
+    env = {**site.env, "SLURM_JOB_ID": ""}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (5, "a  $b") and "cannot be captured" in done.stderr
