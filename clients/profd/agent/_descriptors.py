@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 
+_CLOSE_ON_EXEC = 1
+
 
 class Descriptor:
     """An open file that is known by its inode.
@@ -16,6 +18,18 @@ class Descriptor:
     def __init__(self, number: int) -> None:
         self._number = number
         self._inode = self._identify()
+
+    @classmethod
+    def in_memory(cls, name: str) -> Descriptor:
+        """A new file that needs no disk."""
+        if hasattr(os, "memfd_create"):
+            return cls(os.memfd_create(name))
+        import ctypes  # conda's Python 3.10 is built against a libc too old to have the call
+
+        number = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+        if number < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return cls(number)
 
     @property
     def intact(self) -> bool:

@@ -116,7 +116,7 @@ def _before(program: _Program) -> None:
 def _join(program: _Program, log: _spans.SpanLog) -> None:
     program.drain()
     if len(log.dumps) < MAX_DUMPS:
-        dump = Descriptor(os.memfd_create("profd-etdump"))
+        dump = Descriptor.in_memory("profd-etdump")
 
         def write() -> None:
             with program.lock:

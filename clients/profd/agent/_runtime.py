@@ -220,7 +220,13 @@ class Agent:
             return {"busy": busy}
         self._unfollow()
         asked = "--inline-finish asked for that" if request.inline_finish else ""
-        self.captures.arm(request, self._inline_reason() or asked)
+        try:
+            self.captures.arm(request, self._inline_reason() or asked)
+        except OSError as error:
+            return {"refusal": f"its agent cannot open a file ({error.strerror})"}
+        except Exception as error:
+            _guard.fail(error)
+            return {"refusal": self._why_not()}
         return {}
 
     def _stop(self, capture_id: str, discard: bool) -> None:

@@ -26,7 +26,7 @@ class SpanLog:
     """Any thread adds lines; `flush` moves them to a file in memory that the daemon can be sent."""
 
     def __init__(self) -> None:
-        self.file = Descriptor(os.memfd_create("profd-spans"))
+        self.file = Descriptor.in_memory("profd-spans")
         self.lines_written = 0
         self.dumps: list[tuple[Descriptor, Callable[[], None]]] = []
         """ETDumps that spans refer to by index, each with the function that fills it."""
