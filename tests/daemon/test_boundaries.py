@@ -161,6 +161,19 @@ def test_what_an_agent_delivers_cannot_escape_block_or_pass_unchecked(site, kind
     assert not list(site.root.rglob("*escape*"))
 
 
+def test_a_trace_that_is_cut_short_is_partial_whatever_the_agent_says(site, tmp_path):
+    event = '{"ph": "X", "cat": "cpu_op", "name": "op", "pid": 1, "tid": 1, "ts": 2, "dur": 1}'
+    (tmp_path / "kineto").write_text(f'{{"traceEvents": [{event}, {event[:30]}')
+    (tmp_path / "spans").write_text('{"t": "step", "n": 0, "start": 1000, "end": 9000}\n')
+    site.client.info()
+    with FakeAgent(site.settings.agent_socket) as agent, ExitStack() as stack:
+        capture, kinds = armed(site, agent), ["kineto", "spans"]
+        files = [stack.enter_context(open(tmp_path / kind)).fileno() for kind in kinds]
+        target = {"state": "STATE_COMPLETE", "steps": 1}
+        agent.send(files, result={"capture_id": capture.id, "target": target, "artifacts": kinds})
+        assert "cut short" in site.result(capture, State.PARTIAL).targets[0].reason
+
+
 def test_ids_and_file_names_cannot_escape_the_store(site):
     site.client.info()
     (site.root / "manifest.json").write_text('{"format": 1, "capture": {"id": "x"}}')

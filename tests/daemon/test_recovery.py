@@ -49,12 +49,14 @@ def test_a_capture_outlives_a_daemon_killed_in_any_phase(site, job, phase):
 def test_a_daemon_killed_while_checking_finishes_the_check_after_its_restart(site):
     job = site.job("hazards.anything")
     site.capture(job, active_iters=1)
-    [reader] = psutil.Process(site.client.info().pid).children()
-    reader.suspend()
+    readers = psutil.Process(site.client.info().pid).children()
+    for reader in readers:
+        reader.suspend()
     capture = site.trigger(job, until=State.STORING, active_iters=3)
     eventually(lambda: "kineto" in (site.settings.store / capture.id / "manifest.json").read_text())
     site.kill_daemon()
-    reader.kill()
+    for reader in readers:
+        reader.kill()
     job.finish()
     assert site.counts(site.result(capture))["aten::mse_loss"] == 3
 

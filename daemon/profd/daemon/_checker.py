@@ -38,18 +38,21 @@ class _Answer(msgspec.Struct):
 
 
 class Checker:
-    """Keeps one child waiting, for its imports take longer than a small capture does."""
+    """Keeps its children for the next check, for their imports take longer than a small capture does."""
 
     def __init__(self) -> None:
-        self._spare: asyncio.Future[Process] | None = None
+        self._spares: list[asyncio.Future[Process]] = []
+        self._busy = 0
         self._room = asyncio.Semaphore(min(os.cpu_count() or 1, 4))
 
     def warm(self) -> None:
-        self._spare = self._spare or _start()
+        if not (self._spares or self._busy):
+            self._spares.append(_start())
 
     async def check(self, folder: Path) -> Checked:
         async with self._room:
-            starting, self._spare = self._spare or _start(), None
+            starting = self._spares.pop() if self._spares else _start()
+            self._busy += 1
             answer = None
             try:
                 if (await starting).returncode is not None:  # it died while it waited
@@ -60,18 +63,18 @@ class Checker:
             except (OSError, ValueError) as error:
                 raise ProfdError(f"its reader failed ({error})") from None
             finally:
-                if answer is None or answer.worn or self._spare is not None:
+                self._busy -= 1
+                if answer is None or answer.worn:
                     await _end(starting)
                 else:
-                    self._spare = starting
+                    self._spares.append(starting)
         if answer.checked is None:
             raise ProfdError(answer.problem)
         return answer.checked
 
     async def close(self) -> None:
-        spare, self._spare = self._spare, None
-        if spare is not None:
-            await _end(spare)
+        while self._spares:
+            await _end(self._spares.pop())
 
 
 def _start() -> asyncio.Future[Process]:
