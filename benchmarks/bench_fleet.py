@@ -29,14 +29,18 @@ def _one_daemon() -> Iterator[Row]:
         site, client = cluster.home, cluster.home.client
         simulate(site, count=AGENTS, **STEP)
         arming, listing, command = [], [], []
-        for _ in range(RUNS):
+        for run in range(RUNS):
             began = time.perf_counter()
             # It returns once every agent has answered that it is armed.
             capture = client.trigger(Selector(jobs=("sim",)), Options(active_iters=2))
             arming.append(time.perf_counter() - began)
             assert not any(target.reason for target in capture.targets)
-            targets = site.result(capture, State.COMPLETE).targets
-            assert (len(targets), len({target.first_step for target in targets})) == (AGENTS, 1)
+            if run:
+                site.result(client.cancel(capture.id), State.CANCELLED)
+            else:
+                targets = site.result(capture, State.COMPLETE).targets
+                whole = time.perf_counter() - began
+                assert (len(targets), len({t.first_step for t in targets})) == (AGENTS, 1)
 
             began = time.perf_counter()
             assert len(client.processes()) == AGENTS
@@ -45,6 +49,7 @@ def _one_daemon() -> Iterator[Row]:
             site.profctl("list")
             command.append(time.perf_counter() - began)
     yield Row(f"Arming {AGENTS:,} simulated agents", median(arming), "s", target=1)
+    yield Row("Until two 0.5 s steps of each are stored and summarised", whole, "s")
     yield Row(f"Listing {AGENTS:,} simulated agents", median(listing), "s", target=0.3)
     yield Row("The same as a whole `profctl list`", median(command), "s")
 

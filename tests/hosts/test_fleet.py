@@ -1,14 +1,16 @@
 """One client and several daemons, over mutual TLS on loopback, with simulated ranks."""
 
 import signal
+import subprocess
 
+import psutil
 import pytest
 
 from profd.client._clock import Offset
 from profd.client.fleet import Fleet, on_hosts
 from profd.config import load_settings
 from profd.model import Options, State
-from tests.support.cluster import free_port, log_of, simulate, steps_by_rank
+from tests.support.cluster import free_port, log_of, needs_root, simulate, steps_by_rank
 from tests.support.site import PROFCTL, eventually, named, spans_of
 
 
@@ -104,6 +106,23 @@ def test_traces_that_do_not_fit_here_stay_on_their_hosts(shared_cluster, hosts):
     assert "PROFD_STORE_LIMIT" in said and list(small.settings.store.iterdir()) == []
     for host in hosts:
         assert f"{host.client.remove('last')} on {host.address}" in said
+
+
+@needs_root
+@pytest.mark.long
+def test_ranks_with_the_same_pid_on_two_hosts_stay_apart(cluster, tmp_path):
+    apart = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    if subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("pid namespaces are not available")
+    hosts = [cluster.host(prefix=apart) for _ in range(2)]
+    for rank, host in enumerate(hosts):
+        [daemon] = psutil.Process(host.daemon.pid).children()
+        same_pid = ["sh", "-c", 'echo 5000 > /proc/sys/kernel/ns_last_pid && exec "$@"', "sh"]
+        inside = ["nsenter", f"--target={daemon.pid}", "--pid", "--mount", *same_pid]
+        simulate(host, first=rank, world=2, prefix=inside)
+    flags = ("--hosts", listed(hosts), "--pa", 1, "-o", tmp_path / "t.json")
+    assert [t["pid"] for t in cluster.home.json("trigger", *flags)["targets"]] == [5001, 5001]
+    assert len({span["pid"] for span in named(spans_of(tmp_path / "t.json"), "work")}) == 2
 
 
 def test_a_daemon_that_dies_in_the_window_costs_only_its_ranks(cluster):

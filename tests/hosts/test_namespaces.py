@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.cluster import TORCHRUN, job_steps, needs_root, program, steps_by_rank
+from tests.support.cluster import TORCHRUN, job_steps, launch, needs_root, program, steps_by_rank
 from tests.support.site import JOBS, PROFCTL, ROOT, eventually, named, spans_of
 
 pytestmark = [pytest.mark.long, needs_root, pytest.mark.timeout(400)]
@@ -66,7 +66,7 @@ def profctl(network, shared_cluster):
         host = shared_cluster.host(listen="0.0.0.0", prefix=network.inside(name), **clock)
         command = [*network.inside(name), *TORCHRUN, "--nnodes=2", f"--node-rank={index}"]
         command += ["--master-addr=10.77.1.1", JOBS / "ranks.py", "ddp"]
-        launchers.append(host.start(command, env={"GLOO_SOCKET_IFNAME": "job"}))
+        launchers.append(launch(host, command, GLOO_SOCKET_IFNAME="job"))
     for launcher in launchers:
         launcher.expect("ready")
 

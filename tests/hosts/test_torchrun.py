@@ -2,16 +2,14 @@
 
 import pytest
 
-from tests.support.cluster import TORCHRUN, job_steps, steps_by_rank
+from tests.support.cluster import TORCHRUN, job_steps, launch, steps_by_rank
 from tests.support.site import JOBS, eventually, named, spans_of
 
 
 def torchrun(site, *arguments, ready=True):
     command = [*TORCHRUN, "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-id=bert"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = site.start(
-        [*command, JOBS / "ranks.py", *arguments], env={"GLOO_SOCKET_IFNAME": "lo"}
-    )
+    launcher = launch(site, [*command, JOBS / "ranks.py", *arguments], GLOO_SOCKET_IFNAME="lo")
     if ready:
         launcher.ranks = {launcher.expect("ready"), launcher.expect("ready")}
     return launcher

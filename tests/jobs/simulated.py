@@ -62,6 +62,9 @@ class Rank:
             self.first = max(int(options.get("start_step", 0)) + LATE_BY, step + 1)
             self.end = self.first + options.get("active_iters", 10**6)
             answer = {"armed": {}}
+        elif message.get("stop", {}).get("discard"):
+            self.send(result={"capture_id": self.capture, "target": {"state": "STATE_CANCELLED"}})
+            self.capture, self.recording = "", False
         elif "stop" in message:
             self.end = max(self.first, step) + 1
         if "request_id" in message:

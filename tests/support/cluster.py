@@ -6,8 +6,9 @@ import shutil
 import socket
 import sys
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from tests.support.site import JOBS, ROOT, Site, eventually, named
@@ -41,6 +42,22 @@ def simulate(site, job="sim", first=0, count=1, world=None, prefix=(), **env):
     launcher = site.start(command, agent=False, env=env)
     launcher.pids = launcher.expect("ready")
     eventually(lambda: site.client.info().agents >= before + count)
+    return launcher
+
+
+def launch(site, command, **env):
+    """Start torchrun. Its ranks have sessions of their own, which ending its group would miss."""
+    launcher = site.start(command, env=env)
+    end_launcher = launcher.kill
+
+    def kill():
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(launcher.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+        end_launcher()
+
+    launcher.kill = kill
     return launcher
 
 

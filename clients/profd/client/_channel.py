@@ -90,14 +90,16 @@ class Channel:
                 f"{address} does not answer. Check that the host is up, and that no firewall "
                 "closes the port."
             )
+        if not settings.uses_tls:
+            return Denied(
+                f"{address} closed the connection. If it uses TLS, set PROFD_TLS_DIR to your "
+                "certificates."
+            )
         # TLS 1.3 rejects a client after the handshake, which gRPC reports as a closed socket.
-        advice = (
-            f"Both ends need certificates from one `profctl certs`, unexpired; ours are in "
-            f"{settings.tls_dir}."
-            if settings.uses_tls
-            else "If it uses TLS, set PROFD_TLS_DIR to your certificates."
+        return Denied(
+            f"No secure connection to {address} could be made. Both ends need certificates from "
+            f"one `profctl certs` that have not expired; yours are in {settings.tls_dir}."
         )
-        return Denied(f"{address} accepted no connection from us, or we none from it. {advice}")
 
 
 def _dial(address: Address, settings: Settings) -> grpc.Channel:

@@ -27,7 +27,8 @@ from profd.model import (
 )
 
 ARM_TIMEOUT_S = 2.0
-_ARMING_S = 0.15
+_ARMING_S = 0.25
+"""Mostly for writing the manifest, since the store may be on NFS."""
 _ARMING_EACH_S = 0.001
 
 

@@ -61,7 +61,7 @@ class Lifecycle:
         plan = replace(plan, options=replace(plan.options, timeout_s=timeout))
         capture = await asyncio.to_thread(_arming.create, self._store, plan, agents, caller)
         run = self.runs[capture.id] = Run(capture, agents, self._bus)
-        run.is_one_of_many |= plan.is_share
+        run.is_share = plan.is_share
         # Shielded, so that a client that goes away leaves no capture half armed.
         return await asyncio.shield(self._arm(run, patience))
 
@@ -174,7 +174,8 @@ class Lifecycle:
         """The agent ends its own window. This is for one that cannot: stopped, or stuck in C."""
         while waiting := [slot for slot in run.slots.values() if slot.awaited]:
             # Among many ranks, one that never answers is given up before the deadline.
-            pause = 0 if run.is_one_of_many else max(run.deadline - time.time(), 0)
+            many = run.is_share or len(run.slots) > 1
+            pause = 0 if many else max(run.deadline - time.time(), 0)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(run.over.wait(), pause + GRACE_S)
             for slot, reason in overdue(run, waiting):

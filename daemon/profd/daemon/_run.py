@@ -57,7 +57,8 @@ class Run:
             for index, target in enumerate(capture.targets, 1)
         }
         """By pid. A rank that has no process gets a negative number."""
-        self.is_one_of_many = len(capture.targets) > 1
+        self.is_share = False
+        """Other hosts have targets of the same capture."""
         self.stopped = False
         self.cancelled = False
         self.over = asyncio.Event()

@@ -104,8 +104,9 @@ def _parents_first(agents: list[Agent]) -> list[Agent]:
 
 
 def _launched_with(agents: list[Agent], launcher: int) -> set[int]:
-    """The ranks that torchrun and its like start on this host, going by one of them."""
-    below = next((agent for agent in agents if agent.pid != launcher), None)
+    """The ranks that torchrun and its like start on this host, going by the first of them."""
+    under = (agent for agent in agents if agent.pid != launcher)
+    below = min(under, key=lambda agent: agent.process.rank or 0, default=None)
     if below is None or "LOCAL_RANK" in _proc.environment(launcher):  # a script around one rank
         return set()
     given = _proc.environment(below.pid)

@@ -42,7 +42,8 @@ def overdue(run: Run, slots: list[Slot]) -> list[tuple[Slot, str]]:
     if time.time() >= run.deadline + GRACE_S or run.cancelled:
         return [(slot, reason) for slot in waiting if (reason := _gave_up(run, slot))]
     # A rank that hangs hangs its peers too, so only the last ones can be said to be left behind.
-    if run.is_one_of_many and all(map(_never_began, waiting)):
+    others_are_done = run.is_share or any(slot.stored for slot in run.slots.values())
+    if others_are_done and all(map(_never_began, waiting)):
         reason = "It did not answer in time to record with the other ranks. "
         return [(slot, reason + _why_silent(slot)) for slot in waiting]
     return []

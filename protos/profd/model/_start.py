@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from statistics import median
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -47,8 +46,8 @@ def plan_start(processes: Sequence[Process], options: Options, armed_by: float) 
     if len(processes) == 1:
         return Plan(options=options, targets=(target_of(processes[0]),))
     live = [process for process in processes if not process.stale] or list(processes)
-    paces = [process.step_ms / 1e3 for process in live if process.step_ms]
-    pace = median(paces) if paces else None
+    paces = sorted(process.step_ms / 1e3 for process in live if process.step_ms)
+    pace = paces[len(paces) // 2] if paces else None
     in_step = _comparable(live, pace)
     lockstep = bool(paces) and (in_step or max(paces) <= _SAME_PACE * min(paces))
     starts: list[int | None]
