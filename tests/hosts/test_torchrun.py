@@ -48,6 +48,7 @@ def test_list_groups_them_by_job(shared_site, launcher):
     assert lines[-1].split()[:2] == [str(launcher.pid), "launcher"]
 
 
+@pytest.mark.long
 def test_an_agent_that_started_late_is_aligned_by_time(site, tmp_path):
     site.ranks("ranks.late_agent", agent=False)
     flags = ("--pa", 20, "--shapes", "-o", tmp_path / "t.json")
