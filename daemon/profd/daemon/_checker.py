@@ -38,7 +38,7 @@ class _Answer(msgspec.Struct):
 
 
 class Checker:
-    """Keeps its children for the next check, for their imports take longer than a small capture does."""
+    """Keeps its children for the next check: their imports take longer than a small one does."""
 
     def __init__(self) -> None:
         self._spares: list[asyncio.Future[Process]] = []
