@@ -85,14 +85,19 @@ def spawn(function: Callable[[], None]) -> None:
     signal, because a signal must interrupt whatever the job's own thread is waiting for.
     """
 
+    running = _thread.allocate_lock()
+
     def run() -> None:
+        running.release()
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, _ASYNCHRONOUS_SIGNALS)
             function()
         except BaseException as error:
             fail(error)
 
+    running.acquire()
     _thread.start_new_thread(run, ())
+    running.acquire(timeout=1)  # older Pythons crash if they exit while a thread is starting
 
 
 _ASYNCHRONOUS_SIGNALS = set(range(1, 32)) - {

@@ -12,8 +12,8 @@ from __future__ import annotations
 import os
 import sys
 from _thread import get_ident
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from time import monotonic, sleep
 from types import FrameType
 from typing import Any
@@ -70,14 +70,31 @@ def safe_to_interrupt(frame: FrameType) -> bool:
     )
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
-    """For a prepare that may displace a session, which torch warns of."""
+def displace(prepare: Callable[[], object]) -> None:
+    """Prepare a session where another may be open, on a thread that has no profiler.
+
+    Kineto cancels the open one by stopping this thread's profiler. Finding none, newer torch warns,
+    and older torch raises and leaves the session open: it then gets an empty one to stop.
+    """
     undo = LIBRARY.silence(kineto=False, warnings=True)
     try:
-        yield
+        try:
+            prepare()
+        except RuntimeError as error:
+            if "not running" not in str(error):
+                raise
+            _close_session()
+            prepare()
     finally:
         undo()
+
+
+def _close_session() -> None:
+    """Stop Kineto's session without touching the events of the profiler that opened it."""
+    flags = (False,) * 5
+    config = types.ProfilerConfig(types.ProfilerState.KINETO, *flags, types._ExperimentalConfig())
+    _enable(config, {types.ProfilerActivity.CPU})
+    _disable()
 
 
 def enabled_here() -> bool:
@@ -131,8 +148,8 @@ class Profiler:
         if not enabled_here():
             # Kineto prints an error, and then works, if it first starts on another thread than the
             # one that imported torch. That one may be blocked, so it cannot be asked to go first.
-            with quiet(), native.muted_c_stderr() if first else nullcontext():
-                _prepare(self._config, self._activities)
+            with native.muted_c_stderr() if first else nullcontext():
+                displace(lambda: _prepare(self._config, self._activities))
             self._unsilence()  # and anew only now, as the first prepare resets Kineto's level
             self._unsilence = LIBRARY.silence(kineto=True, warnings=self._memory)
             _enable(self._config, self._activities, self._scopes)
@@ -151,7 +168,7 @@ class Profiler:
         """Free the recording thread. With an inline finish, this stops and saves, which is slow."""
         if enabled_here():
             self._leaving = True
-            if self.inline:
+            if self.inline and (LIBRARY.unusable or not self.abandoned):
                 self._stop_inline(path)
             else:
                 self._state = self._state or LIBRARY.hold_state()
@@ -170,11 +187,7 @@ class Profiler:
                 self._note_truncation()
                 LIBRARY.finish(path())
             elif not self.abandoned:
-                # A session with nothing in it displaces ours, whose events go with their last user.
-                with quiet():
-                    _prepare(self._config, self._activities)
-                _enable(self._config, self._activities, self._scopes)
-                _disable()
+                _close_session()  # the events go with their last user
             LIBRARY.release(self._state)
         self._unsilence()
         native.trim()
@@ -196,6 +209,8 @@ class Profiler:
             self._unsilence()
             self._unsilence = LIBRARY.silence(kineto=True, warnings=True)
             _prepare(self._config, self._activities)
+            if not enabled_here():
+                return
         elif self.cuda:
             torch.cuda.synchronize()
         if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -7,7 +7,6 @@ crashes.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -44,8 +43,9 @@ class Rival:
         def prepare(*args: Any, **kwargs: Any) -> Any:
             self._prepared = True
             try:
-                with profiler.quiet() if self._make_way() else nullcontext():
-                    return original(*args, **kwargs)
+                if self._make_way():
+                    return profiler.displace(lambda: original(*args, **kwargs))
+                return original(*args, **kwargs)
             except BaseException:
                 self._prepared = False
                 raise
@@ -61,8 +61,7 @@ class Rival:
                     flag = torch.autograd.profiler._is_profiler_enabled
                     self._make_way()
                     torch.autograd.profiler._set_is_profiler_enabled(flag)
-                    with profiler.quiet():
-                        self._prepare(config, activities)
+                    profiler.displace(lambda: self._prepare(config, activities))
                 return original(config, activities, *args, **kwargs)
             except BaseException:
                 self._enabled = before
