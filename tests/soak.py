@@ -24,6 +24,7 @@ from tests.support.site import PATIENCE_S, PROFCTL, Site, build_guard, eventuall
 PROGRAMS = ("plain", "ddp", "threaded", "compiled", "forking")
 FLAGS = ("shapes", "stacks", "memory", "modules", "workers", "inline_finish")
 GROWTH_LIMIT = 12 << 20
+REPLAY_S = 1800
 
 
 def random_options(rng):
@@ -99,12 +100,11 @@ def start(site, program, *args, **options):
 
 
 def check_bits(site, program, jobs):
-    jobs[0].process.stdin.close()
     results = [job.expect("done") for job in jobs]
     for job in jobs:
         job.wait()
     references = start(site, program, str(results[0][0]), agent=False, ready=False)
-    assert [job.expect("done") for job in references] == results, f"{program} has changed"
+    assert [job.expect("done", REPLAY_S) for job in references] == results, program
     print(f"{program}: {results[0][0]:,} steps, bit-identical, nothing on stderr", flush=True)
 
 
@@ -134,8 +134,10 @@ def main():
             total.update(tally)
             print(f"{program}: growth over its last four fifths {growth}", flush=True)
         print(f"{each * len(jobs)} captures: {dict(total)}", flush=True)
-        for program, group in groups.items():
-            check_bits(site, program, group)
+        for group in groups.values():
+            group[0].process.stdin.close()
+        with ThreadPoolExecutor(len(groups)) as pool:
+            list(pool.map(lambda program: check_bits(site, program, groups[program]), groups))
         for _, growth in results:
             assert growth["memory"] < GROWTH_LIMIT and growth["threads"] <= 0 >= growth["files"]
     finally:

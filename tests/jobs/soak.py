@@ -16,7 +16,7 @@ from profd import agent
 def run(model, step, count, ranks=False):
     steps = range(int(count)) if count else kit.loop(pause=0.02, resources=kit.resources)
     done = 0
-    for number in kit.together(steps) if ranks else steps:
+    for number in kit.together(steps) if ranks and not count else steps:
         step(number)
         done += 1
     kit.say("done", [done, kit.fingerprint(model)])

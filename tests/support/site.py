@@ -71,9 +71,9 @@ class Job:
     def stderr(self):
         return os.pread(self._stderr.fileno(), 1 << 20, 0).decode(errors="replace")
 
-    def expect(self, word):
+    def expect(self, word, timeout=PATIENCE_S):
         """The value on the next line that starts with this word."""
-        while (line := self._lines.get(timeout=PATIENCE_S)) is not None:
+        while (line := self._lines.get(timeout=timeout)) is not None:
             first, _, rest = line.partition(" ")
             if first == word:
                 return json.loads(rest or "null")
