@@ -25,6 +25,7 @@ PROGRAMS = ("plain", "ddp", "threaded", "compiled", "forking")
 FLAGS = ("shapes", "stacks", "memory", "modules", "workers", "inline_finish")
 GROWTH_LIMIT = 12 << 20
 REPLAY_S = 1800
+STARTING = threading.Lock()  # one new daemon after a kill, and not one for each thread
 
 
 def random_options(rng):
@@ -53,7 +54,9 @@ def one_capture(site, job, rng, tally):
         assert job.process.poll() is None, f"a job died, status {job.process.poll()}: {job.stderr}"
         assert time.monotonic() < deadline, f"a capture hangs: {capture}"
         try:
-            with Client(site.settings) as client:
+            with STARTING:
+                client = Client(site.settings)
+            with client:
                 if capture is None:
                     capture = client.trigger(job.pid, options)
                     if action < 0.2:

@@ -175,7 +175,7 @@ def test_an_error_in_the_agent_switches_it_off_and_spares_the_job(site, where):
 def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(site):
     job = site.job("hazards.signals")
     for _ in range(20):
-        assert site.client.wait(site.trigger(job, duration_s=0.1).id).state.has_result
+        assert site.client.wait(site.trigger(job, active_iters=300).id).state.has_result
     counts = job.ask("counts")
     assert counts["caught"] == counts["raised"] > 100
     job.finish()
@@ -195,7 +195,8 @@ def test_a_job_that_closes_every_descriptor_keeps_its_files_and_its_agent(site):
 def test_quotes_that_spoil_kinetos_json_are_repaired(site):
     job = site.job("hazards.unpatched_names")
     calls = site.counts(site.capture(job, active_iters=3))
-    assert calls['a "quoted" name'] == calls["plain"] == 3
+    # From torch 2.14 on, Kineto keeps its JSON valid by writing apostrophes.
+    assert calls['a "quoted" name'] + calls["a 'quoted' name"] == calls["plain"] == 3
     job.finish()
 
 

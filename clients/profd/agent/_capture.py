@@ -6,6 +6,7 @@ sleeps until the recording thread has left, and then does all the slow work with
 
 A signal handler of the job may raise at any point on the recording thread. So each boundary brings
 the profiler to where the window says that it should be, from wherever the last one left it.
+For the same reason it takes no lock, which Python 3.14 can leave held.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import monotonic, perf_counter, time_ns
+from time import monotonic, perf_counter, sleep, time_ns
 
 from profd.agent import _guard, _scopes, _spans
 from profd.agent._budget import Budget
@@ -59,7 +60,7 @@ class Capture:
         self.done = Latch()
         self.fallback_patches = Patches()
         self._rival_active = rival_active
-        self._lock = _thread.RLock()
+        self._claims: dict[str, object] = {}  # races are settled by `setdefault`, which is atomic
         self._entered = False
         self._applied = Phase.WAITING
         self._scratch = Scratch()
@@ -82,15 +83,14 @@ class Capture:
 
     def boundary(self, source: str, step: int) -> None:
         """Step number `step` begins now, on this thread."""
-        if not profiler.in_backward():
-            self._exclusively(partial(self._advance, source, step, time_ns()))
+        if not (self.left.is_set or profiler.in_backward()) and self._follows(source):
+            self._exclusively(partial(self._advance, step, time_ns()))
 
     def end(self, ending: Ending) -> None:
         """From any thread: end the window at the next boundary, or now if it has not begun."""
         self.outcome.end(ending)
-        with self._lock:
-            if self.profiler is None and not self._entered:
-                self.left.set()
+        if not self._claims.setdefault("started", False):
+            self.left.set()
 
     def leave_now(self) -> None:
         """After `end`: if this is the recording thread, leave without waiting for a boundary."""
@@ -122,13 +122,13 @@ class Capture:
     def _follows(self, source: str) -> bool:
         """The first boundary chooses the thread and the source of steps."""
         outcome = self.outcome
+        if self._claims.setdefault("thread", _thread.get_ident()) != _thread.get_ident():
+            return False
         if not self.thread:
-            self.thread, self.tid = _thread.get_ident(), _thread.get_native_id()
             outcome.source = source
             if profiler.wants_cuda(self.request) and not self.request.warmup_chosen:
                 self.window.plan = self.window.plan._replace(warmup=1)  # CUPTI starts slowly
-        if self.thread != _thread.get_ident():
-            return False
+            self.thread, self.tid = _thread.get_ident(), _thread.get_native_id()
         if source in _COUNTED_SOURCES and outcome.source in _COUNTED_SOURCES:
             outcome.source = source
         return source == outcome.source
@@ -136,19 +136,16 @@ class Capture:
     def _exclusively(self, action: Callable[[], None]) -> None:
         """A finaliser or a signal handler can bring a thread here while it is here already."""
         began = perf_counter()
-        with self._lock:
-            if self._entered or self.left.is_set:
-                return
-            try:
-                self._entered = True
-                action()
-            finally:
-                self._entered = False
-            self.outcome.held_up(began)
-
-    def _advance(self, source: str, step: int, now: int) -> None:
-        if not self._follows(source):
+        if self._entered or self.left.is_set:
             return
+        try:
+            self._entered = True
+            action()
+            self.outcome.held_up(began)
+        finally:
+            self._entered = False
+
+    def _advance(self, step: int, now: int) -> None:
         self.last_boundary = monotonic()
         window, run = self.window, self.profiler
         if run is not None and window.phase is Phase.RECORDING:
@@ -193,7 +190,9 @@ class Capture:
 
     def _start(self) -> profiler.Profiler | None:
         began = perf_counter()
-        # Set before the look at the job's profiler: one that starts after it then waits for us.
+        # Before the look at the job's profiler, so that one that starts after it waits for us.
+        if not self._claims.setdefault("started", True):
+            return None
         if self.profiler is None:
             self.profiler = profiler.Profiler(self.request, bool(self.outcome.inline_reason))
         run = self.profiler
@@ -243,8 +242,9 @@ class Capture:
             tid = _thread.get_native_id()
             os.setpriority(os.PRIO_PROCESS, tid, os.getpriority(os.PRIO_PROCESS, tid) + 5)
         self.left.sleep_until_set()
-        with self._lock:  # wait until the recording thread is out of the agent
-            pass
+        for _ in range(100):  # let the recording thread get out of the agent, and note its time
+            if self._entered:
+                sleep(0.001)
         try:
             try:
                 self._unhook()

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from _thread import allocate_lock
+from _thread import RLock
 from collections.abc import Callable
 from time import time_ns
 from typing import Any
@@ -30,7 +30,7 @@ class _Program:
     def __init__(self, native: Any, traced: bool) -> None:
         self.native = native
         self.traced = traced
-        self.lock = allocate_lock()
+        self.lock = RLock()
         self.runs = 0
         """Since the last drain. A drain with none would crash the process."""
         self.log: _spans.SpanLog | None = None

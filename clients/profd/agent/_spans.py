@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from _thread import allocate_lock, get_native_id
+from _thread import RLock, get_native_id
 from collections import deque
 from collections.abc import Callable
 from itertools import count
@@ -34,7 +34,7 @@ class SpanLog:
         self._names: dict[tuple[str, str], int] = {}
         self._stacks: dict[tuple[tuple[str, str, int], ...], int] = {}
         self._ids = count(1)
-        self._flushing = allocate_lock()
+        self._flushing = RLock()
 
     def line(self, kind: str, **fields: Any) -> None:
         self._lines.append(json.dumps({"t": kind, **fields}) + "\n")
