@@ -1,8 +1,14 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.site import Site, build_guard  # noqa: E402
+
+# A run in a shell's background ignores SIGINT, and so would the programs that tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

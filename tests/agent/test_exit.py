@@ -61,8 +61,7 @@ def test_sigterm_kills_at_once_and_the_capture_says_so(site, phase):
 
 
 def test_ctrl_c_in_a_window_interrupts_the_job(site):
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    job = site.job("hazards.anything", preexec_fn=restore)
+    job = site.job("hazards.anything")
     capture = in_phase(site, job, State.RECORDING)
     job.process.send_signal(signal.SIGINT)
     assert job.process.wait() == -signal.SIGINT

@@ -175,7 +175,8 @@ def test_an_error_in_the_agent_switches_it_off_and_spares_the_job(site, where):
 def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(site):
     job = site.job("hazards.signals")
     for _ in range(20):
-        assert site.client.wait(site.trigger(job, active_iters=300).id).state.has_result
+        [target] = site.client.wait(site.trigger(job, active_iters=300).id).targets
+        assert target.state.has_result, target.reason
     counts = job.ask("counts")
     assert counts["caught"] == counts["raised"] > 100
     job.finish()

@@ -176,7 +176,8 @@ def signals():
             for _ in range(20):
                 with agent.scope("interrupted"):
                     agent.step()
-            time.sleep(1)
+            for _ in range(1000):  # in short naps: a signal just before one does not end it
+                time.sleep(0.001)
         except TimeoutError:
             counts["caught"] += 1
 

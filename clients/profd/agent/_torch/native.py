@@ -13,6 +13,7 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from itertools import islice
 from typing import Any
 
 import torch
@@ -118,9 +119,13 @@ class Library:
     def can_silence(self) -> bool:
         return self._severity is not None
 
-    def hold_state(self) -> _Words:
-        """A reference to this thread's profiler state, for `others_hold` and `release`."""
-        return self._current()  # type: ignore[no-any-return]
+    def hold_state(self, held: list[Any]) -> None:
+        """Put in `held` a reference to this thread's profiler state, for `others_hold`.
+
+        It is stored from C: one that a signal handler made us lose would count as another holder.
+        """
+        if not held:
+            held.extend(islice(iter(self._current, None), 1))
 
     def others_hold(self, state: _Words) -> bool:
         """Whether some thread or pending collective may yet write to the recorded events.

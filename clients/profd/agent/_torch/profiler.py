@@ -115,7 +115,7 @@ class Profiler:
         self._memory = request.memory
         self._thread = 0
         self._leaving = False
-        self._state: Any = None
+        self._state: list[Any] = []
         self._last_launch: Any = None
         self._unsilence: Callable[[], None] = lambda: None
         self._base = LIBRARY.operators() or 0
@@ -171,7 +171,7 @@ class Profiler:
             if self.inline and (LIBRARY.unusable or not self.abandoned):
                 self._stop_inline(path)
             else:
-                self._state = self._state or LIBRARY.hold_state()
+                LIBRARY.hold_state(self._state)
                 LIBRARY.leave()
         elif not self._leaving:
             self.abandoned = True  # code that the agent cannot see has stopped our profiler
@@ -181,14 +181,14 @@ class Profiler:
 
     def finish(self, path: Destination) -> None:
         """On the finisher's thread, after `leave`."""
-        if self._state is not None:
+        if self._state:
             self.in_use = not self._late_closers_are_done()
             if not (self.abandoned or self.in_use):
                 self._note_truncation()
                 LIBRARY.finish(path())
             elif not self.abandoned:
                 _close_session()  # the events go with their last user
-            LIBRARY.release(self._state)
+            LIBRARY.release(self._state[0])
         self._unsilence()
         native.trim()
 
@@ -231,7 +231,7 @@ class Profiler:
         deadline = monotonic() + (LATE_COLLECTIVE_S if risky else _LATE_CLOSERS_S)
         while monotonic() < deadline and not self.abandoned:
             kernels_done = self._last_launch is None or self._last_launch.query()
-            if kernels_done and not LIBRARY.others_hold(self._state):
+            if kernels_done and not LIBRARY.others_hold(self._state[0]):
                 return True
             sleep(0.005)
         return not risky
