@@ -43,6 +43,7 @@ def big_products(matrix):
 
 def collect_garbage():
     gc.collect()
+    time.sleep(0.008)  # on a busy machine, the sampler may get no core before the next operator
 
 
 class Images(Dataset):
