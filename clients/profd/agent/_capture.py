@@ -14,7 +14,7 @@ from __future__ import annotations
 import _thread
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from time import monotonic, perf_counter, sleep, time_ns
 
@@ -210,14 +210,14 @@ class Capture:
 
     def _leave(self) -> None:
         began = perf_counter()
-        try:
+        # If a signal handler interrupts this, stay: a scope left open would crash a later capture.
+        with suppress(Exception) if _guard.failure else nullcontext():
             self._close_spans()
             self._annotations.close_all()
-        finally:
-            if self.profiler is not None and self.profiler.started:
-                self.profiler.leave(self._destination)
-            self.outcome.stop_ms = (perf_counter() - began) * 1e3
-            self.left.set()  # only now: finishing under a thread that still records would crash
+        if self.profiler is not None and self.profiler.started:
+            self.profiler.leave(self._destination)
+        self.outcome.stop_ms = (perf_counter() - began) * 1e3
+        self.left.set()  # only now: finishing under a thread that still records would crash
 
     def _thread_ends(self) -> None:
         """A thread that ends with the profiler on crashes the process."""

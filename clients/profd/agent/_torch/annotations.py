@@ -9,7 +9,10 @@ from __future__ import annotations
 import re
 import weakref
 from _thread import get_ident
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import filterfalse
+from operator import methodcaller
 from time import time_ns
 from typing import Any
 
@@ -58,22 +61,27 @@ class Annotations:
         if get_ident() != self.thread or not self._kinds:
             span.start = time_ns()
             return span
+        # A signal handler may raise between any two bytecodes. So the span is known before it is
+        # opened, and C both stores what it opens and closes that only once.
+        token, opened = f"profd#{name}", list[Any]()
+        opening: Iterator[Any]
         if (kind or self._kinds[0]) == "user":
-            handle = raw._record_function_with_args_enter(f"profd#{name}")
-            span.close = lambda: raw._record_function_with_args_exit(handle)
+            opening = map(raw._record_function_with_args_enter, (token,))
+            span.close = partial(list, map(raw._record_function_with_args_exit, opened))
         else:
             # This one aborts on a name that is no str, and raises if a start comes before its exit.
-            fast = _RecordFunctionFast(f"profd#{name}")
-            fast.__enter__()
-            span.close = lambda: fast.__exit__(None, None, None)
+            opening = filterfalse(methodcaller("__enter__"), (_RecordFunctionFast(token),))
+            span.close = partial(list, map(methodcaller("__exit__", None, None, None), opened))
         self._open[span] = None
+        opened.extend(opening)
         return span
 
     def close(self, span: Span) -> None:
         if span.close is None:
             self._log.span(span.name, span.start, time_ns())
-        elif get_ident() == self.thread and self._open.pop(span, span) is None:
+        elif get_ident() == self.thread and span in self._open:
             span.close()
+            self._open.pop(span, None)
 
     def close_all(self) -> None:
         """On the recording thread, just before it leaves the profiler."""
