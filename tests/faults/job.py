@@ -117,9 +117,9 @@ class Plan:
         self.seed, self.kind, variant = seed, KINDS[seed % len(KINDS)], seed // len(KINDS)
         name, self.program = program(rng)
         self.varying, self.catching = rng.random() < 0.4, rng.random() < 0.5
-        self.step, places = 0 if rng.random() < 0.15 else rng.randint(3, 30), []
-        while not places:
-            self.rank = rng.choice(WORLD)
+        places = []
+        while not places:  # some programs leave room for a cycle only in a step that evaluates
+            self.step, self.rank = rng.choice([0] * 5 + [*range(3, 31)]), rng.choice(WORLD)
             phases = self.phases(self.rank, self.step)
             places = [i for i, pair in enumerate(pairwise([*phases, None])) if self.suits(*pair)]
         self.at, phase = rng.choice([(at, phases[at]) for at in places])
