@@ -4,7 +4,7 @@ BIN := .venv/bin
 LONG := .venv-long/bin
 RING := clients/profd/agent/_recorders/ring
 
-.PHONY: bytecode demo test lint protos baseline docs api programs long exam bench soak attaches symbols aarch64 matrix gpu
+.PHONY: bytecode demo test lint protos baseline docs api programs long exam faults bench soak attaches symbols aarch64 matrix gpu
 
 demo: .venv/installed
 	$(BIN)/profctl demo
@@ -46,6 +46,9 @@ long: .venv-long/installed bytecode
 
 exam: .venv/installed bytecode
 	$(BIN)/python -m tests.exam $(ARGS)
+
+faults: .venv/installed bytecode
+	$(BIN)/python -m tests.faults $(ARGS)
 
 bench: .venv-long/installed bytecode
 	$(LONG)/python -m benchmarks $(ONLY)

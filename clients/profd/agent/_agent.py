@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from profd.agent import _commands
 from profd.agent._capture import worker_capture
 from profd.agent._capture.worker_capture import WorkerCapture
+from profd.agent._exit_note import ExitNote
 from profd.agent._goodput.goodput import Goodput
 from profd.agent._link import address, reasons
 from profd.agent._link.link import Link, Message
@@ -25,12 +26,16 @@ from profd.agent._watch.watcher import Watcher
 
 if TYPE_CHECKING:
     from profd.agent._capture.controller import CaptureController
+    from profd.agent._process.pytorch.collective_dump import CollectiveReader
     from profd.agent._recorders.kineto.recorder import KinetoBackend
     from profd.agent._recorders.ring.always_on import AlwaysOn
     from profd.agent._recorders.ring.backend import RingBackend
 
 _RULES_OUTLIVE_DAEMON_S = 3600.0
 _IDLE_TICK_S = 1.0
+_SHORT_TICK_S = 0.05
+_YOUNG_S = 2.0
+"""A child's role and ring come soon after its start. The daemon must have them before it dies."""
 _NO_TORCH = "it has not imported torch. If it is still starting, try again"
 _NO_MEMORY = "it is too close to its memory limit. Use --sample, which takes none of its memory"
 _FORKED_MID_CAPTURE = (
@@ -49,13 +54,16 @@ class Agent:
         self.link = Link(self)
         self.history = History()
         self.goodput = Goodput(self.history)
+        self.exit_note = ExitNote(self.history)
         self.captures: CaptureController | None = None
         """None until the job has imported torch."""
         self._backend: RingBackend | None = None
+        self._collectives: CollectiveReader | None = None
         self._worker_capture: WorkerCapture | None = None
         self._watcher: Watcher | None = None
         self._incidents = IncidentQueue(self.link)
         self._last_connected = 0.0
+        self._young_until = monotonic() + _YOUNG_S
         self._forked_mid_capture = False
         self._announced: object = None
         self._directory = self._options.get("directory")
@@ -64,8 +72,11 @@ class Agent:
 
     def on_torch_import(self, kineto: KinetoBackend, is_child: bool) -> None:
         from profd.agent._capture.controller import CaptureController
+        from profd.agent._process.pytorch import collective_dump
         from profd.agent._recorders.ring.backend import RingBackend
 
+        self._collectives = collective_dump.CollectiveReader()
+        self.exit_note.read_collectives = collective_dump.read_at_exit
         self._backend = backend = RingBackend(kineto, self.history)
         self.goodput.on_torch_import(sampled=not backend.flight.problem)
         if is_child:
@@ -79,6 +90,7 @@ class Agent:
     def inherit(self, parent: Agent) -> None:
         """In a forked child, where the parent's threads are gone and its locks may be held."""
         parent.link.close()
+        parent.exit_note.close()
         gauges.close_files()
         self._forked_mid_capture = parent._forked_mid_capture
         if parent._worker_capture is not None:
@@ -94,6 +106,9 @@ class Agent:
 
     def on_exit(self) -> None:
         try:
+            guard.shield(self.exit_note.on_python_exit)()
+            if self._collectives is not None:
+                self._collectives.on_exit()
             if self.captures is not None:
                 self.captures.on_exit()
             if (watcher := self._watcher) is not None and self.link.up and watcher.has_unreported():
@@ -138,8 +153,13 @@ class Agent:
         self._send_worker_log()
         self._incidents.redeliver()
         self.set_rules([])
+        if self._collectives is not None:
+            self._collectives.requests = []  # their ids were the last daemon's
 
     def on_message(self, message: Message) -> None:
+        if "get_collectives" in message and self._collectives is not None and not guard.failure:
+            self._collectives.request(message.get("request_id"))  # `tick` answers it
+            return
         command = _commands.parse(message, self)
         reply = (command() if command else None) or {}
         if message.get("request_id"):  # an empty reply tells a newer daemon that we do not know it
@@ -148,6 +168,10 @@ class Agent:
     def tick(self) -> float:
         pause = self._tick_watcher()  # first, before a system call lets the job's thread move on
         pause = min(pause, self._tick_ring())
+        if self._collectives is not None and self._collectives.requests:
+            pause = min(pause, _SHORT_TICK_S)
+            for answer in self._collectives.answers():
+                self.link.send(answer)
         self.history.read_gauges()
         self.goodput.tick()
         if self._directory != self._options.get("directory"):
@@ -158,7 +182,10 @@ class Agent:
             self.captures.tick()
         if self._worker_capture is not None and (guard.failure or not self._worker_capture.tick()):
             self._stop_worker_capture()
-        state = (self._role(), self.captures is None, self._ring() is None, guard.failure)
+        stage = (self.captures is None, self._ring() is None, guard.failure)
+        state = (self._role(), identity.rank_and_world(), stage)
+        if monotonic() < self._young_until:
+            pause = min(pause, _SHORT_TICK_S)
         if state != self._announced:
             self._announced = state
             self.link.send(self.get_status())
@@ -211,6 +238,10 @@ class Agent:
     def send_ring(self) -> None:
         if (ring := self._ring()) is not None:
             self.link.send({"ring": {}}, [ring.mapping.file])
+
+    def send_exit_note(self) -> None:
+        if (file := self.exit_note.open()) is not None:
+            self.link.send({"exit_note": {}}, [file])
 
     def switch_scopes(self, changes: list[tuple[str, bool]]) -> Message:
         for pattern, on in changes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from profd.agent import _exit_note
 from profd.agent._agent import Agent
 from profd.agent._process import fork_exit, gc_timing, guard, identity, import_hooks
 from profd.agent._recorders import executorch
@@ -31,6 +32,7 @@ def start(directory: str | None, job: str | None, rank: int | None, inline_finis
         on_exit=_on_exit,
         child_options=lambda: {name: value for name, value in _options.items() if name != "rank"},
     )
+    _exit_note.install(_current_exit_note)
     gc_timing.keep_total()
     import_hooks.when_imported("torch", guard.shield(_hook_torch))
     import_hooks.when_imported(
@@ -95,6 +97,11 @@ def _yield_to_user_profiler() -> bool:
 def _on_failure() -> None:
     if agent is not None and agent.captures is not None:
         agent.captures.on_failure()
+
+
+def _current_exit_note() -> _exit_note.ExitNote:
+    assert agent is not None
+    return agent.exit_note
 
 
 def _on_exit() -> None:

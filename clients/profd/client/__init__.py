@@ -16,6 +16,7 @@ __all__ = [
     "AttachResult",
     "Check",
     "Client",
+    "DeathDiagnosis",
     "HangDiagnosis",
     "Options",
     "ProcessSnapshot",
@@ -23,6 +24,8 @@ __all__ = [
     "Selector",
     "StepStatistics",
     "attach",
+    "diagnose_death",
+    "diagnose_dumps",
     "diagnose_hang",
     "doctor",
     "make_certificates",
@@ -36,10 +39,13 @@ _MODULES = {
     "AttachResult": "_outside.attach",
     "Check": "_diagnose.doctor",
     "Client": "_client",
+    "DeathDiagnosis": "_postmortem.diagnosis",
     "HangDiagnosis": "_diagnose.hang_diagnosis",
     "ProcessSnapshot": "_diagnose.hang_diagnosis",
     "StepStatistics": "_diagnose.steps",
     "attach": "_outside.attach",
+    "diagnose_death": "_postmortem.diagnosis",
+    "diagnose_dumps": "_postmortem.diagnosis",
     "diagnose_hang": "_diagnose.stacks",
     "doctor": "_diagnose.doctor",
     "make_certificates": "_certificates",
@@ -56,6 +62,7 @@ if TYPE_CHECKING:
     from profd.client._diagnose.steps import StepStatistics, step_statistics
     from profd.client._outside.attach import AttachResult, attach
     from profd.client._outside.sample import sample
+    from profd.client._postmortem.diagnosis import DeathDiagnosis, diagnose_death, diagnose_dumps
 else:
 
     def __getattr__(name: str) -> object:

@@ -26,6 +26,7 @@ from profd.model import (
     Invalid,
     Manifest,
     Options,
+    Postmortem,
     Process,
     ProcessGoodput,
     ProcessScopes,
@@ -42,6 +43,7 @@ from profd.model import (
     wire,
 )
 from profd.model._checks import check_arguments
+from profd.model._deaths import merged
 from profd.model._records import is_past
 from profd.model.summary import Summary
 from profd.v1 import daemon_pb2 as pb
@@ -253,6 +255,18 @@ class Client:
         request = pb.ListIncidentsRequest(selector=selector, limit=max(min(limit, 1 << 31), 0))
         call = self._channel.stub.ListIncidents(request, TIMEOUT_S)
         return [wire.value(answer.incident, Incident) for answer in self._channel.stream(call)]
+
+    def postmortems(
+        self, who: int | Selector | None = None, *, limit: int = 0, id_prefix: str = ""
+    ) -> list[Postmortem]:
+        """The stored post-mortems, oldest first. With a `limit`, only that many of the newest."""
+        request = pb.ListPostmortemsRequest(
+            selector=None if who is None else _selector(who),
+            limit=max(min(limit, 1 << 31), 0),
+            id=wire.fields(id_prefix),
+        )
+        answers = self._channel.stream(self._channel.stub.ListPostmortems(request, TIMEOUT_S))
+        return merged(wire.value(answer.postmortem, Postmortem) for answer in answers)
 
     def _call(self, method: str, request: object) -> Any:
         return self._channel.call(method, request, self._timeout_s)

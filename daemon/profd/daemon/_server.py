@@ -27,8 +27,11 @@ from profd.daemon._api.service import Service
 from profd.daemon._bus import Bus
 from profd.daemon._captures.importing import Importer
 from profd.daemon._captures.lifecycle import Lifecycle
+from profd.daemon._deaths.deaths import Deaths
+from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._store.checker import Checker
 from profd.daemon._store.incidents import IncidentStore
+from profd.daemon._store.postmortems import PostmortemStore
 from profd.daemon._store.store import Store
 from profd.daemon._watch.auto_capture import AutoCapture
 from profd.daemon._watch.incident_capture import IncidentCapture
@@ -73,11 +76,12 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         rules = Rules(settings, bus)
         stack.push_async_callback(rules.close)
         incidents = IncidentStore(settings.store)
+        deaths = Deaths(PostmortemStore(settings.store), lifecycle, bus, Monitor())
         capturers = (AutoCapture(registry, lifecycle), IncidentCapture(lifecycle))
-        router = IncidentRouter(registry, rules, incidents, *capturers, bus)
+        router = IncidentRouter(registry, rules, incidents, *capturers, deaths, bus)
 
         stack.callback(settings.agent_socket.unlink, missing_ok=True)
-        registry.listen(_agent_socket(settings), lifecycle, router)
+        registry.listen(_agent_socket(settings), lifecycle, deaths, router)
         stack.callback(registry.close)
 
         server = grpc.aio.server(
@@ -92,7 +96,8 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
             settings = replace(settings, metrics=await metrics.listen(settings.metrics))
             stack.callback(metrics.close)
         importer = Importer(store, checker, bus)
-        service = Service(settings, registry, lifecycle, importer, router, store, bus, stopping.set)
+        parts = (registry, lifecycle, importer, router, deaths, store, bus)
+        service = Service(settings, *parts, stopping.set)
         daemon_pb2_grpc.add_DaemonServiceServicer_to_server(service, server)  # type: ignore[no-untyped-call]
         checks = health.aio.HealthServicer()
         await checks.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -106,6 +111,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         stack.callback(bus.close)
         stack.push_async_callback(lifecycle.close)
         stack.push_async_callback(router.close)
+        stack.push_async_callback(deaths.close)
 
         if settings.exit_with is not None:
             stack.callback(exits.on_exit(settings.exit_with, stopping.set))

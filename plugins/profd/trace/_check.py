@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from profd.model.summary import Summary
 from profd.trace._analysis.device.unseen import unseen_devices
 from profd.trace._analysis.rank import step_details
 from profd.trace._clocks import Clocks
-from profd.trace._model import FLOWS, METADATA, Kind, printable
+from profd.trace._model import FLOWS, METADATA, Kind, Trace, printable
 from profd.trace._readers.capture.folder import read_capture
 from profd.trace._summary import summarize
+
+_MAX_OPEN = 50
+_MAX_NAME = 200
 
 
 class Checked(Struct, frozen=True, kw_only=True):
@@ -47,8 +51,23 @@ def check(folder: str | PathLike[str]) -> Checked:
             operator_steps=None
             if result.rank is None
             else int(steps[result.rank]) - len(bare.get(result.rank, ())),
+            open_operators=() if result.rank is None else _open_operators(trace, result.rank),
             missing_device="" if result.rank is None else printable(missing[result.rank]),
         )
         for result in results
     )
     return Checked(targets=targets, summary=summarize(trace) if trace.ranks else None)
+
+
+def _open_operators(trace: Trace, rank: int) -> tuple[str, ...]:
+    """Those of the training thread come first, and each thread's outermost first."""
+    events, own = trace.events, trace.event_ranks == rank
+    if not len(steps := np.flatnonzero(own & (trace.kinds == Kind.STEP))):
+        return ()
+    ends = events.end
+    last = steps[np.argmax(ends[steps])]
+    rows = np.flatnonzero(own & (trace.kinds == Kind.HOST) & (ends >= ends[last]))
+    rows = rows[np.lexsort((rows, events.start[rows], events.track[rows] != events.track[last]))]
+    unfinished = (row for row in rows.tolist() if trace.args(row).get("finished") is False)
+    names = (trace.names[events.name[row]] for row in islice(unfinished, _MAX_OPEN))
+    return tuple(printable(name[:_MAX_NAME]) for name in names)

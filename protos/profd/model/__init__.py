@@ -15,6 +15,7 @@ from profd.model._errors import (
     Unreachable,
 )
 from profd.model._goodput import Activity, ProcessGoodput
+from profd.model._postmortems import Death, Postmortem
 from profd.model._records import (
     MANIFEST,
     STORE_FORMAT,
@@ -53,6 +54,7 @@ __all__ = [
     "Busy",
     "Capture",
     "DaemonInfo",
+    "Death",
     "Denied",
     "Event",
     "Frame",
@@ -63,6 +65,7 @@ __all__ = [
     "NoAgent",
     "NotFound",
     "Options",
+    "Postmortem",
     "Process",
     "ProcessGoodput",
     "ProcessScopes",

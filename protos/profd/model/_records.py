@@ -11,7 +11,7 @@ from profd.agent._steps.stall import stall_threshold_s
 
 STORE_FORMAT = 1
 MANIFEST = "manifest.json"
-INCIDENT_CALLER = "incident"
+INCIDENT_CALLER, POSTMORTEM_CALLER = AUTOMATIC_CALLERS = ("incident", "postmortem")
 """The `caller` of a capture that nobody asked for."""
 
 
@@ -126,6 +126,7 @@ class Process(Struct, frozen=True, kw_only=True):
     recorder: str = ""
     recorder_reason: str = ""
     operator_share: float | None = None
+    started: float = 0.0
 
     @property
     def label(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from profd.model._collectives import Collectives
 from profd.model._records import Process, Selector
 
 
@@ -50,6 +51,7 @@ class Thread(Struct, frozen=True, kw_only=True):
 class ProcessStacks(Struct, frozen=True, kw_only=True):
     process: Process
     threads: tuple[Thread, ...] = ()
+    collectives: Collectives | None = None
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -73,7 +75,7 @@ class Rule(Struct, frozen=True, kw_only=True):
 
 
 class Incident(Struct, frozen=True, kw_only=True):
-    """A slow step, a slowdown, a hang, a recompilation or a blocked loop that triggered a rule."""
+    """A slow step, a hang, a death or another event that triggered a rule."""
 
     time: float = 0.0
     pid: int = 0
@@ -95,3 +97,6 @@ class Incident(Struct, frozen=True, kw_only=True):
     job_ids: tuple[str, ...] = ()
     count: int = 0
     guard: str = ""
+    culprits: tuple[int, ...] = ()
+    finding: str = ""
+    postmortem_id: str = ""

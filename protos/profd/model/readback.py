@@ -23,5 +23,7 @@ class CheckedTarget(Struct, frozen=True, kw_only=True):
     """How many of the steps have their operators."""
     overwritten: bool = False
     """Whether the ring had reused some of its records before they were copied."""
+    open_operators: tuple[str, ...] = ()
+    """The operators and scopes that had not ended, outermost first."""
     missing_device: str = ""
     """The runtime, such as "cuda", of a device that was to be recorded and has no events."""

@@ -13,63 +13,72 @@ _sym_db = _symbol_database.Default()
 
 
 from profd.v1 import capture_pb2 as profd_dot_v1_dot_capture__pb2
+from profd.v1 import collectives_pb2 as profd_dot_v1_dot_collectives__pb2
 from profd.v1 import goodput_pb2 as profd_dot_v1_dot_goodput__pb2
 from profd.v1 import watch_pb2 as profd_dot_v1_dot_watch__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14profd/v1/agent.proto\x12\x08profd.v1\x1a\x16profd/v1/capture.proto\x1a\x16profd/v1/goodput.proto\x1a\x14profd/v1/watch.proto\"\xe5\x03\n\x0c\x41gentMessage\x12\x12\n\nrequest_id\x18\x01 \x01(\r\x12 \n\x05hello\x18\x02 \x01(\x0b\x32\x0f.profd.v1.HelloH\x00\x12#\n\x06status\x18\x03 \x01(\x0b\x32\x11.profd.v1.ProcessH\x00\x12 \n\x05\x61rmed\x18\x04 \x01(\x0b\x32\x0f.profd.v1.ArmedH\x00\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x12.profd.v1.ProgressH\x00\x12\"\n\x06result\x18\x06 \x01(\x0b\x32\x10.profd.v1.ResultH\x00\x12\"\n\x06\x61ttach\x18\x07 \x01(\x0b\x32\x10.profd.v1.AttachH\x00\x12%\n\x06scopes\x18\x08 \x01(\x0b\x32\x13.profd.v1.ScopeListH\x00\x12&\n\x05steps\x18\t \x01(\x0b\x32\x15.profd.v1.StepColumnsH\x00\x12\'\n\x07threads\x18\n \x01(\x0b\x32\x14.profd.v1.ThreadListH\x00\x12\"\n\x06\x63\x61ught\x18\x0b \x01(\x0b\x32\x10.profd.v1.CaughtH\x00\x12\x1e\n\x04ring\x18\x0c \x01(\x0b\x32\x0e.profd.v1.RingH\x00\x12$\n\x07goodput\x18\x14 \x01(\x0b\x32\x11.profd.v1.GoodputH\x00\x42\x06\n\x04\x62ody\"\xf8\x03\n\rDaemonMessage\x12\x12\n\nrequest_id\x18\x01 \x01(\r\x12)\n\nget_status\x18\x02 \x01(\x0b\x32\x13.profd.v1.GetStatusH\x00\x12\x1c\n\x03\x61rm\x18\x03 \x01(\x0b\x32\r.profd.v1.ArmH\x00\x12\x1f\n\x06\x66ollow\x18\x04 \x01(\x0b\x32\r.profd.v1.ArmH\x00\x12\x1e\n\x04stop\x18\x05 \x01(\x0b\x32\x0e.profd.v1.StopH\x00\x12\"\n\x06stored\x18\x06 \x01(\x0b\x32\x10.profd.v1.StoredH\x00\x12/\n\rswitch_scopes\x18\x07 \x01(\x0b\x32\x16.profd.v1.SwitchScopesH\x00\x12\'\n\tget_steps\x18\x08 \x01(\x0b\x32\x12.profd.v1.GetStepsH\x00\x12+\n\x0bget_threads\x18\t \x01(\x0b\x32\x14.profd.v1.GetThreadsH\x00\x12 \n\x05watch\x18\n \x01(\x0b\x32\x0f.profd.v1.WatchH\x00\x12 \n\x05\x66iled\x18\x0b \x01(\x0b\x32\x0f.profd.v1.FiledH\x00\x12%\n\x08get_ring\x18\x0c \x01(\x0b\x32\x11.profd.v1.GetRingH\x00\x12+\n\x0bget_goodput\x18\x14 \x01(\x0b\x32\x14.profd.v1.GetGoodputH\x00\x42\x06\n\x04\x62ody\"L\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\"\n\x07process\x18\x02 \x01(\x0b\x32\x11.profd.v1.Process\x12\r\n\x05known\x18\x03 \x03(\t\"\x0b\n\tGetStatus\"n\n\x03\x41rm\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\"\n\x07options\x18\x02 \x01(\x0b\x32\x11.profd.v1.Options\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x1c\n\x14\x66irst_step_timeout_s\x18\x04 \x01(\x01\";\n\x05\x41rmed\x12\x0c\n\x04\x62usy\x18\x01 \x01(\t\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x13\n\x0breason_code\x18\x03 \x01(\t\"w\n\x08Progress\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x1e\n\x05state\x18\x02 \x01(\x0e\x32\x0f.profd.v1.State\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x12\n\nstalled_in\x18\x04 \x01(\t\x12\x14\n\x0c\x66irst_chunks\x18\x05 \x03(\x04\"Q\n\x06Result\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12 \n\x06target\x18\x02 \x01(\x0b\x32\x10.profd.v1.Target\x12\x11\n\tartifacts\x18\x03 \x03(\t\"\x1c\n\x06\x41ttach\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"+\n\x04Stop\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64iscard\x18\x02 \x01(\x08\"\x1c\n\x06Stored\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"6\n\x0cSwitchScopes\x12&\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x15.profd.v1.ScopeSwitch\",\n\tScopeList\x12\x1f\n\x06scopes\x18\x01 \x03(\x0b\x32\x0f.profd.v1.Scope\"2\n\x08GetSteps\x12\x17\n\nfirst_step\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_first_step\"\xb3\x01\n\x0bStepColumns\x12\x0c\n\x04step\x18\x01 \x03(\x04\x12\x13\n\x0b\x64uration_us\x18\x02 \x03(\x04\x12\x14\n\x0c\x64\x61ta_wait_us\x18\x03 \x03(\x04\x12\r\n\x05gc_us\x18\x04 \x03(\x04\x12\x14\n\x0cmemory_bytes\x18\x05 \x03(\x04\x12 \n\x06series\x18\x06 \x03(\x0b\x32\x10.profd.v1.Series\x12\x16\n\tnext_step\x18\x07 \x01(\x04H\x00\x88\x01\x01\x42\x0c\n\n_next_step\"\x0c\n\nGetGoodput\"A\n\x07Goodput\x12\x0e\n\x06wall_s\x18\x01 \x01(\x01\x12&\n\nactivities\x18\x02 \x03(\x0b\x32\x12.profd.v1.Activity\"\t\n\x07GetRing\"\x06\n\x04Ring\"\x0c\n\nGetThreads\"/\n\nThreadList\x12!\n\x07threads\x18\x01 \x03(\x0b\x32\x10.profd.v1.Thread\"&\n\x05Watch\x12\x1d\n\x05rules\x18\x01 \x03(\x0b\x32\x0e.profd.v1.Rule\">\n\x06\x43\x61ught\x12\x0e\n\x06number\x18\x01 \x01(\r\x12$\n\x08incident\x18\x02 \x01(\x0b\x32\x12.profd.v1.Incident\"\x17\n\x05\x46iled\x12\x0e\n\x06number\x18\x01 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14profd/v1/agent.proto\x12\x08profd.v1\x1a\x16profd/v1/capture.proto\x1a\x1aprofd/v1/collectives.proto\x1a\x16profd/v1/goodput.proto\x1a\x14profd/v1/watch.proto\"\xc0\x04\n\x0c\x41gentMessage\x12\x12\n\nrequest_id\x18\x01 \x01(\r\x12 \n\x05hello\x18\x02 \x01(\x0b\x32\x0f.profd.v1.HelloH\x00\x12#\n\x06status\x18\x03 \x01(\x0b\x32\x11.profd.v1.ProcessH\x00\x12 \n\x05\x61rmed\x18\x04 \x01(\x0b\x32\x0f.profd.v1.ArmedH\x00\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x12.profd.v1.ProgressH\x00\x12\"\n\x06result\x18\x06 \x01(\x0b\x32\x10.profd.v1.ResultH\x00\x12\"\n\x06\x61ttach\x18\x07 \x01(\x0b\x32\x10.profd.v1.AttachH\x00\x12%\n\x06scopes\x18\x08 \x01(\x0b\x32\x13.profd.v1.ScopeListH\x00\x12&\n\x05steps\x18\t \x01(\x0b\x32\x15.profd.v1.StepColumnsH\x00\x12\'\n\x07threads\x18\n \x01(\x0b\x32\x14.profd.v1.ThreadListH\x00\x12\"\n\x06\x63\x61ught\x18\x0b \x01(\x0b\x32\x10.profd.v1.CaughtH\x00\x12\x1e\n\x04ring\x18\x0c \x01(\x0b\x32\x0e.profd.v1.RingH\x00\x12$\n\x07goodput\x18\x14 \x01(\x0b\x32\x11.profd.v1.GoodputH\x00\x12,\n\x0b\x63ollectives\x18\x15 \x01(\x0b\x32\x15.profd.v1.CollectivesH\x00\x12+\n\texit_note\x18\x16 \x01(\x0b\x32\x16.profd.v1.ExitNoteFileH\x00\x42\x06\n\x04\x62ody\"\xdd\x04\n\rDaemonMessage\x12\x12\n\nrequest_id\x18\x01 \x01(\r\x12)\n\nget_status\x18\x02 \x01(\x0b\x32\x13.profd.v1.GetStatusH\x00\x12\x1c\n\x03\x61rm\x18\x03 \x01(\x0b\x32\r.profd.v1.ArmH\x00\x12\x1f\n\x06\x66ollow\x18\x04 \x01(\x0b\x32\r.profd.v1.ArmH\x00\x12\x1e\n\x04stop\x18\x05 \x01(\x0b\x32\x0e.profd.v1.StopH\x00\x12\"\n\x06stored\x18\x06 \x01(\x0b\x32\x10.profd.v1.StoredH\x00\x12/\n\rswitch_scopes\x18\x07 \x01(\x0b\x32\x16.profd.v1.SwitchScopesH\x00\x12\'\n\tget_steps\x18\x08 \x01(\x0b\x32\x12.profd.v1.GetStepsH\x00\x12+\n\x0bget_threads\x18\t \x01(\x0b\x32\x14.profd.v1.GetThreadsH\x00\x12 \n\x05watch\x18\n \x01(\x0b\x32\x0f.profd.v1.WatchH\x00\x12 \n\x05\x66iled\x18\x0b \x01(\x0b\x32\x0f.profd.v1.FiledH\x00\x12%\n\x08get_ring\x18\x0c \x01(\x0b\x32\x11.profd.v1.GetRingH\x00\x12+\n\x0bget_goodput\x18\x14 \x01(\x0b\x32\x14.profd.v1.GetGoodputH\x00\x12\x33\n\x0fget_collectives\x18\x15 \x01(\x0b\x32\x18.profd.v1.GetCollectivesH\x00\x12.\n\rget_exit_note\x18\x16 \x01(\x0b\x32\x15.profd.v1.GetExitNoteH\x00\x42\x06\n\x04\x62ody\"L\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\"\n\x07process\x18\x02 \x01(\x0b\x32\x11.profd.v1.Process\x12\r\n\x05known\x18\x03 \x03(\t\"\x0b\n\tGetStatus\"n\n\x03\x41rm\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\"\n\x07options\x18\x02 \x01(\x0b\x32\x11.profd.v1.Options\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x12\x1c\n\x14\x66irst_step_timeout_s\x18\x04 \x01(\x01\";\n\x05\x41rmed\x12\x0c\n\x04\x62usy\x18\x01 \x01(\t\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x13\n\x0breason_code\x18\x03 \x01(\t\"w\n\x08Progress\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x1e\n\x05state\x18\x02 \x01(\x0e\x32\x0f.profd.v1.State\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x12\n\nstalled_in\x18\x04 \x01(\t\x12\x14\n\x0c\x66irst_chunks\x18\x05 \x03(\x04\"Q\n\x06Result\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12 \n\x06target\x18\x02 \x01(\x0b\x32\x10.profd.v1.Target\x12\x11\n\tartifacts\x18\x03 \x03(\t\"\x1c\n\x06\x41ttach\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"+\n\x04Stop\x12\x12\n\ncapture_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64iscard\x18\x02 \x01(\x08\"\x1c\n\x06Stored\x12\x12\n\ncapture_id\x18\x01 \x01(\t\"6\n\x0cSwitchScopes\x12&\n\x07\x63hanges\x18\x01 \x03(\x0b\x32\x15.profd.v1.ScopeSwitch\",\n\tScopeList\x12\x1f\n\x06scopes\x18\x01 \x03(\x0b\x32\x0f.profd.v1.Scope\"2\n\x08GetSteps\x12\x17\n\nfirst_step\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_first_step\"\xb3\x01\n\x0bStepColumns\x12\x0c\n\x04step\x18\x01 \x03(\x04\x12\x13\n\x0b\x64uration_us\x18\x02 \x03(\x04\x12\x14\n\x0c\x64\x61ta_wait_us\x18\x03 \x03(\x04\x12\r\n\x05gc_us\x18\x04 \x03(\x04\x12\x14\n\x0cmemory_bytes\x18\x05 \x03(\x04\x12 \n\x06series\x18\x06 \x03(\x0b\x32\x10.profd.v1.Series\x12\x16\n\tnext_step\x18\x07 \x01(\x04H\x00\x88\x01\x01\x42\x0c\n\n_next_step\"\x0c\n\nGetGoodput\"A\n\x07Goodput\x12\x0e\n\x06wall_s\x18\x01 \x01(\x01\x12&\n\nactivities\x18\x02 \x03(\x0b\x32\x12.profd.v1.Activity\"\t\n\x07GetRing\"\x06\n\x04Ring\"\x10\n\x0eGetCollectives\"\r\n\x0bGetExitNote\"\x0e\n\x0c\x45xitNoteFile\"\xaf\x01\n\x08\x45xitNote\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06status\x18\x03 \x01(\r\x12\x11\n\texception\x18\x04 \x01(\t\x12\x17\n\x0f\x66irst_exception\x18\x05 \x01(\t\x12\x1f\n\x06\x66rames\x18\x06 \x03(\x0b\x32\x0f.profd.v1.Frame\x12*\n\x0b\x63ollectives\x18\x07 \x01(\x0b\x32\x15.profd.v1.Collectives\"\x0c\n\nGetThreads\"/\n\nThreadList\x12!\n\x07threads\x18\x01 \x03(\x0b\x32\x10.profd.v1.Thread\"&\n\x05Watch\x12\x1d\n\x05rules\x18\x01 \x03(\x0b\x32\x0e.profd.v1.Rule\">\n\x06\x43\x61ught\x12\x0e\n\x06number\x18\x01 \x01(\r\x12$\n\x08incident\x18\x02 \x01(\x0b\x32\x12.profd.v1.Incident\"\x17\n\x05\x46iled\x12\x0e\n\x06number\x18\x01 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'profd.v1.agent_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_AGENTMESSAGE']._serialized_start=105
-  _globals['_AGENTMESSAGE']._serialized_end=590
-  _globals['_DAEMONMESSAGE']._serialized_start=593
-  _globals['_DAEMONMESSAGE']._serialized_end=1097
-  _globals['_HELLO']._serialized_start=1099
-  _globals['_HELLO']._serialized_end=1175
-  _globals['_GETSTATUS']._serialized_start=1177
-  _globals['_GETSTATUS']._serialized_end=1188
-  _globals['_ARM']._serialized_start=1190
-  _globals['_ARM']._serialized_end=1300
-  _globals['_ARMED']._serialized_start=1302
-  _globals['_ARMED']._serialized_end=1361
-  _globals['_PROGRESS']._serialized_start=1363
-  _globals['_PROGRESS']._serialized_end=1482
-  _globals['_RESULT']._serialized_start=1484
-  _globals['_RESULT']._serialized_end=1565
-  _globals['_ATTACH']._serialized_start=1567
-  _globals['_ATTACH']._serialized_end=1595
-  _globals['_STOP']._serialized_start=1597
-  _globals['_STOP']._serialized_end=1640
-  _globals['_STORED']._serialized_start=1642
-  _globals['_STORED']._serialized_end=1670
-  _globals['_SWITCHSCOPES']._serialized_start=1672
-  _globals['_SWITCHSCOPES']._serialized_end=1726
-  _globals['_SCOPELIST']._serialized_start=1728
-  _globals['_SCOPELIST']._serialized_end=1772
-  _globals['_GETSTEPS']._serialized_start=1774
-  _globals['_GETSTEPS']._serialized_end=1824
-  _globals['_STEPCOLUMNS']._serialized_start=1827
-  _globals['_STEPCOLUMNS']._serialized_end=2006
-  _globals['_GETGOODPUT']._serialized_start=2008
-  _globals['_GETGOODPUT']._serialized_end=2020
-  _globals['_GOODPUT']._serialized_start=2022
-  _globals['_GOODPUT']._serialized_end=2087
-  _globals['_GETRING']._serialized_start=2089
-  _globals['_GETRING']._serialized_end=2098
-  _globals['_RING']._serialized_start=2100
-  _globals['_RING']._serialized_end=2106
-  _globals['_GETTHREADS']._serialized_start=2108
-  _globals['_GETTHREADS']._serialized_end=2120
-  _globals['_THREADLIST']._serialized_start=2122
-  _globals['_THREADLIST']._serialized_end=2169
-  _globals['_WATCH']._serialized_start=2171
-  _globals['_WATCH']._serialized_end=2209
-  _globals['_CAUGHT']._serialized_start=2211
-  _globals['_CAUGHT']._serialized_end=2273
-  _globals['_FILED']._serialized_start=2275
-  _globals['_FILED']._serialized_end=2298
+  _globals['_AGENTMESSAGE']._serialized_start=133
+  _globals['_AGENTMESSAGE']._serialized_end=709
+  _globals['_DAEMONMESSAGE']._serialized_start=712
+  _globals['_DAEMONMESSAGE']._serialized_end=1317
+  _globals['_HELLO']._serialized_start=1319
+  _globals['_HELLO']._serialized_end=1395
+  _globals['_GETSTATUS']._serialized_start=1397
+  _globals['_GETSTATUS']._serialized_end=1408
+  _globals['_ARM']._serialized_start=1410
+  _globals['_ARM']._serialized_end=1520
+  _globals['_ARMED']._serialized_start=1522
+  _globals['_ARMED']._serialized_end=1581
+  _globals['_PROGRESS']._serialized_start=1583
+  _globals['_PROGRESS']._serialized_end=1702
+  _globals['_RESULT']._serialized_start=1704
+  _globals['_RESULT']._serialized_end=1785
+  _globals['_ATTACH']._serialized_start=1787
+  _globals['_ATTACH']._serialized_end=1815
+  _globals['_STOP']._serialized_start=1817
+  _globals['_STOP']._serialized_end=1860
+  _globals['_STORED']._serialized_start=1862
+  _globals['_STORED']._serialized_end=1890
+  _globals['_SWITCHSCOPES']._serialized_start=1892
+  _globals['_SWITCHSCOPES']._serialized_end=1946
+  _globals['_SCOPELIST']._serialized_start=1948
+  _globals['_SCOPELIST']._serialized_end=1992
+  _globals['_GETSTEPS']._serialized_start=1994
+  _globals['_GETSTEPS']._serialized_end=2044
+  _globals['_STEPCOLUMNS']._serialized_start=2047
+  _globals['_STEPCOLUMNS']._serialized_end=2226
+  _globals['_GETGOODPUT']._serialized_start=2228
+  _globals['_GETGOODPUT']._serialized_end=2240
+  _globals['_GOODPUT']._serialized_start=2242
+  _globals['_GOODPUT']._serialized_end=2307
+  _globals['_GETRING']._serialized_start=2309
+  _globals['_GETRING']._serialized_end=2318
+  _globals['_RING']._serialized_start=2320
+  _globals['_RING']._serialized_end=2326
+  _globals['_GETCOLLECTIVES']._serialized_start=2328
+  _globals['_GETCOLLECTIVES']._serialized_end=2344
+  _globals['_GETEXITNOTE']._serialized_start=2346
+  _globals['_GETEXITNOTE']._serialized_end=2359
+  _globals['_EXITNOTEFILE']._serialized_start=2361
+  _globals['_EXITNOTEFILE']._serialized_end=2375
+  _globals['_EXITNOTE']._serialized_start=2378
+  _globals['_EXITNOTE']._serialized_end=2553
+  _globals['_GETTHREADS']._serialized_start=2555
+  _globals['_GETTHREADS']._serialized_end=2567
+  _globals['_THREADLIST']._serialized_start=2569
+  _globals['_THREADLIST']._serialized_end=2616
+  _globals['_WATCH']._serialized_start=2618
+  _globals['_WATCH']._serialized_end=2656
+  _globals['_CAUGHT']._serialized_start=2658
+  _globals['_CAUGHT']._serialized_end=2720
+  _globals['_FILED']._serialized_start=2722
+  _globals['_FILED']._serialized_end=2745
 # @@protoc_insertion_point(module_scope)

@@ -14,6 +14,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import profd.v1.capture_pb2
+import profd.v1.collectives_pb2
 import profd.v1.goodput_pb2
 import profd.v1.watch_pb2
 import typing
@@ -37,6 +38,8 @@ class AgentMessage(google.protobuf.message.Message):
     CAUGHT_FIELD_NUMBER: builtins.int
     RING_FIELD_NUMBER: builtins.int
     GOODPUT_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    EXIT_NOTE_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """The id of the request that this message answers. An answer with no body means that the agent
     did not understand the request.
@@ -71,6 +74,10 @@ class AgentMessage(google.protobuf.message.Message):
     def ring(self) -> global___Ring: ...
     @property
     def goodput(self) -> global___Goodput: ...
+    @property
+    def collectives(self) -> profd.v1.collectives_pb2.Collectives: ...
+    @property
+    def exit_note(self) -> global___ExitNoteFile: ...
     def __init__(
         self,
         *,
@@ -87,10 +94,12 @@ class AgentMessage(google.protobuf.message.Message):
         caught: global___Caught | None = ...,
         ring: global___Ring | None = ...,
         goodput: global___Goodput | None = ...,
+        collectives: profd.v1.collectives_pb2.Collectives | None = ...,
+        exit_note: global___ExitNoteFile | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "goodput", b"goodput", "hello", b"hello", "progress", b"progress", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "goodput", b"goodput", "hello", b"hello", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "goodput"] | None: ...
+    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "progress", b"progress", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "goodput", "collectives", "exit_note"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -111,6 +120,8 @@ class DaemonMessage(google.protobuf.message.Message):
     FILED_FIELD_NUMBER: builtins.int
     GET_RING_FIELD_NUMBER: builtins.int
     GET_GOODPUT_FIELD_NUMBER: builtins.int
+    GET_COLLECTIVES_FIELD_NUMBER: builtins.int
+    GET_EXIT_NOTE_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Set when an answer is wanted."""
     @property
@@ -153,6 +164,14 @@ class DaemonMessage(google.protobuf.message.Message):
     def get_goodput(self) -> global___GetGoodput:
         """Answered by Goodput."""
 
+    @property
+    def get_collectives(self) -> global___GetCollectives:
+        """Answered by Collectives, which may come after the answers to later requests."""
+
+    @property
+    def get_exit_note(self) -> global___GetExitNote:
+        """Followed by ExitNoteFile."""
+
     def __init__(
         self,
         *,
@@ -169,10 +188,12 @@ class DaemonMessage(google.protobuf.message.Message):
         filed: global___Filed | None = ...,
         get_ring: global___GetRing | None = ...,
         get_goodput: global___GetGoodput | None = ...,
+        get_collectives: global___GetCollectives | None = ...,
+        get_exit_note: global___GetExitNote | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_goodput", b"get_goodput", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_goodput", b"get_goodput", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_goodput"] | None: ...
+    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_goodput", "get_collectives", "get_exit_note"] | None: ...
 
 global___DaemonMessage = DaemonMessage
 
@@ -543,6 +564,84 @@ class Ring(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Ring = Ring
+
+@typing.final
+class GetCollectives(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetCollectives = GetCollectives
+
+@typing.final
+class GetExitNote(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetExitNote = GetExitNote
+
+@typing.final
+class ExitNoteFile(google.protobuf.message.Message):
+    """Hands over a file in memory, at whose start the process writes an ExitNote as it ends. Like
+    Ring, it is sent only on request.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ExitNoteFile = ExitNoteFile
+
+@typing.final
+class ExitNote(google.protobuf.message.Message):
+    """How Python ended. A process that is killed, or that calls `os._exit`, writes none."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    FIRST_EXCEPTION_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    time: builtins.float
+    """The Unix time of the exception or of `sys.exit`, or else of the exit."""
+    step: builtins.int
+    status: builtins.int
+    """The exit status, as far as the agent can tell. It cannot see a SystemExit that is raised."""
+    exception: builtins.str
+    """The exception that ended the process, or that it was handling when it called `sys.exit`."""
+    first_exception: builtins.str
+    """The first exception of that one's chain, if it is another."""
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Frame]:
+        """The exception's traceback, or the stack of `sys.exit`. Outermost first."""
+
+    @property
+    def collectives(self) -> profd.v1.collectives_pb2.Collectives: ...
+    def __init__(
+        self,
+        *,
+        time: builtins.float = ...,
+        step: builtins.int = ...,
+        status: builtins.int = ...,
+        exception: builtins.str = ...,
+        first_exception: builtins.str = ...,
+        frames: collections.abc.Iterable[profd.v1.watch_pb2.Frame] | None = ...,
+        collectives: profd.v1.collectives_pb2.Collectives | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["collectives", b"collectives"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "exception", b"exception", "first_exception", b"first_exception", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
+
+global___ExitNote = ExitNote
 
 @typing.final
 class GetThreads(google.protobuf.message.Message):

@@ -236,6 +236,7 @@ class Process(google.protobuf.message.Message):
     RECORDER_FIELD_NUMBER: builtins.int
     RECORDER_REASON_FIELD_NUMBER: builtins.int
     OPERATOR_SHARE_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """The pid as the daemon sees it. In a pid namespace, the process itself sees another."""
     parent: builtins.int
@@ -287,6 +288,8 @@ class Process(google.protobuf.message.Message):
     """
     operator_share: builtins.float
     """The share of steps, from 0 to 1, whose operators the flight recorder is keeping."""
+    started: builtins.float
+    """When the process started, in Unix time."""
     @property
     def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Other job names that select this process, from its cgroup or environment: "slurm-" and a
@@ -331,9 +334,10 @@ class Process(google.protobuf.message.Message):
         recorder: builtins.str = ...,
         recorder_reason: builtins.str = ...,
         operator_share: builtins.float | None = ...,
+        started: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_data_wait_share", b"_data_wait_share", "_gc_share", b"_gc_share", "_longest_step_ms", b"_longest_step_ms", "_memory_bytes", b"_memory_bytes", "_operator_share", b"_operator_share", "_parent", b"_parent", "_rank", b"_rank", "_since_step_s", b"_since_step_s", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "data_wait_share", b"data_wait_share", "gc_share", b"gc_share", "longest_step_ms", b"longest_step_ms", "memory_bytes", b"memory_bytes", "operator_share", b"operator_share", "parent", b"parent", "rank", b"rank", "since_step_s", b"since_step_s", "step_ms", b"step_ms", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_data_wait_share", b"_data_wait_share", "_gc_share", b"_gc_share", "_longest_step_ms", b"_longest_step_ms", "_memory_bytes", b"_memory_bytes", "_operator_share", b"_operator_share", "_parent", b"_parent", "_rank", b"_rank", "_since_step_s", b"_since_step_s", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "answered", b"answered", "asked", b"asked", "attached", b"attached", "busy", b"busy", "capture_id", b"capture_id", "command", b"command", "data_wait_share", b"data_wait_share", "gauges", b"gauges", "gc_share", b"gc_share", "host", b"host", "inline_reason", b"inline_reason", "job", b"job", "job_ids", b"job_ids", "longest_step_ms", b"longest_step_ms", "memory_bytes", b"memory_bytes", "operator_share", b"operator_share", "parent", b"parent", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "recorder", b"recorder", "recorder_reason", b"recorder_reason", "refusal", b"refusal", "role", b"role", "since_step_s", b"since_step_s", "stale", b"stale", "step", b"step", "step_ms", b"step_ms", "step_source", b"step_source", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_data_wait_share", b"_data_wait_share", "_gc_share", b"_gc_share", "_longest_step_ms", b"_longest_step_ms", "_memory_bytes", b"_memory_bytes", "_operator_share", b"_operator_share", "_parent", b"_parent", "_rank", b"_rank", "_since_step_s", b"_since_step_s", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "answered", b"answered", "asked", b"asked", "attached", b"attached", "busy", b"busy", "capture_id", b"capture_id", "command", b"command", "data_wait_share", b"data_wait_share", "gauges", b"gauges", "gc_share", b"gc_share", "host", b"host", "inline_reason", b"inline_reason", "job", b"job", "job_ids", b"job_ids", "longest_step_ms", b"longest_step_ms", "memory_bytes", b"memory_bytes", "operator_share", b"operator_share", "parent", b"parent", "pid", b"pid", "python_version", b"python_version", "rank", b"rank", "recorder", b"recorder", "recorder_reason", b"recorder_reason", "refusal", b"refusal", "role", b"role", "since_step_s", b"since_step_s", "stale", b"stale", "started", b"started", "step", b"step", "step_ms", b"step_ms", "step_source", b"step_source", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_data_wait_share", b"_data_wait_share"]) -> typing.Literal["data_wait_share"] | None: ...
     @typing.overload
@@ -561,7 +565,7 @@ class Capture(google.protobuf.message.Message):
     """How several targets are aligned: "step" if they share step numbers, otherwise "time"."""
     caller: builtins.str
     """Who triggered the capture: "local", a certificate's name and an address, "rule" and an id,
-    or "incident" for the past steps that the daemon stores with an incident.
+    or "incident" or "postmortem" for the past steps that the daemon stores with one of those.
     """
     @property
     def options(self) -> global___Options: ...
@@ -603,7 +607,7 @@ class Event(google.protobuf.message.Message):
     """Unix time."""
     kind: builtins.str
     """"agent.joined", "agent.left", "agent.fault", "rule.added", "rule.removed", "incident." and a
-    kind, "capture.imported", "capture.removed", or "capture." and a state.
+    kind, "death." and a cause, "capture.imported", "capture.removed", or "capture." and a state.
     """
     pid: builtins.int
     capture_id: builtins.str

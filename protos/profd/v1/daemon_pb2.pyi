@@ -9,7 +9,9 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import profd.v1.capture_pb2
+import profd.v1.collectives_pb2
 import profd.v1.goodput_pb2
+import profd.v1.postmortem_pb2
 import profd.v1.watch_pb2
 import typing
 
@@ -182,20 +184,26 @@ class ProcessStacks(google.protobuf.message.Message):
 
     PROCESS_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
     @property
     def process(self) -> profd.v1.capture_pb2.Process: ...
     @property
     def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Thread]:
         """The training thread first. Empty if the process is stale."""
 
+    @property
+    def collectives(self) -> profd.v1.collectives_pb2.Collectives:
+        """Set for a rank that has stopped taking steps, and whose agent answered."""
+
     def __init__(
         self,
         *,
         process: profd.v1.capture_pb2.Process | None = ...,
         threads: collections.abc.Iterable[profd.v1.watch_pb2.Thread] | None = ...,
+        collectives: profd.v1.collectives_pb2.Collectives | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["process", b"process", "threads", b"threads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["collectives", b"collectives", "process", b"process"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "process", b"process", "threads", b"threads"]) -> None: ...
 
 global___ProcessStacks = ProcessStacks
 
@@ -965,3 +973,49 @@ class ListIncidentsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["incident", b"incident"]) -> None: ...
 
 global___ListIncidentsResponse = ListIncidentsResponse
+
+@typing.final
+class ListPostmortemsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SELECTOR_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    limit: builtins.int
+    """List only this many of the newest. Zero means all."""
+    id: builtins.str
+    """If set, list only those whose id begins with this."""
+    @property
+    def selector(self) -> global___Selector:
+        """A post-mortem matches if one of its processes does, as for incidents."""
+
+    def __init__(
+        self,
+        *,
+        selector: global___Selector | None = ...,
+        limit: builtins.int = ...,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "limit", b"limit", "selector", b"selector"]) -> None: ...
+
+global___ListPostmortemsRequest = ListPostmortemsRequest
+
+@typing.final
+class ListPostmortemsResponse(google.protobuf.message.Message):
+    """There is one response for each post-mortem, oldest first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSTMORTEM_FIELD_NUMBER: builtins.int
+    @property
+    def postmortem(self) -> profd.v1.postmortem_pb2.Postmortem: ...
+    def __init__(
+        self,
+        *,
+        postmortem: profd.v1.postmortem_pb2.Postmortem | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["postmortem", b"postmortem"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["postmortem", b"postmortem"]) -> None: ...
+
+global___ListPostmortemsResponse = ListPostmortemsResponse

@@ -130,6 +130,11 @@ class DaemonServiceStub(object):
                 request_serializer=profd_dot_v1_dot_daemon__pb2.ListIncidentsRequest.SerializeToString,
                 response_deserializer=profd_dot_v1_dot_daemon__pb2.ListIncidentsResponse.FromString,
                 )
+        self.ListPostmortems = channel.unary_stream(
+                '/profd.v1.DaemonService/ListPostmortems',
+                request_serializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsRequest.SerializeToString,
+                response_deserializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsResponse.FromString,
+                )
 
 
 class DaemonServiceServicer(object):
@@ -287,6 +292,13 @@ class DaemonServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPostmortems(self, request, context):
+        """Lists the stored post-mortems. It first waits for those of processes that have just ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DaemonServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -404,6 +416,11 @@ def add_DaemonServiceServicer_to_server(servicer, server):
                     servicer.ListIncidents,
                     request_deserializer=profd_dot_v1_dot_daemon__pb2.ListIncidentsRequest.FromString,
                     response_serializer=profd_dot_v1_dot_daemon__pb2.ListIncidentsResponse.SerializeToString,
+            ),
+            'ListPostmortems': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListPostmortems,
+                    request_deserializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsRequest.FromString,
+                    response_serializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -804,5 +821,22 @@ class DaemonService(object):
         return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/ListIncidents',
             profd_dot_v1_dot_daemon__pb2.ListIncidentsRequest.SerializeToString,
             profd_dot_v1_dot_daemon__pb2.ListIncidentsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListPostmortems(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/ListPostmortems',
+            profd_dot_v1_dot_daemon__pb2.ListPostmortemsRequest.SerializeToString,
+            profd_dot_v1_dot_daemon__pb2.ListPostmortemsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -197,7 +197,9 @@ global___Rule = Rule
 
 @typing.final
 class Incident(google.protobuf.message.Message):
-    """A slow step, a slowdown, a hang, a recompilation or a blocked event loop that triggered a rule."""
+    """A slow step, a slowdown, a hang, a recompilation, a blocked event loop or a death that triggered
+    a rule.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -221,6 +223,9 @@ class Incident(google.protobuf.message.Message):
     JOB_IDS_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     GUARD_FIELD_NUMBER: builtins.int
+    CULPRITS_FIELD_NUMBER: builtins.int
+    FINDING_FIELD_NUMBER: builtins.int
+    POSTMORTEM_ID_FIELD_NUMBER: builtins.int
     time: builtins.float
     """Unix time."""
     pid: builtins.int
@@ -235,7 +240,7 @@ class Incident(google.protobuf.message.Message):
     """One slow step is "gc" if garbage collection made it slow, "paused" if the whole process was
     not running, and otherwise "slow". Many slow steps in a row are a "slowdown". A step that does
     not end is a "hang". torch.compile compiling a function again is a "recompile", and a callback
-    that holds up an event loop is "blocked".
+    that holds up an event loop is "blocked". An abnormal end is a "death", for any rule.
     """
     duration_ms: builtins.float
     """The step's duration. For a slowdown, the median of its steps. For a hang, its length so far.
@@ -257,6 +262,9 @@ class Incident(google.protobuf.message.Message):
     """For "recompile" and "blocked": how often it has happened since the last such incident."""
     guard: builtins.str
     """For "recompile": the guard that last failed for the function in `where`."""
+    finding: builtins.str
+    postmortem_id: builtins.str
+    """For a death: the id of its post-mortem."""
     @property
     def ancestors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The process's ancestors, nearest first, so that a launcher's pid finds the incident later."""
@@ -272,6 +280,12 @@ class Incident(google.protobuf.message.Message):
     @property
     def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The process's other job names, as in Process."""
+
+    @property
+    def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For a hang of several ranks: those that the others wait for, and the explanation. For a death,
+        how the process ended.
+        """
 
     def __init__(
         self,
@@ -296,9 +310,12 @@ class Incident(google.protobuf.message.Message):
         job_ids: collections.abc.Iterable[builtins.str] | None = ...,
         count: builtins.int = ...,
         guard: builtins.str = ...,
+        culprits: collections.abc.Iterable[builtins.int] | None = ...,
+        finding: builtins.str = ...,
+        postmortem_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_normal_ms", b"_normal_ms", "_rank", b"_rank", "normal_ms", b"normal_ms", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_normal_ms", b"_normal_ms", "_rank", b"_rank", "ancestors", b"ancestors", "capture_id", b"capture_id", "count", b"count", "data_wait_ms", b"data_wait_ms", "duration_ms", b"duration_ms", "frames", b"frames", "gc_ms", b"gc_ms", "guard", b"guard", "host", b"host", "job", b"job", "job_ids", b"job_ids", "kind", b"kind", "normal_ms", b"normal_ms", "note", b"note", "pid", b"pid", "rank", b"rank", "rules", b"rules", "step", b"step", "time", b"time", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_normal_ms", b"_normal_ms", "_rank", b"_rank", "ancestors", b"ancestors", "capture_id", b"capture_id", "count", b"count", "culprits", b"culprits", "data_wait_ms", b"data_wait_ms", "duration_ms", b"duration_ms", "finding", b"finding", "frames", b"frames", "gc_ms", b"gc_ms", "guard", b"guard", "host", b"host", "job", b"job", "job_ids", b"job_ids", "kind", b"kind", "normal_ms", b"normal_ms", "note", b"note", "pid", b"pid", "postmortem_id", b"postmortem_id", "rank", b"rank", "rules", b"rules", "step", b"step", "time", b"time", "where", b"where"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_normal_ms", b"_normal_ms"]) -> typing.Literal["normal_ms"] | None: ...
     @typing.overload

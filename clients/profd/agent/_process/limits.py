@@ -65,7 +65,7 @@ def _below_rlimits(new_threads: int) -> list[int]:
 def free_bytes(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> int:
     """The memory available on the machine or in the tightest cgroup, whichever is less."""
     free = [fields(f"{proc}/meminfo").get("MemAvailable:", 1 << 20) * 1024]
-    for folder, unified in _cgroups("memory", proc, cgroups):
+    for folder, unified in cgroup_folders("memory", proc, cgroups):
         files = ("max", "current", "") if unified else _MEMORY_FILES_V1
         limit, used = (read(f"{folder}/memory.{name}").strip() for name in files[:2])
         if limit.isdecimal() and used.isdecimal():
@@ -78,7 +78,7 @@ def free_bytes(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> int:
 def cpu_quota(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> tuple[float, str] | None:
     """The tightest quota in cores, and the file that counts its throttling."""
     quotas = []
-    for folder, unified in _cgroups("cpu", proc, cgroups):
+    for folder, unified in cgroup_folders("cpu", proc, cgroups):
         names = ("max",) if unified else ("cfs_quota_us", "cfs_period_us")
         words = " ".join(read(f"{folder}/cpu.{name}") for name in names).split()
         if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
@@ -86,9 +86,11 @@ def cpu_quota(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> tuple[flo
     return min(quotas, default=None)
 
 
-def _cgroups(controller: str, proc: str, cgroups: str) -> Iterator[tuple[str, bool]]:
-    """The folders of this process's cgroup and its ancestors, and whether each is of version 2."""
-    for line in read(f"{proc}/self/cgroup").splitlines():
+def cgroup_folders(
+    controller: str, proc: str, cgroups: str, process: int | str = "self"
+) -> Iterator[tuple[str, bool]]:
+    """The folders of a process's cgroup, after its ancestors', and whether each is of version 2."""
+    for line in read(f"{proc}/{process}/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "" or controller in controllers.split(","):
             root = f"{cgroups}/{controller}" if controllers else cgroups

@@ -29,7 +29,7 @@ _DEFAULT_COUNT = 20
 @click.option("--stacks", is_flag=True, help="Show the whole stack of each incident.")
 @json_option
 def command(last: int | None, stacks: bool, as_json: bool, **flags: Any) -> None:
-    """Show the slow steps and hangs that `profctl watch` has caught, and what caused each.
+    """Show the slow steps, hangs and deaths that `profctl watch` has caught, and what caused each.
 
     \b
     Example:

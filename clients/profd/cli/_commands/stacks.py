@@ -3,6 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option, selector_from, selector_options
@@ -18,7 +19,7 @@ from profd.model import check_selector
 @host_options
 @json_option
 def command(as_json: bool, **flags: Any) -> None:
-    """Show what every thread of a job is running now, and which rank differs from the rest.
+    """Show what every thread of a job is running now, and which rank the others wait for.
 
     A process that has no agent, or whose agent cannot answer, is read with py-spy.
 
@@ -38,8 +39,7 @@ def command(as_json: bool, **flags: Any) -> None:
     processes = diagnosis.processes
     if as_json:
         differs = [{"pid": process.pid, "rank": process.rank} for process in diagnosis.differs]
-        document = {"finding": diagnosis.finding, "differs": differs, "processes": processes}
-        print_json({**document, **failures_json(fleet)})
+        print_json({**asdict(diagnosis), "differs": differs, **failures_json(fleet)})
     else:
         print_diagnosis(diagnosis)
     unread = [process for process in processes if process.problem]

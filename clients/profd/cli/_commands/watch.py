@@ -57,7 +57,7 @@ if TYPE_CHECKING:
 def command(
     detach: bool, listing: bool, remove: tuple[str, ...], as_json: bool, **flags: Any
 ) -> None:
-    """Catch slow steps and hangs as they happen, each with the code that caused it.
+    """Catch slow steps, hangs and deaths as they happen, each with the code that caused it.
 
     Without --slow or --hang, the rule is --slow 3x --hang 60s. Without --pid, --job or --ranks, it
     applies to every job on the host. A rule with --slow also catches torch.compile's recompiles,

@@ -10,10 +10,10 @@ import click
 from profd.cli._render.stacks import print_frames
 from profd.cli._terminal.layout import print_paragraph
 from profd.cli._terminal.output import safe, styled
-from profd.client._diagnose.hang_diagnosis import may_wait_for_ranks
 from profd.client._diagnose.local import is_this_host
 from profd.client._text import duration
 from profd.model import Incident
+from profd.model._hangs.frames import may_wait_for_ranks
 
 _NO_CULPRIT = "No one function was seen to take the extra time."
 
@@ -22,19 +22,19 @@ def print_incident(
     incident: Incident, location: str, whole_stack: bool = False, with_host: bool = False
 ) -> None:
     """`location` says where the process is now, if that is known."""
-    today = date.fromtimestamp(incident.time) == date.today()
-    clock = time.strftime(
-        "%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(incident.time)
-    )
     who = f"pid {incident.pid}"
     who = who if incident.rank is None else f"rank {incident.rank} ({who})"
     is_local = is_this_host(incident.host)
-    kind = styled(incident.kind, fg="red" if incident.kind == "hang" else "yellow", bold=True)
+    kind = styled(
+        incident.kind, fg="red" if incident.kind in ("hang", "death") else "yellow", bold=True
+    )
     who += f" on {safe(incident.host)}" if with_host or not is_local else ""
-    click.echo(f"{clock}  {kind}  {who}")
+    click.echo(f"{clock_time(incident.time)}  {kind}  {who}")
     print_paragraph(_describe(incident), "  ")
     if incident.where:
         print_paragraph(incident.where, "  Where: ")
+    if incident.finding and incident.kind == "hang":
+        print_paragraph(incident.finding, "  Cause: ")
     if incident.guard:
         print_paragraph(incident.guard, "  Guard: ")
     if whole_stack:
@@ -45,13 +45,23 @@ def print_incident(
         print_paragraph(incident.note, "  Note:  ")
     if location:
         print_paragraph(location, "  Now:   ")
-    if incident.capture_id:
-        where = f" (on {safe(incident.host)})" if with_host and not is_local else ""
+    where = f" (on {safe(incident.host)})" if with_host and not is_local else ""
+    if incident.postmortem_id:
+        click.echo(f"  See:   profctl postmortem {incident.postmortem_id}{where}")
+    elif incident.capture_id:
         click.echo(f"  See:   profctl show {incident.capture_id}{where}")
+
+
+def clock_time(unix_time: float) -> str:
+    """With its date, unless that is today's."""
+    today = date.fromtimestamp(unix_time) == date.today()
+    return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
 
 
 def _describe(incident: Incident) -> str:
     length, step = duration(incident.duration_ms), incident.step
+    if incident.kind == "death":
+        return incident.finding + f" It was in step {step}." * bool(step)
     if incident.kind == "recompile":
         return _describe_recompile(incident)
     if incident.kind == "blocked":
@@ -71,7 +81,7 @@ def _describe(incident: Incident) -> str:
     ):
         if part > max(excess, 1) / 4:
             text += f" It spent {duration(part)} {what}."
-    if incident.rank is not None and may_wait_for_ranks(incident.frames):
+    if incident.rank is not None and may_wait_for_ranks(incident.frames) and not incident.finding:
         text += " It may have been waiting for another rank."
     return text if incident.where or incident.kind != "slow" else f"{text} {_NO_CULPRIT}"
 

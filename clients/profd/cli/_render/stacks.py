@@ -7,13 +7,17 @@ from collections.abc import Sequence
 import click
 
 from profd.agent._process.paths import is_library
-from profd.cli._terminal.layout import print_paragraph
+from profd.cli._terminal.layout import line_width, print_paragraph
 from profd.cli._terminal.output import safe, styled
+from profd.cli._terminal.table import print_table
 from profd.client import HangDiagnosis, ProcessSnapshot
 from profd.client._diagnose.hang_diagnosis import FROM_PY_SPY, name_processes, stack_key
 from profd.model import Frame, Thread
+from profd.model._hangs.explanation import Waiting
+from profd.model.jobs import format_ranks
 
 _NAMES_SHOWN = 3
+_WAITS_SHOWN = 8
 
 
 def print_diagnosis(diagnosis: HangDiagnosis) -> None:
@@ -25,6 +29,7 @@ def print_diagnosis(diagnosis: HangDiagnosis) -> None:
             groups.setdefault(key, []).append((process, thread))
     if diagnosis.finding:
         print_paragraph(diagnosis.finding)
+    print_waits(diagnosis.waits, diagnosis.culprits)
     for group in sorted(
         groups.values(), key=lambda g: (not g[0][1].training, g[0][0] not in diagnosis.differs)
     ):
@@ -39,6 +44,28 @@ def print_diagnosis(diagnosis: HangDiagnosis) -> None:
         click.echo()
         click.echo(styled(safe(title), bold=True, fg="red" if suspect else None))
         print_frames(thread.frames, "  ")
+
+
+def print_waits(waits: Sequence[Waiting], culprits: Sequence[int]) -> None:
+    """Those nearest the culprits come first. A single one is in the finding already."""
+    if len(waits) < 2:
+        return
+    first = set(culprits)
+    ordered = sorted(waits, key=lambda wait: first.isdisjoint((*wait.ranks, *wait.waits_for)))
+    rows = (
+        (
+            format_ranks(wait.ranks),
+            wait.collective,
+            f"{wait.group} {wait.description}",
+            format_ranks(wait.waits_for) or None,
+            wait.where or None,
+        )
+        for wait in ordered[:_WAITS_SHOWN]
+    )
+    click.echo()
+    print_table(("Ranks", "Wait in", "Group", "For", "Where"), rows, max_width=line_width())
+    if waits[_WAITS_SHOWN:]:
+        click.echo(f"And {len(waits) - _WAITS_SHOWN:,} more: --json lists all.")
 
 
 def print_frames(frames: Sequence[Frame], indent: str) -> None:

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from profd.agent._process.stacks import describe
 from profd.client._text import duration
 from profd.model import Frame, Process, Thread, jobs
+from profd.model._hangs.explanation import Hang, Waiting
+from profd.model._hangs.frames import collective_in, describe_stack, in_backward, may_wait_for_ranks
+from profd.model._hangs.ranks import STOPPED
 
-# The values of `ProcessSnapshot.source` and of `ProcessSnapshot.unresponsive`.
+# The values of `ProcessSnapshot.source`.
 FROM_AGENT, FROM_PY_SPY = "agent", "py-spy"
-GIL_HELD, STOPPED = "gil", "stopped"
 
-_DISTRIBUTED = ("/torch/distributed/", "/torch/nn/parallel/distributed.py")
-_BACKWARD = ("_engine_run_backward", "backward")
 _GROUPS_DESCRIBED = 4
+_NO_HANG = Hang()
 
 
 class ProcessSnapshot(Struct, frozen=True, kw_only=True):
@@ -54,25 +54,42 @@ class HangDiagnosis(Struct, frozen=True, kw_only=True):
     differs: tuple[ProcessSnapshot, ...] = ()
     """The processes that stand out from the rest, and so probably hold the job up."""
     processes: tuple[ProcessSnapshot, ...] = ()
+    culprits: tuple[int, ...] = ()
+    """The ranks at the root of the hang, including any that have died. Empty if none is known."""
+    kind: str = ""
+    """Of the hang, if the ranks' collectives show it. docs/postmortems.md lists the kinds."""
+    waits: tuple[Waiting, ...] = ()
+    """Who is blocked in which collective."""
 
 
 Group = list[ProcessSnapshot]
 """Processes whose training threads have the same stack."""
 
 
-def compare(processes: Sequence[ProcessSnapshot]) -> HangDiagnosis:
-    sentences, outliers = _explain(processes)
-    finding = " ".join(filter(None, sentences))
-    return HangDiagnosis(finding=finding, differs=tuple(outliers), processes=tuple(processes))
+def compare(processes: Sequence[ProcessSnapshot], hang: Hang = _NO_HANG) -> HangDiagnosis:
+    """`hang` is what the ranks' collectives show. The stacks decide only if that names nobody."""
+    if hang.culprits:
+        sentences = [_time_since_step(processes), hang.finding]
+        outliers = [process for process in processes if process.rank in hang.culprits]
+        sentences += [_resume(process) for process in outliers if process.unresponsive == STOPPED]
+    else:
+        sentences, outliers = _explain(processes)
+        if hang.finding and not outliers:
+            sentences = [_time_since_step(processes), hang.finding]
+    ranks = sorted(process.rank for process in outliers if process.rank is not None)
+    return HangDiagnosis(
+        finding=" ".join(filter(None, sentences)),
+        differs=tuple(outliers),
+        processes=tuple(processes),
+        culprits=hang.culprits or tuple(ranks),
+        kind=hang.kind,
+        waits=hang.waits,
+    )
 
 
 def stack_key(frames: Sequence[Frame]) -> tuple[tuple[str, str, int], ...]:
     """A key that is equal for equal stacks. It drops class names, which py-spy does not give."""
     return tuple((frame.function.rpartition(".")[2], frame.file, frame.line) for frame in frames)
-
-
-def describe_stack(frames: Sequence[Frame]) -> str:
-    return describe(tuple((frame.function, frame.file, frame.line) for frame in frames))
 
 
 def name_processes(processes: Sequence[ProcessSnapshot]) -> str:
@@ -81,10 +98,6 @@ def name_processes(processes: Sequence[ProcessSnapshot]) -> str:
     if all(process.rank is not None for process in processes):
         return f"ranks {jobs.format_ranks(process.rank or 0 for process in processes)}"
     return f"pids {', '.join(str(process.pid) for process in processes)}"
-
-
-def may_wait_for_ranks(frames: Sequence[Frame]) -> bool:
-    return bool(_collective(frames)) or _in_backward(frames)
 
 
 def _explain(processes: Sequence[ProcessSnapshot]) -> tuple[list[str], list[ProcessSnapshot]]:
@@ -103,7 +116,7 @@ def _explain(processes: Sequence[ProcessSnapshot]) -> tuple[list[str], list[Proc
     sentences = [_time_since_step(processes)]
     if len(groups) == 1:
         sentences.append(_describe_group(groups[0]))
-        if len(groups[0]) > 1 and _collective(groups[0][0].frames):
+        if len(groups[0]) > 1 and collective_in(groups[0][0].frames):
             sentences.append(
                 "No rank differs. They may be waiting for one that is not shown here, or for the "
                 "network, or have called it with different arguments."
@@ -117,7 +130,7 @@ def _explain(processes: Sequence[ProcessSnapshot]) -> tuple[list[str], list[Proc
     first = [group for group in groups if group[0] in outliers]
     rest = [group for group in reversed(groups) if group not in first]
     sentences += map(_describe_group, [*first, *rest][:_GROUPS_DESCRIBED])
-    if all(_is_waiting(g[0]) for g in groups) and any(_collective(g[0].frames) for g in groups):
+    if all(_is_waiting(g[0]) for g in groups) and any(collective_in(g[0].frames) for g in groups):
         sentences.append("They all wait, in different places, so their collectives may not match.")
     return sentences, outliers
 
@@ -153,27 +166,18 @@ def _time_since_step(processes: Sequence[ProcessSnapshot]) -> str:
     return ""
 
 
+def _resume(process: ProcessSnapshot) -> str:
+    return f"`kill -CONT {process.pid}` resumes it."
+
+
 def _describe_group(group: Group) -> str:
     process = group[0]
     subject = f"{name_processes(group).capitalize()} {'is' if len(group) == 1 else 'are'}"
     where = f" in {describe_stack(process.frames)}" if process.frames else ""
     if process.unresponsive == STOPPED:
-        return f"{subject} stopped{where}: `kill -CONT {process.pid}` resumes it."
+        return f"{subject} stopped{where}. {_resume(process)}"
     if process.unresponsive:
         return f"{subject} {'stuck' if where else 'probably stuck'} with the GIL held{where}."
-    if call := _collective(process.frames):
+    if call := collective_in(process.frames):
         return f"{subject} waiting for {call}{where}."
-    return f"{subject}{' in backward, called' if _in_backward(process.frames) else ''}{where}."
-
-
-def _collective(frames: Sequence[Frame]) -> str:
-    """The name of the torch.distributed call in which the stack ends, or "" if there is none."""
-    if not (frames and any(part in frames[-1].file for part in _DISTRIBUTED)):
-        return ""
-    calls = [frame for frame in frames if frame.file.endswith("distributed_c10d.py")]
-    return (calls[0] if calls else frames[-1]).function
-
-
-def _in_backward(frames: Sequence[Frame]) -> bool:
-    """Whether the stack ends in autograd's backward pass, where DDP waits for other ranks."""
-    return any(f.function in _BACKWARD and "/torch/autograd/" in f.file for f in frames[-1:])
+    return f"{subject}{' in backward, called' if in_backward(process.frames) else ''}{where}."

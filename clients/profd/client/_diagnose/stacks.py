@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -15,23 +16,36 @@ from profd.client._client import Client, as_selector
 from profd.client._diagnose.hang_diagnosis import (
     FROM_AGENT,
     FROM_PY_SPY,
-    GIL_HELD,
-    STOPPED,
     HangDiagnosis,
     ProcessSnapshot,
     compare,
-    describe_stack,
 )
 from profd.client._diagnose.local import has_local_pids
 from profd.client._outside import pyspy
 from profd.client._outside.process_tree import HostProcess, possible_trainers, process_tree
-from profd.model import Denied, Frame, NoAgent, Process, ProcessStacks, ProfdError, Selector, Thread
+from profd.model import (
+    Death,
+    Denied,
+    Frame,
+    NoAgent,
+    Process,
+    ProcessStacks,
+    ProfdError,
+    Selector,
+    Thread,
+)
 from profd.model._checks import as_type
+from profd.model._deaths import dead_ranks
+from profd.model._hangs.explanation import Hang, explain_hang
+from profd.model._hangs.frames import describe_stack
+from profd.model._hangs.ranks import GIL_HELD, MISSING, STOPPED, Rank
+from profd.model._postmortems import WORKER
 
 if TYPE_CHECKING:
     from profd.client._hosts.fleet import Fleet
 
 _ABSENT = "It has ended, has no agent that can answer, or is on another host: see --hosts."
+_NOT_HERE = "it has ended, has no agent, or is on another host (see --hosts)"
 _PY_SPY_THREADS = 8
 
 
@@ -51,8 +65,9 @@ def diagnose_hang(source: Client | Fleet, who: int | Selector | None = None) -> 
         selector = as_selector(Selector() if who is None else who)
         found = source.stacks(selector) if source.address else _local_stacks(source, selector)
     with ThreadPoolExecutor(_PY_SPY_THREADS) as pool:
-        snapshots = pool.map(lambda stacks: _snapshot(source, stacks), found)
-        return compare(sorted(snapshots, key=lambda process: process.rank or 0))
+        snapshots = list(pool.map(lambda stacks: _snapshot(source, stacks), found))
+    hang = _explain_collectives(source, found, snapshots)
+    return compare(sorted(snapshots, key=lambda process: process.rank or 0), hang)
 
 
 def locate_with_py_spy(pid: int) -> str:
@@ -64,6 +79,44 @@ def locate_with_py_spy(pid: int) -> str:
     if not threads:
         return "It runs no Python."
     return f"py-spy sees it in {describe_stack(threads[0].frames)}."
+
+
+def _explain_collectives(
+    source: Client | Fleet, found: list[ProcessStacks], snapshots: list[ProcessSnapshot]
+) -> Hang:
+    ranks = [
+        Rank(each.rank, stacks.collectives, each.frames, each.unresponsive)
+        if each.pid
+        else Rank(each.rank, None, (), MISSING, _NOT_HERE)
+        for stacks, each in zip(found, snapshots, strict=True)
+        if each.rank is not None
+    ]
+    if len({rank.number for rank in ranks}) < len(ranks) or all(r.is_moving for r in ranks):
+        return Hang()  # several jobs, or one that is running
+    living = {snapshot.rank for snapshot in snapshots if snapshot.pid}
+    dead = dead_ranks(_deaths_beside(source, [s.process for s in found if s.process.pid]))
+    return explain_hang([*ranks, *(rank for rank in dead if rank.number not in living)])
+
+
+def _deaths_beside(source: Client | Fleet, living: list[Process]) -> Sequence[Death]:
+    """The deaths in the run that these ranks belong to, if some of its ranks are missing."""
+    process = next((each for each in living if (each.world_size or 0) > len(living)), None)
+    if process is None:
+        return ()
+    with suppress(ProfdError):  # as from a daemon that keeps no post-mortems
+        who = Selector(jobs=(process.job,)) if process.job else None
+        for postmortem in source.postmortems(who, limit=1):
+            ranks = {death.rank for death in postmortem.processes if death.role != WORKER}
+            is_alike = any(death.world_size == process.world_size for death in postmortem.processes)
+            began = min(death.time for death in postmortem.processes)
+            # A run that torchrun has restarted has its dead ranks' numbers in use again.
+            if (
+                is_alike
+                and ranks.isdisjoint(each.rank for each in living)
+                and process.started < began
+            ):
+                return postmortem.processes
+    return ()
 
 
 def _local_stacks(client: Client, selector: Selector) -> list[ProcessStacks]:

@@ -21,6 +21,7 @@ from profd.model import (
     Invalid,
     NotFound,
     Options,
+    Postmortem,
     Process,
     ProcessGoodput,
     ProcessStacks,
@@ -34,6 +35,7 @@ from profd.model import (
     jobs,
 )
 from profd.model._checks import check_arguments
+from profd.model._deaths import merged
 
 T = TypeVar("T")
 PerProcess = TypeVar("PerProcess", ProcessGoodput, ProcessStacks, ProcessSteps)
@@ -137,6 +139,28 @@ class Fleet:
                 host_names.setdefault(incident, incident.host)
         merged = [replace(incident, host=name) for incident, name in host_names.items()]
         return sorted(merged, key=lambda incident: incident.time)[-max(limit, 0) :]
+
+    def postmortems(
+        self, selector: int | Selector | None = None, *, limit: int = 0, id_prefix: str = ""
+    ) -> list[Postmortem]:
+        """The stored post-mortems, oldest first, with each run's parts from all hosts joined."""
+        selector = self._checked(selector)
+        self._nodes.connect()
+        names = selector.jobs or self._placement.jobs
+        wanted = self._postmortems(Selector(), 0, id_prefix) if id_prefix else []
+        if id_prefix and not wanted:
+            return []
+        if wanted:
+            names, limit = tuple({d.job for each in wanted for d in each.processes}), 0
+        everywhere = Selector(pids=selector.pids, jobs=names if all(names) else ())
+        keys = {(d.pid, d.host) for each in wanted for d in each.processes}
+        found = [
+            postmortem
+            for postmortem in merged(self._postmortems(everywhere, limit, ""))
+            if not keys or any((d.pid, d.host) in keys for d in postmortem.processes)
+            if not selector.ranks or any(d.rank in selector.ranks for d in postmortem.processes)
+        ]
+        return found[-max(limit, 0) :]
 
     def add_rule(self, rule: Rule) -> dict[str, Rule]:
         """Add a rule to every daemon. Returns each host's copy, which has an id of its own."""
@@ -260,6 +284,19 @@ class Fleet:
         if selector.ranks and {process.rank for process in chosen} == set(selector.ranks):
             self._nodes.all = self._nodes.live  # the hosts that failed have none of these ranks
         return chosen, jobs.missing_targets(chosen, expected, _ABSENT)
+
+    def _postmortems(self, selector: Selector, limit: int, prefix: str) -> list[Postmortem]:
+        who = None if selector == Selector() else selector
+        answers = self._nodes.run(
+            lambda node: node.postmortems(who, limit, prefix), self._nodes.live
+        )
+        # Hosts that share a store each list the others' too. The owner's copy has the right times.
+        found: dict[str, Postmortem] = {}
+        for node, parts in answers.items():
+            for part in parts:
+                if part.id not in found or part.processes[0].host == node.name:
+                    found[part.id] = part
+        return list(found.values())
 
     def _ask_all(self, call: Callable[[Client], T]) -> dict[str, T]:
         self._nodes.connect()

@@ -20,8 +20,10 @@ from profd.config import Settings
 from profd.model import (
     Artifact,
     Capture,
+    Death,
     Denied,
     Options,
+    Postmortem,
     Process,
     ProfdError,
     Selector,
@@ -117,11 +119,23 @@ class Node:
             replace(
                 process,
                 host=self.name,
+                started=process.started and process.started + shift,
                 asked=process.asked + shift - error,
                 answered=process.answered + shift + error,
             )
             for process in self.client.processes(selector)
         ]
+
+    def postmortems(self, selector: Selector | None, limit: int, prefix: str) -> list[Postmortem]:
+        """Its own deaths get its name and the local clock. A shared store has others' too."""
+        hostname, shift = self.client.info().host, self._offset.ns / 1e9
+
+        def converted(death: Death) -> Death:
+            times = {name: getattr(death, name) + shift for name in ("started", "time", "ended")}
+            return replace(death, host=self.name, **times) if death.host == hostname else death
+
+        found = self.client.postmortems(selector, limit=limit, id_prefix=prefix)
+        return [replace(each, processes=tuple(map(converted, each.processes))) for each in found]
 
     def trigger(self, options: Options) -> None:
         """Arm the targets that the fleet has put in `self.capture`."""

@@ -23,7 +23,10 @@ def check_rights(pid: int) -> None:
 
 
 def no_such_process(pid: int) -> NotFound:
-    return NotFound(f"There is no process {pid}. Look its pid up with `pgrep -af python`.")
+    return NotFound(
+        f"There is no process {pid}. Look its pid up with `pgrep -af python`. If it has died, "
+        f"`profctl postmortem --pid {pid}` may say why."
+    )
 
 
 def rights_error(pid: int) -> Denied:

@@ -25,7 +25,7 @@ MAX_MESSAGES_PER_SECOND = 2_000
 MAX_BYTES_PER_SECOND = 4 << 20
 MAX_UNSENT = 4 << 20
 _CHUNK = 1 << 16
-_WITH_FILE: tuple[Any, ...] = ("attach", "ring")
+_WITH_FILE: tuple[Any, ...] = ("attach", "ring", "exit_note")
 
 log = structlog.get_logger()
 

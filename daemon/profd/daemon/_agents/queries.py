@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from typing import Any
 
@@ -9,8 +10,14 @@ from msgspec.structs import replace
 
 from profd.agent._steps.gauges import MEMORY
 from profd.daemon._agents.registry import Agent
-from profd.daemon._agents.sanitizing import MAX_GAUGES, is_gauge_name, is_reading
+from profd.daemon._agents.sanitizing import (
+    MAX_GAUGES,
+    is_gauge_name,
+    is_reading,
+    sanitize_collectives,
+)
 from profd.model import ProcessStacks, ProcessSteps, Series, Step, Thread, wire
+from profd.model._collectives import Collectives
 from profd.v1.agent_pb2 import AgentMessage, StepColumns
 
 # An agent is not trusted to end its pages. These are several times what a full history needs.
@@ -40,9 +47,27 @@ async def steps(agent: Agent, first_step: int) -> ProcessSteps:
 
 
 async def stacks(agent: Agent) -> ProcessStacks:
-    answer = await ask(agent, ANSWER_TIMEOUT_S, get_threads={}) or AgentMessage()
-    threads = tuple(wire.value(thread, Thread) for thread in answer.threads.threads)
-    return ProcessStacks(process=agent.process, threads=threads)
+    """`agent.process` must be fresh."""
+    record = asyncio.ensure_future(_collectives(agent))
+    try:
+        if (answer := await ask(agent, ANSWER_TIMEOUT_S, get_threads={})) is None:
+            return ProcessStacks(process=agent.process)
+        threads = tuple(wire.value(thread, Thread) for thread in answer.threads.threads)
+        return ProcessStacks(process=agent.process, threads=threads, collectives=await record)
+    finally:
+        record.cancel()
+
+
+async def _collectives(agent: Agent) -> Collectives | None:
+    """A rank that is taking steps is not asked."""
+    process = agent.process
+    if (process.world_size or 0) < 2:
+        return None
+    if process.step and not (process.stalled or process.stale):
+        return Collectives(moving=True)
+    if (answer := await agent.connection.ask(ANSWER_TIMEOUT_S, get_collectives={})) is None:
+        return Collectives(problem="reading its collectives takes too long, as when CUDA is stuck")
+    return sanitize_collectives(answer.collectives) if answer.HasField("collectives") else None
 
 
 async def ask(agent: Agent, timeout: float, **request: Any) -> AgentMessage | None:

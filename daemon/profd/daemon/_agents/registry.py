@@ -47,13 +47,17 @@ class Agent:
         self.start_time = start_time
         """From `host.start_time`. It tells this process from a later one with the same pid."""
         self.ancestors = host.ancestors(pid)
-        self.process = Process(pid=pid, job_ids=schedulers.job_ids(pid, self.ancestors))
+        started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start_time
+        job_ids = schedulers.job_ids(pid, self.ancestors)
+        self.process = Process(pid=pid, job_ids=job_ids, started=started)
         self.known_captures: set[str] = set()
         """The ids of the captures that the agent was running, or holding, when it connected."""
         self.ring: SharedMemory | None = None
         """The flight recorder's memory, from when the agent hands it over until it leaves."""
         self.activity_seconds: dict[str, float] = {}
         """By kind of activity, the highest figure that the metrics have shown."""
+        self.ended: float | None = None
+        """The Unix time of its death, once its last steps are wanted."""
         self._asked_for_ring = False
 
     def update(self, status: capture_pb2.Process, asked: float | None = None) -> None:
@@ -65,7 +69,7 @@ class Agent:
         now = time.time()
         fields.update(gauges=gauges, memory_bytes=memory, asked=asked or now, answered=now)
         fields.update(pid=self.pid, host=_HOSTNAME, parent=None, job_ids=self.process.job_ids)
-        self.process = Process(**fields)
+        self.process = replace(Process(**fields), started=self.process.started)
         if not self.process.recorder:
             self.ring = None  # if it has stopped, its last steps would pass for the job's
         elif not self._asked_for_ring:

@@ -11,7 +11,7 @@ from functools import partial
 from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.memory import SharedMemory
 
-_GET_SEALS, _CANNOT_SHRINK = 1034, 2
+GET_SEALS, _CANNOT_SHRINK = 1034, 2
 
 
 def open_ring(file: int) -> SharedMemory | None:
@@ -21,7 +21,7 @@ def open_ring(file: int) -> SharedMemory | None:
     """
     with suppress(OSError):
         # Only a file in memory has seals. Any other could make a read wait for ever.
-        sealed = fcntl.fcntl(file, _GET_SEALS) & _CANNOT_SHRINK
+        sealed = fcntl.fcntl(file, GET_SEALS) & _CANNOT_SHRINK
         fits = sealed and os.fstat(file).st_size == layout.SIZE
         if fits and os.pread(file, len(layout.MAGIC), layout.MAGIC_AT) == layout.MAGIC:
             memory = SharedMemory(partial(os.pread, file))

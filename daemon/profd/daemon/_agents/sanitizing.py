@@ -8,16 +8,22 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from profd.agent._link import reasons
-from profd.model import Gauge
+from profd.model import Frame, Gauge, wire
+from profd.model._collectives import Collectives
+from profd.v1 import collectives_pb2
 
 MAX_GAUGES = 32
 """The most gauges that are kept for one process."""
 _MAX_TEXT = 1000
 _MAX_ITEMS = 20
+_MAX_FRAMES = 101
+"""A working agent sends no more than this."""
 _MAX_READING = 1e18
 """Below the limit of a uint64, since `memory_bytes` is also sent as one."""
 _GAUGE_NAME = re.compile(r"[a-z][a-z0-9_]{0,55}_(bytes|seconds|ratio)")
@@ -32,6 +38,21 @@ def sanitize(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(sanitize, value[:_MAX_ITEMS]))
     return value[:_MAX_TEXT] if type(value) is str else value
+
+
+def sanitize_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    return tuple(
+        Frame(function=sanitize(frame.function), file=sanitize(frame.file), line=frame.line)
+        for frame in frames[-_MAX_FRAMES:]
+    )
+
+
+def sanitize_collectives(message: collectives_pb2.Collectives) -> Collectives:
+    record = wire.value(message, Collectives)
+    calls = tuple(replace(call, time=sanitize(call.time)) for call in record.calls)
+    return replace(
+        record, time=sanitize(record.time), calls=calls, problem=sanitize(record.problem)
+    )
 
 
 def sanitize_code(code: str) -> str:

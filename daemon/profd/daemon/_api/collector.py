@@ -11,8 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from profd.agent._steps.gauges import GAUGES
-from profd.daemon._watch.watching import INCIDENT_KINDS
+from profd.daemon._watch.watching import DEATH, INCIDENT_KINDS
 from profd.model import Process, State
+from profd.model._postmortems import CAUSES
 
 # `job` would clash with the label that Prometheus gives to every scraped series.
 _PROCESS_LABELS = ("job_name", "rank", "pid")
@@ -120,9 +121,14 @@ class Snapshot(Collector):
         incidents = CounterMetricFamily(
             "profd_incidents_total", "Incidents that rules have reported.", labels=["kind"]
         )
-        for kind in INCIDENT_KINDS:
+        for kind in (*INCIDENT_KINDS, DEATH):
             incidents.add_metric([kind], self.event_counts.get(f"incident.{kind}", 0))
-        yield from (captures, incidents)
+        deaths = CounterMetricFamily(
+            "profd_deaths_total", "Processes that have ended abnormally.", labels=["cause"]
+        )
+        for cause in CAUSES:
+            deaths.add_metric([cause], self.event_counts.get(f"death.{cause}", 0))
+        yield from (captures, incidents, deaths)
 
 
 def _step_metrics(processes: list[Process]) -> Iterator[Metric]:

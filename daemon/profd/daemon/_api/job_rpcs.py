@@ -1,4 +1,4 @@
-"""The RPCs that need no capture: processes, scopes, steps, goodput, stacks, rules, incidents."""
+"""The RPCs that need no capture: those about processes, rules, incidents and post-mortems."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
+from profd import host
 from profd.config import Settings
 from profd.daemon._agents import goodput, queries
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.selection import Selection, select
 from profd.daemon._api import callers
 from profd.daemon._api.rpc import Context, grpc_errors
+from profd.daemon._deaths.deaths import Deaths
 from profd.daemon._watch.watching import IncidentRouter
 from profd.model import (
     NoAgent,
@@ -22,18 +24,23 @@ from profd.model import (
     Selector,
     check_patterns,
     check_rule,
+    jobs,
     wire,
 )
+from profd.model._deaths import describe_end
 from profd.v1 import daemon_pb2 as pb
 
 _ANSWER_TIMEOUT_S = 5.0
 
 
 class JobRpcs:
-    def __init__(self, settings: Settings, registry: Registry, router: IncidentRouter) -> None:
+    def __init__(
+        self, settings: Settings, registry: Registry, router: IncidentRouter, deaths: Deaths
+    ) -> None:
         self._settings = settings
         self._registry = registry
         self._router = router
+        self._deaths = deaths
 
     async def ListProcesses(
         self, request: pb.ListProcessesRequest, context: Context
@@ -131,13 +138,41 @@ class JobRpcs:
             for incident in await self._router.incidents(selector, request.limit):
                 yield pb.ListIncidentsResponse(incident=wire.fields(incident))
 
+    async def ListPostmortems(
+        self, request: pb.ListPostmortemsRequest, context: Context
+    ) -> AsyncIterator[pb.ListPostmortemsResponse]:
+        async with grpc_errors(context):
+            selector = wire.value(request.selector, Selector)
+            for found in await self._deaths.postmortems(selector, request.limit, request.id):
+                yield pb.ListPostmortemsResponse(postmortem=wire.fields(found))
+
     async def _validate(self, rule: Rule) -> Rule:
         """Check a rule. It may name a job that starts later, but each pid must have an agent."""
         check_rule(rule)
         if rule.pids:
-            await select(self._registry, rule.selector, self._settings.directory)
+            await self._select(pb.Selector(**wire.fields(rule.selector)))
         return rule
 
     async def _select(self, selector: pb.Selector) -> Selection:
         requested = wire.value(selector, Selector)
-        return await select(self._registry, requested, self._settings.directory)
+        try:
+            return await select(self._registry, requested, self._settings.directory)
+        except NotFound as error:
+            raise await self._pointing_to_postmortem(requested) or error from None
+
+    async def _pointing_to_postmortem(self, selector: Selector) -> NotFound | None:
+        """The error for a pid, or a whole job, that has died."""
+        living = [agent.process for agent in self._registry.agents.values()]
+        if dead := [pid for pid in selector.pids if not host.is_alive(pid)]:
+            wanted = Selector(pids=(dead[0],))
+        elif selector.jobs and not any(jobs.is_in_jobs(each, selector.jobs) for each in living):
+            wanted = Selector(jobs=selector.jobs)
+        else:
+            return None
+        for found in await self._deaths.postmortems(wanted, 1, ""):
+            own = next((death for death in found.processes if death.pid in wanted.pids), None)
+            what = f"Process {dead[0]}" if dead else f"The job {selector.jobs[0][:100]!r}"
+            how = f": it {describe_end(own)[:300].rstrip('.')}" if own else ""
+            flag = f"--pid {dead[0]}" if dead else found.id
+            return NotFound(f"{what} has ended{how}. `profctl postmortem {flag}` says more.")
+        return None

@@ -19,6 +19,7 @@ from profd.daemon._bus import Bus
 from profd.daemon._captures import arming
 from profd.daemon._captures.importing import Importer
 from profd.daemon._captures.lifecycle import Lifecycle
+from profd.daemon._deaths.deaths import Deaths
 from profd.daemon._store.store import Store
 from profd.daemon._tasks import uninterrupted
 from profd.daemon._watch.watching import IncidentRouter
@@ -46,11 +47,12 @@ class Service(JobRpcs):
         lifecycle: Lifecycle,
         importer: Importer,
         router: IncidentRouter,
+        deaths: Deaths,
         store: Store,
         bus: Bus,
         shut_down: Callable[[], None],
     ) -> None:
-        super().__init__(settings, registry, router)
+        super().__init__(settings, registry, router, deaths)
         self._lifecycle = lifecycle
         self._importer = importer
         self._store = store

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -140,20 +141,37 @@ async def _take(run: Run, slot: Slot, ring: SharedMemory | None, folder: Path) -
     if (ring := ring or await agent.wait_for_ring()) is None:
         return _Refusal(reasons.UNSUPPORTED, _no_ring_error(agent.process))
     try:
-        arguments = (ring, agent.process, run.options, slot.target.start_step, folder)
-        taken = await asyncio.to_thread(past.take, *arguments)
+        if agent.ended is None:
+            take = partial(past.take, ring, agent.process, run.options, slot.target.start_step)
+        else:
+            count = run.options.last_steps or 1
+            take = partial(past.take_last, ring, agent.process, count, agent.ended)
+        taken = await asyncio.to_thread(take, folder)
     except OSError as error:
         text = f"Cannot write to {folder.parent}: {error.strerror}. Make room with `profctl rm`."
         return _Refusal(reasons.STORE_FAILED, ProfdError(text))
     if not taken.files:
         return _Refusal(taken.reason.code, Busy(f"Process {agent.pid}: {taken.reason.text}"))
+    _deliver(run, slot, taken)
+    return None
+
+
+async def salvage(run: Run, slot: Slot, folder: Path) -> None:
+    """For a target that has died: deliver what its ring has of the window, if anything."""
+    if (window := slot.window) is not None and slot.pending and not run.cancelled:
+        arguments = (window.ring, window.agent.process, run.options, window, folder)
+        with suppress(OSError):
+            if (taken := await asyncio.to_thread(past.take_window, *arguments)).files:
+                _deliver(run, slot, taken)
+
+
+def _deliver(run: Run, slot: Slot, taken: past.Taken) -> None:
     if slot.pending:
         run.update(slot, taken.reason, state=State.STORING, start_step=None, **taken.fields)
         slot.delivery.set_result(taken.files)
     else:  # it has been given up meanwhile
         for _, file in taken.files:
             os.close(file)
-    return None
 
 
 def _knows_ring(process: Process) -> bool:

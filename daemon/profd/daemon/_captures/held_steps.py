@@ -24,14 +24,15 @@ class HeldStep(NamedTuple):
 
 
 class HeldSteps:
-    """A reading of the newest `count` marks."""
+    """A reading of the newest `count` marks. `ended` is the Unix time of a dead job's end."""
 
-    def __init__(self, memory: SharedMemory, count: int) -> None:
+    def __init__(self, memory: SharedMemory, count: int, ended: float | None = None) -> None:
         self.clock_offset = memory.word(layout.CLOCK_OFFSET_AT)
         # A mark's time is the job's word, so keep it within what Unix time can be.
         self._marks = [mark for mark in memory.marks(count) if mark.time < layout.NEVER // 2]
         newest = self._marks[-1].time if self._marks else 0
-        self.now = max(time.time_ns() - self.clock_offset, newest)
+        now = time.time_ns() if ended is None else int(ended * 1e9)
+        self.now = max(now - self.clock_offset, newest)
         self._since = memory.complete_since(layout.SCOPES)
         # The first number is left out: its start is unread, overwritten, or the process's.
         steps = list(_steps(self._marks, self.now))

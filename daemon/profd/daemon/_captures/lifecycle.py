@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from profd import host
 from profd.agent._link import reasons
+from profd.agent._recorders.ring.layout import RINGS
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents import exits
 from profd.daemon._agents.compatibility import upgrade_capture
@@ -27,7 +28,7 @@ from profd.daemon._captures import arming, workers
 from profd.daemon._captures.clock import Clock
 from profd.daemon._captures.drain import Drain
 from profd.daemon._captures.results import ResultWriter, evict
-from profd.daemon._captures.run import NO_REASON, Reason, Run, Slot, is_same_process
+from profd.daemon._captures.run import NO_REASON, OpenWindow, Reason, Run, Slot, is_same_process
 from profd.daemon._captures.timeouts import GRACE_S, first_step_timeout, overdue, window_timeout
 from profd.daemon._store.checker import Checker
 from profd.daemon._store.store import Store
@@ -208,6 +209,8 @@ class Lifecycle:
         if progress.first_chunks and slot.drained is None and agent.ring is not None:
             drain = Drain(agent.ring, progress.first_chunks, self._store.folder(run.id))
             slot.drained = asyncio.create_task(drain.run_until(slot.delivery))
+            if len(first_chunks := list(progress.first_chunks)) == len(RINGS):
+                slot.window = OpenWindow(agent, agent.ring, first_chunks, self._clock.time())
         reason = NO_REASON
         if place := sanitize(progress.stalled_in):
             reason = Reason(reasons.STALLED, f"The job is taking no steps, in {place}.")
@@ -265,6 +268,7 @@ class Lifecycle:
             code = reasons.NOT_ANSWERING
             text = "its agent did not come back. If it has a trace, that will still be stored."
         else:
+            await arming.salvage(run, slot, self._store.folder(run.id))
             # After a restart, the state comes from the manifest and is out of date.
             phase = "" if after_restart else f" while {slot.target.state.value}"
             code = reasons.PROCESS_EXITED

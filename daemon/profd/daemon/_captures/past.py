@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import os
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import median
@@ -17,10 +18,12 @@ from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._steps.stall import stall_threshold_s
 from profd.daemon._captures.held_steps import HeldStep, HeldSteps, read_back
-from profd.daemon._captures.run import NO_REASON, Reason
+from profd.daemon._captures.run import NO_REASON, OpenWindow, Reason
 from profd.model import Options, Process
 
 _TYPICAL_STEPS = 31
+_MARKS_OF_LAST_STEPS = 2048
+_LAST_NS = 5_000_000_000
 _NO_SAMPLES = "The earliest steps have lost their stack samples and garbage collections."
 _NO_SCOPES = (
     "`agent.scope` was not recorded in all of this time: the job opens too many for the flight "
@@ -48,17 +51,64 @@ def take(
     """`first` is the step to begin with, if the plan names one. It blocks: call it in a thread."""
     held = read_back(memory, lambda held: _is_enough(held, options, first))
     if options.last_s is not None:
-        steps, reason, by_clock = _by_time(held, options.last_s)
+        choice = _by_time(held, options.last_s)
     else:
-        steps, reason, by_clock = _by_count(held, options.last_steps or 1, first)
+        choice = _by_count(held, options.last_steps or 1, first)
+    return _copy(memory, held, choice, process, folder)
+
+
+def take_last(
+    memory: SharedMemory, process: Process, count: int, ended: float, folder: Path
+) -> Taken:
+    """A dead process's last steps, with the one that it died in. `ended` is in Unix time."""
+    held = HeldSteps(memory, _MARKS_OF_LAST_STEPS, ended)
+    if held.running is None:
+        reason = Reason(
+            reasons.PROCESS_EXITED, "The process ended, and these are its last seconds."
+        )
+        choice = _Choice(held.slices(held.now - _LAST_NS), reason, by_clock=True)
+    else:
+        text = f"The process ended in step {held.running.number}, which is recorded up to there."
+        choice = _Choice([*held.ended[-count:], held.running], Reason(reasons.PROCESS_EXITED, text))
+    return _copy(memory, held, choice, process, folder, is_dead=True)
+
+
+def take_window(
+    memory: SharedMemory, process: Process, options: Options, window: OpenWindow, folder: Path
+) -> Taken:
+    """What the ring has of a window that was open when its process died."""
+    held = HeldSteps(memory, layout.MARKS, time.time())
+    times = (
+        memory.chunk_time(*each) for each in zip(layout.RINGS, window.first_chunks, strict=True)
+    )
+    since = min([int(window.seen * 1e9) - held.clock_offset, *filter(None, times)])
+    count = options.active_iters if (options.repeat or 1) == 1 else None
+    steps = [step for step in held.ended if step.end > since][:count]
+    text = (
+        "The process died while recording. The trace has what the flight recorder held, with no "
+        f"kernels, shapes or workers. `profctl postmortem --pid {process.pid}` says why it died."
+    )
+    choice = _Choice(steps or held.slices(since), Reason(reasons.PROCESS_EXITED, text), not steps)
+    return _copy(memory, held, choice, process, folder, is_dead=True, firsts=window.first_chunks)
+
+
+def _copy(
+    memory: SharedMemory,
+    held: HeldSteps,
+    choice: _Choice,
+    process: Process,
+    folder: Path,
+    is_dead: bool = False,
+    firsts: Sequence[int] = (),
+) -> Taken:
+    steps, reason, by_clock = choice
     if not steps:
         return Taken([], reason, {})
     since = steps[0].start
-    firsts = [memory.first_chunk_since(ring, since) for ring in layout.RINGS]
+    firsts = firsts or [memory.first_chunk_since(ring, since) for ring in layout.RINGS]
     stops = [memory.next_chunk(ring) for ring in layout.RINGS]
-    ring_line = _line(
-        "ring", clock_offset=held.clock_offset, first_chunks=firsts, next_chunks=stops
-    )
+    chunks = {"first_chunks": firsts, "next_chunks": stops}
+    ring_line = _line("ring", clock_offset=held.clock_offset, **chunks, past=True)
     sections = chain.from_iterable(map(memory.sections, layout.RINGS, firsts, stops))
     pages, has_all_samples = memory.journal(since)
     files = [("ring", _write(sections, folder))]
@@ -76,7 +126,8 @@ def take(
         "step_source": "clock" if by_clock else process.step_source,
         "recorder": "ring",
         "notes": (
-            *_notes(memory, held, process, steps, by_clock),
+            *([] if is_dead else _stall_note(held, process, steps)),
+            *_notes(memory, held, steps, by_clock),
             *[_NO_SAMPLES][has_all_samples:],
         ),
     }
@@ -141,13 +192,8 @@ def _step_lines(memory: SharedMemory, held: HeldSteps, steps: list[HeldStep]) ->
         yield _line("step", n=step.number, start=start, end=end, **fields)
 
 
-def _notes(
-    memory: SharedMemory, held: HeldSteps, process: Process, steps: list[HeldStep], by_clock: bool
-) -> Iterator[str]:
+def _stall_note(held: HeldSteps, process: Process, steps: list[HeldStep]) -> Iterator[str]:
     running, recent = held.running, held.ended[-_TYPICAL_STEPS:]
-    if by_clock:
-        parts = "each stretch with or without operators counts" if steps[1:] else "all of it counts"
-        yield f"No whole step is held for this time, so {parts} as one."
     if running and recent and running not in steps:
         length = (running.end - running.start) / 1e9
         if length > stall_threshold_s(median(step.end - step.start for step in recent) / 1e9):
@@ -155,6 +201,14 @@ def _notes(
                 f"The job has been in step {running.number} for {length:.0f} s. "
                 f"`profctl stacks --pid {process.pid}` shows where."
             )
+
+
+def _notes(
+    memory: SharedMemory, held: HeldSteps, steps: list[HeldStep], by_clock: bool
+) -> Iterator[str]:
+    if by_clock:
+        parts = "each stretch with or without operators counts" if steps[1:] else "all of it counts"
+        yield f"No whole step is held for this time, so {parts} as one."
     if not by_clock and not any(step.operators for step in steps):
         recorded = (back for back, step in enumerate(reversed(held.ended), 1) if step.operators)
         if back := next(recorded, None):

@@ -89,6 +89,7 @@ class ResultWriter:
                 notes = _notes(slot.target, result, reason)
                 # Without the function scope there are no operators, by the user's own choice.
                 operators = result.operator_steps if run.options.scopes != ("user",) else 0
+                slot.open_operators = result.open_operators
                 counts = {"events": result.events, "operator_steps": operators}
                 run.update(slot, reason, state=state, notes=notes, **counts)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
 from profd.daemon._captures.clock import Clock
@@ -30,6 +31,16 @@ class Reason(NamedTuple):
 NO_REASON = Reason("", "")
 
 
+class OpenWindow(NamedTuple):
+    """Where a window lies in its job's ring, in case the job dies before it delivers."""
+
+    agent: Agent
+    ring: SharedMemory
+    first_chunks: list[int]
+    seen: float
+    """The Unix time at which the daemon heard that it had begun."""
+
+
 class Slot:
     """One target of a capture, with its agent and the open files that wait to be stored."""
 
@@ -44,6 +55,9 @@ class Slot:
         """The descriptor of each loader worker's span file, by the worker's pid."""
         self.drained: asyncio.Task[int | None] | None = None
         """Gives the descriptor of what was copied from the ring while the window was open."""
+        self.window: OpenWindow | None = None
+        self.open_operators: tuple[str, ...] = ()
+        """Those that had not ended with the trace, once that has been read back."""
         self.stored = bool(target.artifacts)
         if target.state.final or self.stored:
             self.delivery.set_result([])

@@ -15,7 +15,7 @@ import msgspec
 import structlog
 
 from profd.daemon._store import files
-from profd.model import STORE_FORMAT, Incident, Selector
+from profd.model import STORE_FORMAT, Death, Incident, Selector
 from profd.v1 import watch_pb2
 
 MAX_INCIDENTS = 10_000
@@ -86,7 +86,7 @@ class IncidentStore:
         return self._folder / f"{int(incident.time * 1e6):016}-{digest}.json"
 
 
-def matches(selector: Selector, incident: Incident) -> bool:
+def matches(selector: Selector, incident: Incident | Death) -> bool:
     pids = {incident.pid, *incident.ancestors} if incident.host == socket.gethostname() else set()
     return (
         (not selector.pids or not pids.isdisjoint(selector.pids))

@@ -14,6 +14,7 @@ import re
 import secrets
 import shutil
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +37,7 @@ from profd.model import (
     NotFound,
     ProfdError,
 )
-from profd.model._records import INCIDENT_CALLER
+from profd.model._records import AUTOMATIC_CALLERS, POSTMORTEM_CALLER
 from profd.v1 import capture_pb2
 
 SUMMARY = "summary.json"
@@ -46,7 +47,10 @@ _LOCK = ".lock"
 _CHUNK = 1 << 20
 MAX_INCIDENT_CAPTURES = 50
 _INCIDENT_SHARE = 0.1
-"""Of the store's limit, the most that incidents' captures take, apart from the newest."""
+"""Of the store's limit, the most that incidents' captures take, apart from the newest.
+
+Post-mortems' captures have the same two limits, for themselves.
+"""
 _NO_MANIFEST, _DAMAGED, _OF_INCIDENT, _ASKED_FOR = range(4)
 _Place = tuple[int, float]
 """In the order of eviction: one of those four, and then the capture's time."""
@@ -226,7 +230,8 @@ class Store:
         if text == "last":
             if captures := self.captures():
                 # An incident must not come between a user's `trigger` and `export last`.
-                return ([c for c in captures if c.caller != INCIDENT_CALLER] or captures)[-1].id
+                asked_for = [c for c in captures if c.caller not in AUTOMATIC_CALLERS]
+                return (asked_for or captures)[-1].id
             raise NotFound("There are no captures yet. `profctl trigger` makes one.")
         matches = [known for known in self._ids() if text and known.startswith(text)]
         if len(matches) > 1:
@@ -252,7 +257,7 @@ class Store:
         """Remove folders until the store fits its limits. Returns their ids.
 
         What an interrupted removal or import has left goes first, then damaged captures, then those
-        of incidents, and only then the oldest that a user asked for.
+        of incidents and post-mortems, and only then the oldest that a user asked for.
         """
         try:
             # An empty folder frees nothing, and may be one that `create` is about to lock.
@@ -260,7 +265,7 @@ class Store:
         except OSError as error:
             log.error("store.unreadable", error=str(error))
             return []
-        removed = self._evict_old_incident_captures(sizes)
+        removed = [each for caller in AUTOMATIC_CALLERS for each in self._evict_old(caller, sizes)]
         excess = sum(sizes.values()) - self.limit
         order = []
         for capture_id in sizes if excess > 0 else ():
@@ -279,17 +284,17 @@ class Store:
             excess -= sizes[capture_id]  # also if it cannot be removed, for the same reason
         return removed
 
-    def _evict_old_incident_captures(self, sizes: dict[str, int]) -> list[str]:
+    def _evict_old(self, caller: str, sizes: dict[str, int]) -> list[str]:
         """Takes out of `sizes` those that it removes, and those that it cannot remove yet."""
         removed, total, found = [], 0, []
         for capture_id in sizes:
             known = self._cache.get(capture_id)
-            if known is None or known[1].caller == INCIDENT_CALLER:
+            if known is None or known[1].caller == caller:
                 with suppress(ProfdError):
                     found.append(self.load(capture_id))
         found.sort(key=lambda capture: -capture.created)
-        newest_first = [capture for capture in found if capture.caller == INCIDENT_CALLER]
-        for index, capture in enumerate(newest_first):
+        found = [capture for capture in found if capture.caller == caller]
+        for index, capture in enumerate(_in_turns(found) if caller == POSTMORTEM_CALLER else found):
             total += sizes.get(capture.id, 0)
             over = index >= MAX_INCIDENT_CAPTURES or total > _INCIDENT_SHARE * self.limit
             if capture.id in self._locks or not capture.state.final:
@@ -311,7 +316,7 @@ class Store:
             return _DAMAGED, 0
         except _NewerCapture:
             return _ASKED_FOR, (self.folder(capture_id) / MANIFEST).stat().st_mtime
-        group = _OF_INCIDENT if capture.caller == INCIDENT_CALLER else _ASKED_FOR
+        group = _OF_INCIDENT if capture.caller in AUTOMATIC_CALLERS else _ASKED_FOR
         return (group, capture.created) if capture.state.final else None
 
     def _remove_if_unchanged(self, capture_id: str, place: _Place) -> bool:
@@ -353,6 +358,15 @@ class Store:
         with suppress(OSError), os.scandir(self.folder(capture_id)) as entries:
             return sum(entry.stat().st_size for entry in entries)
         return 0
+
+
+def _in_turns(newest_first: list[Capture]) -> list[Capture]:
+    """Each command's newest, then its next, so that a crash loop pushes out only its own."""
+    turns, counts = {}, Counter[str]()
+    for capture in newest_first:
+        command = "".join(target.command for target in capture.targets[:1])
+        turns[capture.id] = counts[command] = counts[command] + 1
+    return sorted(newest_first, key=lambda capture: turns[capture.id])
 
 
 def _compress(source: int) -> Iterator[bytes]:

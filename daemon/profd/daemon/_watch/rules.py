@@ -62,10 +62,14 @@ class Rules:
 
     def for_agent(self, agent: Agent) -> list[Rule]:
         """The rules that apply to an agent. It gets them before its first step, to miss none."""
+        return [] if agent.process.role is Role.WORKER else self.matching(agent)
+
+    def matching(self, agent: Agent) -> list[Rule]:
+        """Also for a loader worker, whose death they report."""
         process, lineage = agent.process, (agent.pid, *agent.ancestors)
         return [
             rule
-            for entry in (self._entries.values() if process.role is not Role.WORKER else ())
+            for entry in self._entries.values()
             if not (rule := entry.rule).pids or not entry.started.keys().isdisjoint(lineage)
             if jobs.matches(process, rule.selector)
         ]

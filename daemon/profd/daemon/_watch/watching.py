@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any
 from weakref import WeakValueDictionary
 
 import structlog
@@ -13,24 +14,27 @@ from msgspec.structs import replace
 
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents.registry import Agent, Registry
-from profd.daemon._agents.sanitizing import sanitize
+from profd.daemon._agents.sanitizing import sanitize, sanitize_frames
 from profd.daemon._bus import Bus, Subscription
+from profd.daemon._deaths.deaths import Deaths, Outcome
 from profd.daemon._store.incidents import IncidentStore, matches
 from profd.daemon._tasks import Tasks
 from profd.daemon._watch import liveness
 from profd.daemon._watch.auto_capture import AutoCapture
+from profd.daemon._watch.hangs import Hangs
 from profd.daemon._watch.incident_capture import IncidentCapture
 from profd.daemon._watch.rules import Rules
-from profd.model import Frame, Incident, Role, Rule, Selector, Unreachable, wire
+from profd.model import Incident, Role, Rule, Selector, Unreachable, wire
+from profd.model._deaths import describe_end
 from profd.v1.agent_pb2 import AgentMessage, Caught
 
 INCIDENT_KINDS = ("slow", "gc", "paused", "slowdown", "hang", "recompile", "blocked")
+"""Those that an agent may report."""
+DEATH = "death"
 MAX_INCIDENTS_PER_MINUTE = 200
 """The most incidents accepted from one process. A working agent sends far fewer."""
 MAX_ALARM_DELAY_S = 5.0
 """The longest that publishing an incident waits for its capture to start, and for the disk."""
-_MAX_FRAMES = 101
-"""The most frames kept of an incident's stack. A working agent sends no more than this."""
 _REMEMBERED_PROBED_HANGS = 1000
 
 log = structlog.get_logger()
@@ -44,6 +48,7 @@ class IncidentRouter:
         store: IncidentStore,
         auto_capture: AutoCapture,
         incident_capture: IncidentCapture,
+        deaths: Deaths,
         bus: Bus,
     ) -> None:
         self.rules = rules
@@ -51,6 +56,8 @@ class IncidentRouter:
         self._store = store
         self._auto_capture = auto_capture
         self._incident_capture = incident_capture
+        self._deaths = deaths
+        self._hangs = Hangs(registry, deaths)
         self._bus = bus
         self._rules_sent: dict[Agent, list[Rule]] = {}
         self._probes: dict[Agent, tuple[list[Rule], asyncio.Task[None]]] = {}
@@ -93,6 +100,9 @@ class IncidentRouter:
         self._send_rules(agent, self.rules.for_agent(agent))
 
     def on_leave(self, agent: Agent) -> None:
+        if rules := self._rules_sent.get(agent) or self.rules.matching(agent):
+            incident = _with_process(Incident(kind=DEATH, rules=tuple(r.id for r in rules)), agent)
+            self._track(self._report_death(incident, self._deaths.outcome(agent)), incident)
         self._send_rules(agent, [])
 
     def on_message(self, agent: Agent, message: AgentMessage, files: list[int]) -> None:
@@ -143,27 +153,45 @@ class IncidentRouter:
 
         `number` is None for a hang that the daemon's own probe found.
         """
-        process = agent.process
-        incident = replace(
-            reported,
-            pid=agent.pid,
-            rank=process.rank,
-            job=process.job,
-            job_ids=process.job_ids,
-            host=process.host,
-            ancestors=tuple(agent.ancestors),
-        )
+        incident = _with_process(reported, agent)
         earlier = [s for s in self._probed_hangs if liveness.is_same_hang(incident, s)]
         if number is None:
             self._probed_hangs.append(incident)
         elif earlier:
             incident = liveness.with_silence_note(incident)
         # Taken now, since the job may exit before its incident is stored.
-        ranks = (a for a in self._registry.agents.values() if a is agent or _same_job(agent, a))
-        rings = {rank: rank.ring for rank in ranks if rank.ring is not None}
-        task = self._tasks.spawn(self._store_and_publish(agent, incident, earlier, number, rings))
+        rings = {rank: rank.ring for rank in self._ranks_of(agent) if rank.ring is not None}
+        self._track(self._store_and_publish(agent, incident, earlier, number, rings), incident)
+
+    def _ranks_of(self, agent: Agent) -> list[Agent]:
+        return [a for a in self._registry.agents.values() if a is agent or _same_job(agent, a)]
+
+    def _track(self, storing: Coroutine[Any, Any, None], incident: Incident) -> None:
+        task = self._tasks.spawn(storing)
         self._unstored[task] = incident
         task.add_done_callback(self._unstored.pop)
+
+    async def _report_death(self, incident: Incident, outcome: Awaitable[Outcome]) -> None:
+        if (found := await outcome) is None:
+            return
+        postmortem_id, death = found
+        incident = replace(
+            incident,
+            time=death.time,
+            rank=death.rank,
+            step=death.step or 0,
+            duration_ms=(death.since_step_s or 0) * 1e3,
+            where=death.where,
+            frames=death.frames,
+            capture_id=death.capture_id,
+            finding=f"{death.label.capitalize()} {describe_end(death).rstrip('.')}.",
+            postmortem_id=postmortem_id,
+        )
+        try:
+            await asyncio.to_thread(self._store.add, incident)
+        except OSError as error:
+            log.error("store.unwritable", error=str(error))
+        self._publish(incident)
 
     async def _store_and_publish(
         self,
@@ -189,6 +217,8 @@ class IncidentRouter:
                 incident = await self._capture_if_wanted(agent, incident)
                 if not incident.capture_id:
                     incident = await self._incident_capture.capture(incident, agent, rings)
+                if _is_lasting_hang(incident, agent) and not earlier:
+                    incident = await self._hangs.explain(incident, self._ranks_of(agent))
                 try:
                     await asyncio.to_thread(self._store.add, incident, earlier)
                 except OSError as error:
@@ -220,6 +250,25 @@ class IncidentRouter:
                 stream.put(incident)
 
 
+def _with_process(incident: Incident, agent: Agent) -> Incident:
+    process = agent.process
+    return replace(
+        incident,
+        pid=agent.pid,
+        rank=process.rank,
+        job=process.job,
+        job_ids=process.job_ids,
+        host=process.host,
+        ancestors=tuple(agent.ancestors),
+    )
+
+
+def _is_lasting_hang(incident: Incident, agent: Agent) -> bool:
+    """An agent also reports hangs that are long over, when it has reconnected."""
+    is_fresh = time.time() - incident.time < MAX_ALARM_DELAY_S and agent.connection.open
+    return incident.kind == "hang" and is_fresh and (agent.process.world_size or 0) > 1
+
+
 def _same_job(one: Agent, other: Agent) -> bool:
     """Whether `other` is a trainer with a different rank in the same job."""
     a, b = one.process, other.process
@@ -232,8 +281,7 @@ def _sanitize_incident(caught: Caught) -> Incident:
     clean = Incident(
         **{name: sanitize(getattr(reported, name)) for name in reported.__struct_fields__}
     )
-    frames = [
-        Frame(function=sanitize(frame.function), file=sanitize(frame.file), line=frame.line)
-        for frame in reported.frames[-_MAX_FRAMES:]
-    ]
-    return replace(clean, time=min(clean.time, time.time()), frames=tuple(frames), capture_id="")
+    clean = replace(clean, capture_id="", culprits=(), finding="", postmortem_id="")
+    return replace(
+        clean, time=min(clean.time, time.time()), frames=sanitize_frames(reported.frames)
+    )

@@ -10,6 +10,10 @@ TESTED = ((2, 6), (2, 14))
 MACHINES = ("x86_64", "aarch64")
 
 
+def is_tested(torch_version: str) -> bool:
+    return TESTED[0] <= tuple(int(part) for part in torch_version.split(".")[:2]) <= TESTED[1]
+
+
 class Symbol:
     """A function or variable. A build exports it under one of these mangled names."""
 
@@ -55,6 +59,9 @@ MAKE_FUNCTION = Symbol("_ZN2at14RecordFunctionC1EONS_13StepCallbacksE", required
 DESTROY_FUNCTION = Symbol("_ZN2at14RecordFunctionD1Ev", required=False)
 
 AUTOGRAD_STATE = Symbol("_ZN3c1013AutogradState13get_tls_stateEv", required=False)
+
+DUMP_COLLECTIVES = Symbol("_ZN4c10d13dump_fr_traceB5cxx11Ebbb", required=False)
+DUMP_NCCL = Symbol("_ZN4c10d15dump_nccl_traceB5cxx11Ebbb", required=False)
 
 # These two are libstdc++'s, and not in any wheel.
 CERR = "_ZSt4cerr"

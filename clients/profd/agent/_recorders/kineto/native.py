@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from profd.agent._process.pytorch import symbols
-from profd.agent._process.pytorch.symbols import TESTED, Symbol
+from profd.agent._process.pytorch.symbols import Symbol
 
 LIBC = ctypes.CDLL(None)
 _EVENTS_PER_BLOCK = 512
@@ -226,8 +226,7 @@ def _set_cerr_state(state: int) -> None:
 
 
 def _why_untested() -> str:
-    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if not TESTED[0] <= version <= TESTED[1]:
+    if not symbols.is_tested(torch.__version__):
         return f"the hand-off is untested on torch {torch.__version__}"
     if platform.machine() not in symbols.MACHINES:
         return f"the hand-off is untested on {platform.machine()}"

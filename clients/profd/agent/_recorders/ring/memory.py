@@ -38,13 +38,13 @@ class SharedMemory:
         """The first chunk that the records from this time on need. It may be overwritten."""
         stop = self.next_chunk(ring)
         held = range(max(stop - ring.chunks, 1), stop)
-        index = bisect_right(held, time, key=lambda number: self._chunk_time(ring, number))
+        index = bisect_right(held, time, key=lambda number: self.chunk_time(ring, number))
         return max(held.start + index - LAG - 1, 1)
 
     def complete_since(self, ring: Ring) -> int:
         """The time from which the ring has every record, with some room for those now coming."""
         oldest = self.next_chunk(ring) - ring.chunks
-        return self._chunk_time(ring, oldest + LAG + LAG // 4) if oldest > -LAG // 4 else 0
+        return self.chunk_time(ring, oldest + LAG + LAG // 4) if oldest > -LAG // 4 else 0
 
     def sections(self, ring: Ring, first: int, stop: int) -> Iterator[bytes]:
         """Those of the chunks from `first` up to `stop` that are still held, as an artifact."""
@@ -83,7 +83,7 @@ class SharedMemory:
                 break
         return pages[::-1], True
 
-    def _chunk_time(self, ring: Ring, number: int) -> int:
+    def chunk_time(self, ring: Ring, number: int) -> int:
         header = self._read(layout.CHUNK_HEADER.size, ring.chunk_at(number))
         time, found, _ = layout.CHUNK_HEADER.unpack(header)
         # With another number, it has either been reused, or its writer has only just taken it.

@@ -79,8 +79,7 @@ class Native:
 
 
 def _check_versions() -> None:
-    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if not symbols.TESTED[0] <= version <= symbols.TESTED[1]:
+    if not symbols.is_tested(torch.__version__):
         raise Unusable(f"it is untested on torch {torch.__version__}")
     if platform.machine() not in _MACHINES:
         raise Unusable(f"it is untested on {platform.machine()}")

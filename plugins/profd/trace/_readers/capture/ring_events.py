@@ -59,7 +59,8 @@ def ring_events(
     as_kind = spans.name[keep] * 8 + spans.kind[keep]
     is_used = np.bincount(as_kind) > 0
     uses, label = np.flatnonzero(is_used), np.cumsum(is_used)[as_kind] - 1
-    labels = [_label(names[use // 8], use % 8, options) for use in uses.tolist()]
+    past = own.ring.past or is_past(options)
+    labels = [_label(names[use // 8], use % 8, options, past) for use in uses.tolist()]
     spans.name[keep] = label
     keep[keep] = np.array([each is not None for each in labels], np.bool_)[label]
     spans, unfinished = spans.take(keep), unfinished[keep]
@@ -104,14 +105,14 @@ def _steps_during(steps: list[StepLine], lost: Window) -> list[StepLine]:
     return [step for step, hit in zip(steps, lost.overlaps(start, end), strict=True) if hit]
 
 
-def _label(text: str, kind: int, options: Options) -> Label | None:
+def _label(text: str, kind: int, options: Options, past: bool) -> Label | None:
     """None for what the capture leaves out."""
     if kind != layout.AGENT_SCOPE:
         label = Label(text, "user_annotation" if kind == layout.USER else "cpu_op")
         scope = _SCOPE_OF_KIND[kind]
-        if _STEP_NAME.fullmatch(text) or (is_past(options) and _TOKEN.fullmatch(text)):
+        if _STEP_NAME.fullmatch(text) or (past and _TOKEN.fullmatch(text)):
             return None
-    elif not is_past(options):
+    elif not past:
         return None  # a window has the agent's scopes in its spans artifact
     else:
         try:

@@ -50,6 +50,8 @@ class RingLine(_Line, tag="ring"):
     clock_offset: Annotated[int, Meta(ge=0, le=MAX_NS // 2)]
     first_chunks: tuple[ChunkNumber, ChunkNumber]
     next_chunks: tuple[ChunkNumber, ChunkNumber]
+    past: bool = False
+    """Whether the daemon took them, so that the agent's scopes are in the ring alone."""
 
 
 class NameLine(_Line, tag="name"):

@@ -1,0 +1,195 @@
+"""Leaves a note on how Python ended, in a file that the daemon holds open too.
+
+No message would do: a forked child exits at once, and the link thread may be asleep. No hook is
+installed for exceptions or signals, so the job reports its errors exactly as it would without us.
+"""
+
+from __future__ import annotations
+
+import posix
+import resource
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from time import time
+from types import FrameType, TracebackType
+from typing import Any, NoReturn
+
+from profd.agent._link.link import encode
+from profd.agent._link.protocol import MAX_LINE
+from profd.agent._process import guard, import_hooks, stacks, threads
+from profd.agent._process.descriptors import Descriptor
+from profd.agent._process.paths import AGENT_FILES
+from profd.agent._steps.history import History
+
+_MAX_MESSAGE = 1000
+_MAX_CHAIN = 8
+_MAX_DEPTH = 2000
+_TOP_LEVEL = ("<module>", "_run_module_as_main")
+
+
+class ExitNote:
+    """The file holds one line: an `ExitNote` message."""
+
+    def __init__(self, history: History) -> None:
+        self.file: Descriptor | None = None
+        self.read_collectives: Callable[[], dict[str, Any]] = dict
+        self._history = history
+        self._fields: dict[str, Any] = {}
+
+    def open(self) -> Descriptor | None:
+        """On the link thread, when a daemon asks for the file."""
+        # Past `ulimit -f`, a write raises a signal.
+        has_room = not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < MAX_LINE
+        if has_room and not (self.file and self.file.intact):
+            with suppress(OSError):
+                self.file = Descriptor.in_memory("profd-exit-note")
+        return self.file
+
+    def close(self) -> None:
+        if self.file is not None:
+            self.file.close()
+
+    def on_exit_call(self, status: object, caller: FrameType | None) -> None:
+        """`sys.exit` has been called. The job may still catch that, and go on."""
+        if threads.get_ident() == threads.main_ident() and not self._fields.get("exited"):
+            code = status & 0xFF if isinstance(status, int) else int(status is not None)
+            handled = sys.exc_info()[1] if code else None
+            place = [(frame, frame.f_lineno) for frame in stacks.walk_frames(caller)][::-1]
+            said = {"exception": f"SystemExit: {_text(status)}"} if type(status) is str else {}
+            self._begin(code, _describe(handled) if handled else {"frames": _frames(place), **said})
+
+    def on_uncaught(self, error: BaseException) -> None:
+        self._begin(1, _describe(error))
+
+    def on_python_exit(self) -> None:
+        """At a normal exit of the interpreter, or at the end of a multiprocessing child."""
+        if self._fields.get("exited"):  # a spawned child ends in both ways
+            return
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, BaseException) and _reached_the_top(error.__traceback__):
+            self.on_uncaught(error)
+        if self._fields.get("step") != self._history.count:  # a `sys.exit` that was caught
+            self._begin(0, {})
+        self._fields["exited"] = True
+        self._write()
+        if self._fields["status"] and self.file is not None:
+            self._fields["collectives"] = self.read_collectives()
+            self._write()
+
+    def _begin(self, status: int, fields: dict[str, Any]) -> None:
+        self._fields = {"time": time(), "step": self._history.count, "status": status, **fields}
+
+    def _write(self) -> None:
+        if self.file is not None and len(data := encode(self._fields)) <= MAX_LINE:
+            with suppress(OSError):
+                posix.pwrite(self.file.fileno(), data, 0)
+
+
+class _Exit:
+    """Stands in for `sys.exit`. It is no function, which a class's attribute would bind."""
+
+    def __init__(self, current: Callable[[], ExitNote]) -> None:
+        self._note = guard.shield(lambda status, caller: current().on_exit_call(status, caller))
+        self.__wrapped__ = sys.exit
+        self.__module__, self.__doc__ = "sys", sys.exit.__doc__
+        self.__name__ = self.__qualname__ = "exit"
+
+    @guard.opaque
+    def __call__(self, *status: Any) -> NoReturn:
+        try:
+            self._note(status[0] if status else None, sys._getframe().f_back)
+            self.__wrapped__(*status)
+        except BaseException as error:
+            guard.drop_own_frame(error)
+            raise
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
+def install(current: Callable[[], ExitNote]) -> None:
+    """Watch the two ways of ending that leave nothing for an exit handler to read.
+
+    Hydra, torch.multiprocessing and many scripts print an exception, and then call `sys.exit`.
+    """
+    sys.exit = _Exit(current)
+    import_hooks.when_imported(
+        "multiprocessing.process", guard.shield(lambda: _hook_child(current))
+    )
+
+
+def _hook_child(current: Callable[[], ExitNote]) -> None:
+    """A multiprocessing child catches its own exception, and a forked one runs no exit handler.
+
+    It reads its `name` while it handles the exception, and flushes its streams as it ends.
+    """
+    process: Any = sys.modules["multiprocessing.process"].BaseProcess
+    name = vars(process)["name"]
+
+    @guard.shield
+    def on_name(caller: FrameType) -> None:
+        if caller.f_code.co_name == "_bootstrap" and (error := sys.exc_info()[1]) is not None:
+            current().on_uncaught(error)
+
+    @guard.uncompiled
+    def get_name(self: object) -> Any:
+        if (caller := sys._getframe().f_back) is not None:
+            on_name(caller)
+        return name.fget(self)
+
+    process.name = property(get_name, name.fset)
+    import_hooks.when_imported("multiprocessing.util", guard.shield(lambda: _hook_end(current)))
+
+
+def _hook_end(current: Callable[[], ExitNote]) -> None:
+    util: Any = sys.modules["multiprocessing.util"]
+    flush, on_end = util._flush_std_streams, guard.shield(lambda: current().on_python_exit())
+
+    @guard.uncompiled
+    def _flush_std_streams() -> None:
+        flush()
+        if (caller := sys._getframe().f_back) and caller.f_code.co_name == "_bootstrap":
+            on_end()
+
+    util._flush_std_streams = _flush_std_streams
+
+
+def _reached_the_top(traceback: TracebackType | None) -> bool:
+    """Debuggers, notebooks and test runners set `sys.last_value` for errors that they caught."""
+    return traceback is not None and traceback.tb_frame.f_code.co_name in _TOP_LEVEL
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    """The exception, and the first one of its chain, which is often the real cause."""
+    first = error
+    for _ in range(_MAX_CHAIN):
+        earlier = first.__cause__ or (None if first.__suppress_context__ else first.__context__)
+        first = earlier or first
+    place: list[tuple[FrameType, int]] = []
+    entry = error.__traceback__
+    while entry is not None and len(place) < _MAX_DEPTH:
+        place.append((entry.tb_frame, entry.tb_lineno))
+        entry = entry.tb_next
+    fields = {"exception": _headline(error), "frames": _frames(place)}
+    return fields if first is error else {**fields, "first_exception": _headline(first)}
+
+
+def _headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
+
+
+def _text(value: object) -> str:
+    """A long message keeps both ends, since a wrapped traceback has its point last."""
+    try:
+        text = str(value).strip()
+    except Exception:
+        return ""
+    half = _MAX_MESSAGE // 2
+    return text if len(text) <= _MAX_MESSAGE else f"{text[:half]} … {text[-half:]}"
+
+
+def _frames(place: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+    codes = ((frame.f_code, line or 0) for frame, line in place)
+    stack = ((getattr(c, "co_qualname", c.co_name), c.co_filename, line) for c, line in codes)
+    return stacks.frames(tuple(frame for frame in stack if not frame[1].startswith(AGENT_FILES)))

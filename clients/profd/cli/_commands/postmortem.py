@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from profd.cli._args import completion
+from profd.cli._args.hosts import fleet_from, host_options
+from profd.cli._args.options import json_option, selector_from, selector_options
+from profd.cli._render.hosts import failures_json, failures_of, note_failures
+from profd.cli._render.postmortems import diagnosis_json, print_diagnosis, print_list
+from profd.cli._terminal.output import PARTIAL, note, print_json
+from profd.client import Client, diagnose_death, diagnose_dumps
+from profd.model import Invalid, NotFound, Postmortem, Selector, check_selector
+
+if TYPE_CHECKING:
+    from profd.client.fleet import Fleet
+
+_LISTED = 20
+_ID = re.compile(r"[0-9a-f]{1,8}|last")
+
+
+@click.command("postmortem")
+@click.argument("source", metavar="[ID|DIR]", required=False, shell_complete=completion.folders)
+@selector_options
+@host_options
+@click.option("--stacks", is_flag=True, help="Show the last stack of every thread.")
+@json_option
+def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> None:
+    """Explain why a job ended: which rank failed first, how, and where.
+
+    The daemon keeps a post-mortem of each process with an agent that ends abnormally. With no
+    argument, this lists them. With --pid or --job, it shows the newest, and ID may be "last". DIR
+    holds the dumps that torch's flight recorder of collectives wrote for a hung job.
+
+    \b
+    Example:
+      profctl postmortem --pid 1234
+      profctl postmortem --hosts 'node[01-04]' --job bert
+      profctl postmortem ~/.cache/torch
+    """
+    one_job = bool(flags["slurm_job"] or flags["k8s_selector"])
+    selector, fleet = selector_from(flags), fleet_from(flags)
+    if selector != Selector():
+        check_selector(selector)
+    is_dumps = source is not None and (os.path.exists(source) or not _ID.fullmatch(source))
+    if source is not None and (selector != Selector() or (is_dumps and fleet is not None)):
+        raise Invalid(f"{source[:100]!r} already says what to explain. Leave the other flags out.")
+    if source is not None and is_dumps:
+        diagnosis = diagnose_dumps(source)
+        print_json(diagnosis_json(diagnosis)) if as_json else print_diagnosis(diagnosis)
+        return
+    with fleet or Client() as daemons:
+        if source is None and selector == Selector() and not one_job:
+            _list(daemons.postmortems(limit=0 if as_json else _LISTED + 1), fleet, as_json)
+        else:
+            *earlier, newest = _find(daemons, source, selector)
+            diagnosis = diagnose_death(newest)
+            if as_json:
+                ids = {"earlier": [postmortem.id for postmortem in earlier]}
+                print_json({**diagnosis_json(diagnosis), **ids, **failures_json(fleet)})
+            else:
+                print_diagnosis(diagnosis, earlier, whole_stacks=stacks)
+    note_failures(failures := failures_of(fleet))
+    if failures:
+        raise SystemExit(PARTIAL)
+
+
+def _list(found: list[Postmortem], fleet: Fleet | None, as_json: bool) -> None:
+    if as_json:
+        documents = [diagnosis_json(diagnose_death(postmortem)) for postmortem in found]
+        print_json({"postmortems": documents, **failures_json(fleet)})
+    elif found:
+        print_list([diagnose_death(postmortem) for postmortem in found[-_LISTED:]])
+        if len(found) > _LISTED:
+            note(f"These are the newest {_LISTED}. --json lists all.")
+    else:
+        note("There are no post-mortems: no process with an agent has ended abnormally.")
+
+
+def _find(daemons: Client | Fleet, wanted: str | None, selector: Selector) -> list[Postmortem]:
+    """The post-mortem to show, after the earlier ones that the selector also matches."""
+    if wanted not in (None, "last"):
+        found = daemons.postmortems(id_prefix=wanted or "")
+        if len(found) > 1:
+            raise Invalid(f"{wanted!r} is the start of {len(found)} ids. Type more of it.")
+        if not found:
+            raise NotFound(
+                f"There is no post-mortem or folder {wanted!r}. `profctl postmortem` lists them."
+            )
+        return found
+    who = None if selector == Selector() else selector
+    if found := daemons.postmortems(who, limit=1 if wanted else _LISTED):
+        return found
+    living = daemons.processes() if selector.pids or selector.jobs else []
+    if any(p.pid in selector.pids or p.job in selector.jobs for p in living):
+        raise NotFound("It is still running. If it is hung, `profctl stacks` shows where.")
+    raise NotFound(
+        "There is no such post-mortem. A clean exit leaves none, and nor does a process that had "
+        "no agent, or that ended while no daemon was running. `profctl postmortem` lists them."
+    )

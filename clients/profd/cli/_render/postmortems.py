@@ -1,0 +1,158 @@
+"""Shows why a job ended, on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+import click
+import msgspec
+
+from profd.cli._render.incidents import clock_time
+from profd.cli._render.stacks import print_frames, print_waits
+from profd.cli._terminal.layout import line_width, print_paragraph, shortened
+from profd.cli._terminal.output import safe, styled
+from profd.cli._terminal.table import print_table
+from profd.client import DeathDiagnosis
+from profd.client._text import duration, plural, size
+from profd.model import Death, Postmortem
+from profd.model._deaths import describe_end, lost_its_peers, signal_name
+from profd.model._postmortems import CLEAN, LAUNCHER
+
+_FRAMES = 6
+_THREADS = 2
+_ROWS = 6
+_OPERATORS = 6
+_BARS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 24
+
+
+def diagnosis_json(diagnosis: DeathDiagnosis) -> dict[str, Any]:
+    document: dict[str, Any] = msgspec.to_builtins(diagnosis)
+    for process in document["processes"]:
+        del process["collectives"]  # `waits` has what they show
+        process["pid"] = process["pid"] or None
+    return document
+
+
+def print_list(diagnoses: Sequence[DeathDiagnosis]) -> None:
+    rows = (
+        (
+            each.id,
+            clock_time(min(death.time for death in each.processes)),
+            (first := each.processes[0]).job or shortened(first.command),
+            first.restart,
+            len(each.processes),
+            each.finding.partition(". ")[0].rstrip("."),
+        )
+        for each in diagnoses
+    )
+    print_table(("ID", "Time", "Job", ">Restart", ">Ended", "What happened"), rows)
+
+
+def print_diagnosis(
+    diagnosis: DeathDiagnosis, earlier: Sequence[Postmortem] = (), whole_stacks: bool = False
+) -> None:
+    first, is_stored = diagnosis.processes[0], bool(diagnosis.id)
+    if is_stored:
+        about = (clock_time(first.time), first.job or shortened(first.command), first.host)
+        restart = f", restart {first.restart}" if first.restart else ""
+        title = f"Post-mortem {diagnosis.id}: {', '.join(about)}{restart}"
+        click.echo(styled(safe(title), bold=True))
+    print_paragraph(diagnosis.finding)
+    if is_stored:
+        for death in diagnosis.processes if whole_stacks else [first]:
+            _print_death(death, whole_stacks)
+    if is_stored and diagnosis.processes[1:]:
+        _print_processes(diagnosis.processes)
+    elif not is_stored:
+        print_waits(diagnosis.waits, diagnosis.culprits)
+    if diagnosis.notes or diagnosis.capture_id or earlier:
+        click.echo()
+    for text in diagnosis.notes:
+        print_paragraph(text, "Note: ")
+    if diagnosis.capture_id:
+        owner = next(d for d in diagnosis.processes if d.capture_id == diagnosis.capture_id)
+        host = f" (on {safe(owner.host)})" * (len({d.host for d in diagnosis.processes}) > 1)
+        click.echo(f"Its last steps: profctl show {safe(diagnosis.capture_id)}{host}")
+    if earlier:
+        ids = ", ".join(each.id for each in earlier[-5:]) + ", …" * (len(earlier) > 5)
+        print_paragraph(f"It has {plural(len(earlier), 'earlier post-mortem')}: {ids}.")
+
+
+def _print_death(death: Death, whole_stacks: bool) -> None:
+    if death.cause == CLEAN:
+        return
+    click.echo()
+    click.echo(
+        styled(safe(f"{death.label[:1].upper()}{death.label[1:]}: {_end(death)}"), bold=True)
+    )
+    if death.steps:
+        times = [step.duration_ms for step in death.steps]
+        numbers = f"{death.steps[0].step}-{death.steps[-1].step}"
+        text = f"{numbers} took {duration(median(times))}, the last {duration(times[-1])}"
+        print_paragraph(f"{_curve(times)}  {text}", "  Steps:  ")
+    if death.memory:
+        print_paragraph(_memory(death), "  Memory: ")
+    if names := [shortened(name) for name in death.operators]:
+        shown = names if len(names) <= _OPERATORS else [*names[:2], "…", *names[-3:]]
+        print_paragraph(" > ".join(shown), "  Open:   ")
+    if death.frames:
+        age = death.where_age_s
+        click.echo(
+            "  Traceback:" if age is None else f"  Stack, {duration(age * 1e3)} before the end:"
+        )
+        print_frames(death.frames if whole_stacks else death.frames[-_FRAMES:], "    ")
+    others = [sample for sample in death.threads if not sample.thread.training]
+    for sample in others if whole_stacks else others[:_THREADS]:
+        name = shortened(sample.thread.name) or f"thread {sample.thread.tid}"
+        click.echo(f"  {safe(name)}, {duration(sample.age_s * 1e3)} before the end:")
+        print_frames(sample.thread.frames if whole_stacks else sample.thread.frames[-1:], "    ")
+    if not whole_stacks and (len(others) > _THREADS or len(death.frames) > _FRAMES):
+        click.echo("  --stacks shows every thread and frame.")
+    for text in death.notes:
+        print_paragraph(text, "  Note:   ")
+
+
+def _print_processes(deaths: Sequence[Death]) -> None:
+    began, several_hosts = min(d.time for d in deaths), len({d.host for d in deaths}) > 1
+    rows = [
+        (
+            "launcher" if death.role == LAUNCHER else death.rank,
+            f"{death.host} {death.pid}" if several_hosts else death.pid,
+            f"+{death.time - began:.2f} s",
+            death.step or None,
+            "lost its peers" if lost_its_peers(death) else describe_end(death).removeprefix("was "),
+            death.where,
+        )
+        for death in deaths[:_ROWS]
+    ]
+    click.echo()
+    print_table((">Rank", ">Pid", ">Time", ">Step", "End", "Where"), rows, max_width=line_width())
+    if deaths[_ROWS:]:
+        click.echo(f"And {len(deaths) - _ROWS:,} more: --json lists all.")
+
+
+def _end(death: Death) -> str:
+    if death.signal is not None:
+        return signal_name(death.signal)
+    return "status unknown" if death.exit_status is None else f"exit status {death.exit_status}"
+
+
+def _memory(death: Death) -> str:
+    """Older readings lie further apart, so the curve is drawn from even times."""
+    readings, span = death.memory, death.memory[0].age_s - death.memory[-1].age_s
+    ages = (readings[0].age_s - span * at / (_CURVE_WIDTH - 1) for at in range(_CURVE_WIDTH))
+    values = [min(readings, key=lambda reading: abs(reading.age_s - age)).bytes for age in ages]
+    limit = (
+        f", with a limit of {size(death.memory_limit_bytes)}" if death.memory_limit_bytes else ""
+    )
+    growth = f"{size(readings[0].bytes)} to {size(readings[-1].bytes)} over {span:,.0f} s"
+    return f"{_curve(values)}  {growth}{limit}"
+
+
+def _curve(values: Sequence[float]) -> str:
+    """It starts from zero, so that noise does not look like growth."""
+    top = max(values) or 1
+    return "".join(_BARS[round(max(value, 0) / top * (len(_BARS) - 1))] for value in values)

@@ -1,0 +1,247 @@
+"""Says which process of a job failed first, how, and which only followed."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+
+from msgspec import Struct
+
+from profd.agent._steps.stall import stall_threshold_s
+from profd.client._postmortem.dumps import read_dumps
+from profd.client._text import duration, size
+from profd.model import Death, Invalid, Postmortem
+from profd.model._checks import MAX_RANKS, as_type
+from profd.model._deaths import (
+    dead_ranks,
+    describe_end,
+    first_failures,
+    lost_its_peers,
+    signal_name,
+)
+from profd.model._hangs import roots
+from profd.model._hangs.explanation import Hang, Waiting, explain_hang, name_ranks
+from profd.model._hangs.frames import may_wait_for_ranks
+from profd.model._hangs.ranks import MISSING, Rank
+from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, UNKNOWN, WORKER
+
+_DESCRIBED = 3
+_NO_DEATH = "it has no post-mortem here, so it may still run, or be on another host (see --hosts)"
+_USE_DUMPS = (
+    "If torch has dumped its flight recorder (TORCH_NCCL_DUMP_ON_TIMEOUT=1), give that folder to "
+    "`profctl postmortem`."
+)
+_MISMATCHES = (roots.DIFFERENT_SIZES, roots.DIFFERENT_COLLECTIVE)
+
+
+class DeathDiagnosis(Struct, frozen=True, kw_only=True):
+    finding: str
+    """A few sentences on why the job ended."""
+    culprits: tuple[int, ...] = ()
+    """The ranks that failed first, or that the others hung on. Empty if that cannot be told."""
+    kind: str = ""
+    """The first failure's cause, or the kind of hang. docs/postmortems.md lists them."""
+    capture_id: str = ""
+    """The capture of the first process's last steps."""
+    id: str = ""
+    """The post-mortem's."""
+    processes: tuple[Death, ...] = ()
+    """The one that explains the most comes first. For dumps, each has only a rank and a place."""
+    waits: tuple[Waiting, ...] = ()
+    """For a hang: who was blocked in which collective."""
+    notes: tuple[str, ...] = ()
+
+
+def diagnose_death(postmortem: Postmortem) -> DeathDiagnosis:
+    """Explain one of the post-mortems that a `Client` or a `Fleet` lists."""
+    deaths = as_type("postmortem", postmortem, Postmortem).processes
+    if not deaths:
+        raise Invalid("The post-mortem has no processes.")
+    first, hang = first_failures(deaths), Hang()
+    # gloo aborts a rank that is sent too much, so the fault may be the sender's.
+    if all(death.signal == signal.SIGABRT and not death.exception for death in first):
+        hang = explain_hang([*_missing_ranks(deaths), *dead_ranks(deaths)])
+    if first and hang.kind not in _MISMATCHES:
+        kind, hang = first[0].cause, Hang()
+        culprits = sorted({death.rank for death in first if death.rank is not None})
+        sentences = list(_first_failure(first, deaths))
+    else:
+        kind, culprits, sentences = _no_first_failure(deaths, hang)
+        first = [death for death in deaths if death.rank in culprits and death.role != WORKER]
+    rest = [death for death in deaths if not any(death is each for each in first)]
+    if first and hang.kind == "" and kind != roots.ABSENT:
+        sentences += _followers(first, rest)
+    ordered = (
+        *first,
+        *sorted(rest, key=lambda death: (death.role == LAUNCHER, death.cause == CLEAN)),
+    )
+    return DeathDiagnosis(
+        finding=" ".join(sentences),
+        culprits=tuple(culprits),
+        kind=kind,
+        capture_id=next((death.capture_id for death in ordered if death.capture_id), ""),
+        id=postmortem.id,
+        processes=ordered,
+        waits=hang.waits,
+    )
+
+
+def diagnose_dumps(folder: str | os.PathLike[str]) -> DeathDiagnosis:
+    """Explain a hang from the files that torch's flight recorder of collectives has dumped."""
+    ranks, notes = read_dumps(Path(as_type("folder", folder, str | os.PathLike)))
+    hang = explain_hang(ranks)
+    unread = [rank for rank in ranks if not rank.is_read]
+    damaged = [rank for rank in unread if "unusable" in rank.detail]
+    notes += [f"Rank {rank.number} is left out: {rank.detail}." for rank in damaged[:_DESCRIBED]]
+    if rest := [rank.number for rank in damaged[_DESCRIBED:]]:
+        notes.append(f"The dumps of {name_ranks(rest)} are unusable too.")
+    if absent := sorted({rank.number for rank in unread} - {rank.number for rank in damaged}):
+        notes.append(f"There is no dump of {name_ranks(absent)}.")
+    finding = hang.finding or "No rank was waiting in a collective when these dumps were written."
+    if unread and hang.kind != roots.UNREAD:
+        finding += f" Nothing is known of {name_ranks([rank.number for rank in unread])}."
+    first = set(hang.culprits)
+    return DeathDiagnosis(
+        finding=finding,
+        culprits=hang.culprits,
+        kind=hang.kind,
+        processes=tuple(map(_from_dump, sorted(ranks, key=lambda r: r.number not in first))),
+        waits=hang.waits,
+        notes=tuple(notes),
+    )
+
+
+def _from_dump(rank: Rank) -> Death:
+    call = rank.blocked_in or next(reversed(rank.record.calls), None)
+    operators = (f"{call.backend}:{call.name}",) if call and not call.finished else ()
+    notes = (f"{rank.detail[:1].upper()}{rank.detail[1:]}.",) if rank.detail else ()
+    return Death(
+        rank=rank.number, where=call.where if call else "", operators=operators, notes=notes
+    )
+
+
+def _missing_ranks(deaths: Sequence[Death]) -> list[Rank]:
+    world = max(death.world_size or 0 for death in deaths)
+    present = {death.rank for death in deaths if death.role != WORKER}
+    absent = (number for number in range(min(world, MAX_RANKS)) if number not in present)
+    return [Rank(number, None, (), MISSING, _NO_DEATH) for number in absent]
+
+
+def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]:
+    death = first[0]
+    subject = _capitalized(death.label)
+    if len({each.rank for each in first}) > 1:
+        subject = f"{name_ranks({each.rank or 0 for each in first}).capitalize()} each"
+    elif death.role not in (WORKER, LAUNCHER) and death.rank is not None and deaths[1:]:
+        subject += " ended first: it" if death.cause == CLEAN else " failed first: it"
+    yield f"{subject} {describe_end(death).rstrip('.')}."
+    if death.first_exception:
+        yield f"That came of {death.first_exception.splitlines()[0].rstrip('.')}."
+    yield from _place(death)
+    yield from _advice(death)
+
+
+def _place(death: Death) -> Iterator[str]:
+    step = (
+        f" in step {death.step}" if death.step else " before any step had ended" * (death.step == 0)
+    )
+    if death.cause == CLEAN:
+        yield f"It left{step}, while the others still needed it."
+        return
+    if _was_stalled(death):
+        step += f", which had lasted {duration((death.since_step_s or 0) * 1e3)}"
+    inside = f", inside {death.operators[-1]}" if death.operators else ""
+    if death.where and death.where_age_s is None:
+        yield f"That was{step}{',' * bool(step)} in {death.where}."
+    elif step or inside:
+        yield f"That was{step}{inside}.".replace("was,", "was")
+    if death.where and death.where_age_s is not None:
+        yield f"It was last seen {duration(death.where_age_s * 1e3)} earlier, in {death.where}."
+
+
+def _advice(death: Death) -> Iterator[str]:
+    if death.cause == OUT_OF_MEMORY and death.memory:
+        limit = (
+            f" of a limit of {size(death.memory_limit_bytes)}" if death.memory_limit_bytes else ""
+        )
+        yield f"It last had {size(death.memory[-1].bytes)}{limit}."
+    elif death.signal == signal.SIGKILL and not death.exception:
+        yield "The kernel counted no OOM kill, so a person, a scheduler or a watchdog sent that."
+    elif death.signal in (signal.SIGABRT, signal.SIGSEGV) and not death.exception:
+        is_rank = death.signal == signal.SIGABRT and (death.world_size or 0) > 1
+        if is_rank:
+            yield "gloo also aborts a rank that is sent more than it expects: see its stderr."
+        else:
+            yield "PYTHONFAULTHANDLER=1 prints the exact line next time."
+    elif death.cause == UNKNOWN:
+        yield "Python did not shut down, so that was a signal or `os._exit`."
+
+
+def _followers(first: list[Death], rest: list[Death]) -> Iterator[str]:
+    owners = {first[0].ancestors[0]} if first[0].role == WORKER and first[0].ancestors else set()
+    trainer = next((d for d in rest if d.pid in owners and d.host == first[0].host), None)
+    if trainer is not None:
+        yield f"Its trainer, {trainer.label}, then {describe_end(trainer).rstrip('.')}."
+    elif owners:
+        yield f"Its trainer, pid {owners.pop()}, is not known to have ended."
+    ranks = [d for d in rest if d is not trainer and d.rank is not None and d.role != WORKER]
+    if followers := [death for death in ranks if death.cause != CLEAN]:
+        yield f"Then {_fates(followers)}."
+
+
+def _fates(deaths: Sequence[Death]) -> str:
+    alike: dict[str, list[int]] = defaultdict(list)
+    for death in deaths:
+        if lost_its_peers(death):
+            fate = "failed in a collective"
+        elif death.signal is not None and not death.exception:
+            fate = f"got {signal_name(death.signal)}"
+        else:
+            fate = describe_end(death).partition(": ")[0]
+        alike[fate].append(death.rank or 0)
+    parts = [f"{name_ranks(ranks)} {fate}" for fate, ranks in alike.items()]
+    return ", and ".join(parts[:_DESCRIBED]) + ", among others" * (len(parts) > _DESCRIBED)
+
+
+def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[int], list[str]]:
+    """The ranks all lost each other, or were all stopped. Either may have ended a hang."""
+    ranks = [d for d in deaths if d.rank is not None and d.role != WORKER and d.cause != CLEAN]
+    if not ranks:
+        return deaths[0].cause, [], list(_first_failure([deaths[0]], deaths))
+    ending = f"{_capitalized(_fates(ranks))}."
+    if hang.culprits:
+        return hang.kind, list(hang.culprits), [hang.finding, f"In the end, {_fates(ranks)}."]
+    has_lost = any(map(lost_its_peers, ranks))
+    waiting = [
+        death for death in ranks if may_wait_for_ranks(death.frames) or lost_its_peers(death)
+    ]
+    busy = [death for death in ranks if death.frames and not any(death is d for d in waiting)]
+    if all(map(_was_stalled, busy)) and 0 < len(busy) <= len(waiting):
+        culprits = sorted(death.rank or 0 for death in busy)
+        text = (
+            f"The job was hung. {name_ranks(culprits).capitalize()} probably never arrived, and "
+            f"{'was' if len(busy) == 1 else 'the first was'} last seen in {busy[0].where}. "
+            f"The others were waiting in {waiting[0].where}."
+        )
+        return roots.ABSENT, culprits, [text, f"In the end, {_fates(ranks)}."]
+    if has_lost:
+        error = next(filter(None, (death.exception for death in ranks)), "")
+        sentences = [ending, hang.finding or "Nothing shows which rank caused that."]
+        if missing := [rank.number for rank in _missing_ranks(deaths)]:
+            sentences += [f"Of {name_ranks(missing)}, {_NO_DEATH}."] * (hang.kind != roots.UNREAD)
+        return hang.kind or ranks[0].cause, [], sentences + [_USE_DUMPS] * ("gloo" not in error)
+    sentences = [f"The whole job was stopped from outside: {_fates(ranks)}, with no rank first."]
+    return ranks[0].cause, [], [*sentences, *_place(ranks[0])]
+
+
+def _was_stalled(death: Death) -> bool:
+    typical_s = median(step.duration_ms for step in death.steps) / 1e3 if death.steps else None
+    return (death.since_step_s or 0) > stall_threshold_s(typical_s)
+
+
+def _capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,177 @@
+"""Joins what the kernel, the agent's exit note and the flight recorder say of one death."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import signal
+from contextlib import suppress
+
+from google.protobuf import json_format
+from msgspec.structs import replace
+
+from profd import host
+from profd.agent._link.protocol import MAX_LINE, MAX_VALUES
+from profd.agent._process import identity
+from profd.agent._recorders.ring.memory import SharedMemory
+from profd.daemon._agents.registry import Agent
+from profd.daemon._agents.rings import GET_SEALS
+from profd.daemon._agents.sanitizing import sanitize, sanitize_collectives, sanitize_frames
+from profd.daemon._deaths import last_moments
+from profd.daemon._deaths.vitals import Monitor, Vitals
+from profd.model import Death, Frame, Role, _postmortems, jobs, wire
+from profd.model._hangs.frames import describe_stack
+from profd.model._postmortems import MemoryReading
+from profd.v1.agent_pb2 import ExitNote
+
+_NO_STATUS = (
+    "Its exit status is unknown: before Linux 6.15, the kernel forgets that as soon as the parent "
+    "has read it."
+)
+_NO_OPERATORS = (
+    "Operators were not being recorded at the end, so only scopes are known to have been open. "
+    "PROFD_RECORDER=always records them in every step."
+)
+_MAX_EXCEPTION = 1200
+
+
+class Observed:
+    """What the daemon gathers about a process while it lives, and keeps past its connection."""
+
+    def __init__(self, agent: Agent, parent: Observed | None) -> None:
+        self.agent = agent
+        self.parent = parent
+        """Its nearest ancestor that has an agent."""
+        self.vitals = Vitals(agent.pid)
+        self.restart = identity.env_number(
+            "TORCHELASTIC_RESTART_COUNT", host.environment(agent.pid)
+        )
+        self.ring: SharedMemory | None = None
+        self.note_file: int | None = None
+        self.disconnected: float | None = None
+        """In Unix time."""
+        self.status: int | None = None
+        """As `wait` gives it."""
+        self.has_ranks = self.has_exited = False
+
+    @property
+    def is_rank(self) -> bool:
+        """Whether it is a member of the job, and not a child that only inherited a rank."""
+        process = self.agent.process
+        if process.role is not Role.PROCESS or self.parent is None:
+            return process.role is not Role.WORKER
+        above = self.parent.agent.process
+        return process.rank is not None and (process.rank != above.rank or jobs.is_launcher(above))
+
+    @property
+    def is_launcher(self) -> bool:
+        process = self.agent.process
+        return process.role is Role.PROCESS and (self.has_ranks or jobs.is_launcher(process))
+
+    def as_death(self, ended: float) -> Death:
+        """Who it is, with nothing yet on how it ended."""
+        process = owner = self.agent.process
+        if process.role is Role.WORKER and self.parent is not None:
+            owner = self.parent.agent.process
+        has_rank = process.role is Role.WORKER or (self.is_rank and not self.is_launcher)
+        return Death(
+            pid=process.pid,
+            role=_postmortems.LAUNCHER if self.is_launcher else process.role.value,
+            rank=owner.rank if has_rank else None,
+            world_size=owner.world_size if has_rank else None,
+            job=process.job,
+            job_ids=process.job_ids,
+            host=process.host,
+            command=process.command,
+            ancestors=tuple(self.agent.ancestors),
+            restart=self.restart,
+            started=process.started,
+            time=ended,
+            ended=ended,
+        )
+
+    def keep_note_file(self, file: int | None) -> None:
+        if self.note_file is not None:
+            os.close(self.note_file)
+        self.note_file = file
+
+
+def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
+    """It blocks: call it in a thread."""
+    note, status = _read_note(observed.note_file), observed.status
+    moment = min(note.time, ended) if note and observed.agent.process.started < note.time else ended
+    death = replace(observed.as_death(ended), time=moment)
+    if status is not None and os.WIFSIGNALED(status):
+        death = replace(death, signal=os.WTERMSIG(status))
+    elif status is not None:
+        death = replace(death, exit_status=os.WEXITSTATUS(status))
+    may_be_killed = death.signal == signal.SIGKILL or (status is None and note is None)
+    is_oom = may_be_killed and monitor.was_oom_killed(observed.vitals)
+    # The note does not explain a status of another origin, such as a `sys.exit` that was caught.
+    is_apt = note is not None and note.status and death.exit_status in (None, note.status)
+    death = replace(death, cause=_cause(death, note, bool(is_apt), is_oom, observed))
+    if death.cause == _postmortems.CLEAN:
+        return replace(death, step=note.step if note else None)
+    death = _with_last_moments(death, observed)
+    if note is not None:
+        death = _with_note(death, note) if is_apt else replace(death, step=note.step)
+    readings = [(at, size) for at, size in observed.vitals.memory if at <= moment]
+    return replace(
+        death,
+        where=describe_stack(death.frames),
+        memory=tuple(MemoryReading(age_s=round(moment - at, 2), bytes=n) for at, n in readings),
+        memory_limit_bytes=observed.vitals.limit,
+        notes=(*death.notes, *[_NO_STATUS][status is not None :]),
+    )
+
+
+def _cause(
+    death: Death, note: ExitNote | None, note_is_apt: bool, is_oom: bool, observed: Observed
+) -> str:
+    if is_oom:
+        return _postmortems.OUT_OF_MEMORY
+    if note is not None and note_is_apt and note.exception:
+        return _postmortems.EXCEPTION
+    if death.signal is not None:
+        return _postmortems.SIGNAL
+    if death.exit_status or note_is_apt:
+        return _postmortems.STATUS
+    # With no status, only a note that is missing from its file shows that the end was abrupt.
+    is_abrupt = observed.status is None and note is None and observed.note_file is not None
+    return _postmortems.UNKNOWN if is_abrupt else _postmortems.CLEAN
+
+
+def _with_last_moments(death: Death, observed: Observed) -> Death:
+    if observed.ring is None:
+        why = observed.agent.process.recorder_reason or "its agent had handed none over"
+        note = (
+            f"Its last steps, samples and operators are unknown. It had no flight recorder: {why}."
+        )
+        return replace(death, notes=(note,))
+    fields, has_operators = last_moments.read(observed.ring, death.time)
+    is_known = has_operators or death.cause == _postmortems.EXCEPTION
+    return replace(death, **fields, notes=() if is_known else (_NO_OPERATORS,))
+
+
+def _with_note(death: Death, note: ExitNote) -> Death:
+    death = replace(
+        death,
+        step=note.step,
+        exception=note.exception[:_MAX_EXCEPTION],
+        first_exception=sanitize(note.first_exception),
+        collectives=sanitize_collectives(note.collectives) if note.collectives.calls else None,
+    )
+    frames = sanitize_frames([wire.value(frame, Frame) for frame in note.frames])
+    return replace(death, frames=frames, where_age_s=None) if frames else death
+
+
+def _read_note(file: int | None) -> ExitNote | None:
+    if file is not None:
+        with suppress(Exception):  # the types that protobuf raises depend on its version
+            fcntl.fcntl(file, GET_SEALS)  # only a file in memory has them; another might block
+            line = os.pread(file, MAX_LINE, 0).partition(b"\n")[0]
+            if line.count(b",") <= MAX_VALUES:
+                plain = json.loads(line)
+                return json_format.ParseDict(plain, ExitNote(), ignore_unknown_fields=True)
+    return None

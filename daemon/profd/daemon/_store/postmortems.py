@@ -1,0 +1,106 @@
+"""Post-mortems on disk. docs/store.md gives the format. Each method blocks: call it in a thread."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from profd.daemon._store import files
+from profd.daemon._store.incidents import matches
+from profd.model import MANIFEST, STORE_FORMAT, Death, Postmortem, Selector
+from profd.v1 import postmortem_pb2
+
+MAX_POSTMORTEMS = 1000
+MAX_OF_ONE_COMMAND = 128
+MAX_BYTES = 64 << 20
+_NAME = re.compile(r"[0-9]{16}-(?P<id>[0-9a-f]{8})-(?P<command>[0-9a-f]{8})\.json")
+_REMOVED = "The capture of its last steps has since been removed."
+
+log = structlog.get_logger()
+
+
+class _Stored(msgspec.Struct, frozen=True):
+    format: int
+    postmortem: Postmortem
+
+
+class PostmortemStore:
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._folder = store / "postmortems"
+        self._logged: set[str] = set()
+        """The files that the log has named as unreadable."""
+
+    def save(self, postmortem: Postmortem) -> None:
+        """It replaces the earlier version of itself."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        first = postmortem.processes[0]
+        command = hashlib.sha256(first.command.encode(errors="replace")).hexdigest()[:8]
+        earlier = next((m[0] for m in self._names() if m["id"] == postmortem.id), None)
+        name = earlier or f"{int(first.time * 1e6):016}-{postmortem.id}-{command}.json"
+        content = msgspec.json.encode(_Stored(STORE_FORMAT, postmortem))
+        files.write_atomically(self._folder / name, [content])
+        if earlier is None:
+            self._prune()
+
+    def newest(self, selector: Selector, limit: int, prefix: str = "") -> list[Postmortem]:
+        """The newest `limit` that match, oldest first. A limit of 0 means all."""
+        return list(islice(self._read(selector, prefix), limit or None))[::-1]
+
+    def _read(self, selector: Selector, prefix: str) -> Iterator[Postmortem]:
+        for name in (match[0] for match in self._names() if match["id"].startswith(prefix)):
+            try:
+                stored = files.decode(files.read(self._folder / name), _Stored)
+                deaths = stored.postmortem.processes
+                if stored.format > STORE_FORMAT or not any(matches(selector, d) for d in deaths):
+                    continue
+                for death in deaths:
+                    files.check_ranges(death, postmortem_pb2.Death, death.time)
+            except FileNotFoundError:
+                continue
+            except (OSError, files.Damaged) as error:
+                if name not in self._logged:
+                    self._logged.add(name)
+                    log.warning("postmortem.unreadable", file=name, error=str(error))
+                continue
+            yield replace(stored.postmortem, processes=tuple(map(self._checked, deaths)))
+
+    def _checked(self, death: Death) -> Death:
+        if not death.capture_id or os.path.exists(self._store / death.capture_id / MANIFEST):
+            return death
+        return replace(death, capture_id="", notes=(*death.notes, _REMOVED))
+
+    def _prune(self) -> None:
+        """The command with the most loses its second oldest: a loop's first tells the most."""
+        by_command: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for match in reversed(self._names()):
+            with suppress(OSError):
+                size = (self._folder / match[0]).stat().st_size
+                by_command[match["command"]].append((match[0], size))
+        sizes = [size for named in by_command.values() for _, size in named]
+        count, total = len(sizes), sum(sizes)
+        while count > 1:
+            most = max(by_command.values(), key=len)  # of equals, the one that began first
+            if len(most) <= MAX_OF_ONE_COMMAND and count <= MAX_POSTMORTEMS and total <= MAX_BYTES:
+                return
+            name, size = most.pop(1 if len(most) > 2 else 0)
+            count, total = count - 1, total - size
+            with suppress(OSError):
+                (self._folder / name).unlink()
+
+    def _names(self) -> list[re.Match[str]]:
+        """Newest first."""
+        with suppress(FileNotFoundError):
+            names = sorted(os.listdir(self._folder), reverse=True)
+            return list(filter(None, map(_NAME.fullmatch, names)))
+        return []

@@ -1,0 +1,47 @@
+"""What one rank's flight recorder of collectives holds."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+
+class Collective(Struct, frozen=True, kw_only=True, gc=False):
+    """One call of a collective, a send or a receive."""
+
+    group: str
+    description: str = ""
+    group_id: int = 0
+    backend: str = ""
+    sequence: int
+    name: str
+    point_to_point: bool = False
+    peer: int | None = None
+    started: bool = False
+    finished: bool = False
+    dtype: str = ""
+    shape: str = ""
+    elements: int = 0
+    output_elements: int = 0
+    time: float = 0.0
+    where: str = ""
+
+
+class GroupRanks(Struct, frozen=True, kw_only=True, gc=False):
+    name: str
+    ranks: str = ""
+
+
+class GroupCount(Struct, frozen=True, kw_only=True, gc=False):
+    group_id: int
+    finished: int = 0
+
+
+class Collectives(Struct, frozen=True, kw_only=True):
+    time: float = 0.0
+    groups: tuple[GroupRanks, ...] = ()
+    calls: tuple[Collective, ...] = ()
+    counts: tuple[GroupCount, ...] = ()
+    history: tuple[str, ...] = ()
+    first_index: int = 0
+    moving: bool = False
+    problem: str = ""

@@ -1,0 +1,202 @@
+"""Which deaths belong to one post-mortem, and which of them only followed from another."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from profd.model._hangs.frames import collective_in, may_wait_for_ranks
+from profd.model._hangs.ranks import ABORTED, DEAD, Rank
+from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, WORKER, Death, Postmortem
+
+RANKS_WITHIN_S = 3600.0
+"""A rank may wait for a dead one until its collective times out: half an hour by default."""
+_FAMILY_WITHIN_S = 120.0
+_TOGETHER_S = 1.0
+_SAME_FAULT_S = 5.0
+_STALLED_S = 10.0
+
+CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+_MEANINGS = {
+    signal.SIGSEGV: "a segmentation fault",
+    signal.SIGBUS: "a bus error",
+    signal.SIGABRT: "an abort in native code",
+    signal.SIGILL: "an illegal instruction",
+    signal.SIGFPE: "an arithmetic fault in native code",
+}
+_PEER_ERROR = re.compile(
+    r"/gloo/transport/|Dist(Backend|Network|Store)Error|monitoredBarrier|NCCL (error|communicator)"
+    r"|Watchdog caught collective|timeout caused pair closure"
+)
+_UNRECORDED = ("send", "recv", "monitored_barrier")
+_INTERRUPT = re.compile(r"KeyboardInterrupt|SignalException|.* is killed by signal: Terminated")
+
+
+def describe_end(death: Death) -> str:
+    """What happened to the process, to follow its name."""
+    if death.cause == OUT_OF_MEMORY:
+        return "was killed by the kernel's OOM killer"
+    if death.exception:
+        return f"raised {_one_line(death.exception)}"
+    if death.signal is not None:
+        meaning = next((text for number, text in _MEANINGS.items() if number == death.signal), "")
+        return f"was killed by {signal_name(death.signal)}" + (f", {meaning}" if meaning else "")
+    if death.exit_status is not None:
+        return f"exited with status {death.exit_status}"
+    return "ended in a way that is unknown"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def belongs(death: Death, others: Sequence[Death]) -> bool:
+    """Whether a process ended with these. One that torchrun restarted never lived beside them."""
+    lasting = [other for other in others if other.role != WORKER] or others
+    if any(death.started > other.ended or other.started > death.ended for other in lasting):
+        return False
+    if any(_is_family(death, other) for other in others):
+        return True
+    ranks = (other.rank for other in others if other.role != WORKER)
+    is_new = death.role == WORKER or death.rank not in ranks
+    return is_new and any(_is_peer(death, other) for other in others)
+
+
+def merged(postmortems: Iterable[Postmortem]) -> list[Postmortem]:
+    """Join the parts that several hosts, or a daemon and its successor, have of one run."""
+    found: list[Postmortem] = []
+    for part in sorted(postmortems, key=lambda each: each.processes[0].time):
+        ranks = [death for death in part.processes if death.role not in (WORKER, LAUNCHER)]
+        for at in reversed(range(len(found))):
+            others = [death for death in found[at].processes if death.role != WORKER]
+            if ranks and belongs(ranks[0], others):
+                found[at] = with_deaths(found[at], part.processes)
+                break
+        else:
+            found.append(part)
+    return found
+
+
+def with_deaths(postmortem: Postmortem, deaths: Iterable[Death]) -> Postmortem:
+    """A death takes the place of an earlier account of it."""
+    by_process = {(d.host, d.pid, d.started): d for d in (*postmortem.processes, *deaths)}
+    return replace(postmortem, processes=tuple(sorted(by_process.values(), key=lambda d: d.time)))
+
+
+def lost_its_peers(death: Death) -> bool:
+    """Whether it failed in talking to other ranks, or was aborted while it waited for them."""
+    if death.exception:
+        return bool(_PEER_ERROR.search(f"{death.exception} {death.first_exception}"))
+    waited = death.since_step_s or 0
+    is_waiting = waited > _STALLED_S or (waited > _TOGETHER_S and may_wait_for_ranks(death.frames))
+    return death.signal == signal.SIGABRT and (death.world_size or 0) > 1 and is_waiting
+
+
+def first_failures(deaths: Sequence[Death]) -> list[Death]:
+    """The deaths that no other one caused. None if all lost their peers, or were stopped at once.
+
+    Times alone would mislead: a rank that has raised an exception takes a while to exit, and those
+    that lose their connection to it may be faster.
+    """
+    members = [death for death in deaths if death.role != LAUNCHER] or list(deaths)
+    failed = [
+        death for death in members if death.cause != CLEAN and not _is_bystander(death, deaths)
+    ]
+    if not failed:
+        return []
+    began = min(death.time for death in failed)
+    first_out = min(failed, key=lambda death: death.ended)
+    own = [death for death in failed if _is_own_fault(death) and death.time < began + _STALLED_S]
+    outside = not (_is_own_fault(first_out) or lost_its_peers(first_out))
+    is_first = first_out.time < began + _TOGETHER_S and all(d.time > first_out.time for d in own)
+    if outside and is_first:
+        return [] if _were_stopped_together(first_out, deaths) else [first_out]
+    if own:
+        first = min(own, key=lambda death: death.time)
+        return [death for death in own if death is first or _is_same_fault(death, first)]
+    left = [death for death in members if death.cause == CLEAN and death.time < began]
+    return left[:1] if lost_its_peers(min(failed, key=lambda death: death.time)) else []
+
+
+def dead_ranks(deaths: Sequence[Death]) -> list[Rank]:
+    """The dead ranks of a job, for the graph of its hang. Those that only followed still wait."""
+    first = {death.rank: death for death in first_failures(deaths)}
+    found = []
+    for death in deaths:
+        if death.rank is None or death.role in (WORKER, LAUNCHER):
+            continue
+        record, condition = death.collectives, ""
+        if death.rank in first:
+            condition = ABORTED if death.signal == signal.SIGABRT and not death.exception else DEAD
+        elif record is not None and record.calls and lost_its_peers(death):
+            # gloo counts the call that failed as finished.
+            calls = (*record.calls[:-1], replace(record.calls[-1], finished=False))
+            is_recorded = collective_in(death.frames) not in _UNRECORDED
+            record = replace(record, calls=calls, time=0.0) if is_recorded else record
+        detail = describe_end(death) + (f", in {death.where}" if death.where else "")
+        found.append(Rank(death.rank, record, death.frames, condition, detail))
+    return found
+
+
+def _one_line(exception: str) -> str:
+    """torch wraps a worker's traceback in its own exception, and the point of that is last."""
+    first, *rest = exception.splitlines()
+    return f"{first} … {rest[-1].strip()}" if rest and "Traceback" in exception else first
+
+
+def _is_family(one: Death, other: Death) -> bool:
+    related = one.pid in other.ancestors or other.pid in one.ancestors
+    related |= one.role == other.role == WORKER and one.ancestors[:1] == other.ancestors[:1]
+    return related and one.host == other.host and abs(one.time - other.ended) < _FAMILY_WITHIN_S
+
+
+def _is_peer(one: Death, other: Death) -> bool:
+    if one.rank is None or other.rank is None or (one.world_size or 0) < 2:
+        return False
+    is_near = one.job or one.host != other.host or one.ancestors[:1] == other.ancestors[:1]
+    within = _FAMILY_WITHIN_S if WORKER in (one.role, other.role) else RANKS_WITHIN_S
+    is_same_job = (one.job, one.world_size) == (other.job, other.world_size)
+    return bool(is_near) and is_same_job and abs(one.time - other.time) < within
+
+
+def _is_own_fault(death: Death) -> bool:
+    """Whether nothing outside the process can have been meant to end it in this way."""
+    if lost_its_peers(death) or _INTERRUPT.match(death.exception):
+        return False
+    return bool(death.exception) or death.cause == OUT_OF_MEMORY or death.signal in CRASHES
+
+
+def _is_bystander(death: Death, deaths: Sequence[Death]) -> bool:
+    """A worker that got the signal that was sent to its trainer's whole process group."""
+    trainers = (d for d in deaths if d.pid in death.ancestors and d.host == death.host)
+    return death.role == WORKER and any(
+        (d.cause, d.signal) == (death.cause, death.signal) and d.time < death.time + _TOGETHER_S
+        for d in trainers
+    )
+
+
+def _is_same_fault(death: Death, first: Death) -> bool:
+    """Ranks run the same code, so several may come to the same error."""
+    kinds = [(d.cause, d.exception.partition(":")[0], d.where, d.role) for d in (death, first)]
+    return (
+        bool(death.exception) and kinds[0] == kinds[1] and death.time < first.time + _SAME_FAULT_S
+    )
+
+
+def _were_stopped_together(first: Death, deaths: Sequence[Death]) -> bool:
+    """As by Ctrl-C or a scheduler. torchrun also ends all ranks, but only after one has failed."""
+    launchers = [death for death in deaths if death.role == LAUNCHER and death is not first]
+    if any(death.exception and not _INTERRUPT.match(death.exception) for death in launchers):
+        return False
+    ranks = [death for death in deaths if death.role not in (LAUNCHER, WORKER)]
+    alike = [
+        death
+        for death in ranks
+        if (death.signal, death.exit_status) == (first.signal, first.exit_status)
+        and death.time < first.time + _TOGETHER_S
+    ]
+    was_signalled = any(death.signal or _INTERRUPT.match(death.exception) for death in launchers)
+    return len(ranks) > 1 and (was_signalled or 2 * len(alike) > len(ranks))

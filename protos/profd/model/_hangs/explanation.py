@@ -1,0 +1,231 @@
+"""Puts the roots of a hang into words."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from msgspec import Struct
+
+from profd.model._hangs import departures, roots
+from profd.model._hangs.frames import collective_in
+from profd.model._hangs.graph import DEFAULT_GROUP, Graph, Wait
+from profd.model._hangs.ranks import GIL_HELD, STOPPED, Rank
+from profd.model._hangs.roots import Root, find_roots
+from profd.model._ranks import format_ranks
+
+_DESCRIBED = 3
+_MAX_RANKS_TEXT = 60
+_BASES = {
+    departures.PEERS: "did not do what the other ranks did at that point",
+    departures.HABIT: "had not made such a sequence of calls before",
+}
+
+
+class Waiting(Struct, frozen=True, kw_only=True):
+    """Ranks that are blocked in one call."""
+
+    ranks: tuple[int, ...]
+    collective: str
+    group: str
+    description: str
+    sequence: int
+    waits_for: tuple[int, ...]
+    where: str
+
+
+class Hang(Struct, frozen=True, kw_only=True):
+    kind: str = ""
+    """That of its first root. Empty if no rank is seen to wait."""
+    finding: str = ""
+    culprits: tuple[int, ...] = ()
+    waits: tuple[Waiting, ...] = ()
+
+
+def explain_hang(ranks: Iterable[Rank]) -> Hang:
+    graph = Graph(ranks)
+    if not (found := find_roots(graph)):
+        return Hang()
+    culprits = sorted({number for root in found for number in root.culprits})
+    sentences = [text for root in found[:_DESCRIBED] for text in _Words(graph, root).sentences()]
+    if further := {n for root in found[_DESCRIBED:] for n in root.culprits}:
+        sentences.append(f"There is more of the kind in {name_ranks(further)}.")
+    told = {n for root in found for wait in root.waits[:_DESCRIBED] for n in wait.waiters}
+    if rest := graph.wait_of.keys() - told - set(culprits):
+        sentences.append(f"{_subject(rest, 'waits', 'wait')} in turn, in other calls.")
+    return Hang(
+        kind=found[0].kind,
+        finding=" ".join(sentences),
+        culprits=tuple(culprits),
+        waits=tuple(_waiting(graph, wait) for wait in graph.waits),
+    )
+
+
+def name_ranks(ranks: Collection[int]) -> str:
+    text = format_ranks(ranks)
+    if len(text) > _MAX_RANKS_TEXT:
+        return f"{len(ranks):,} ranks ({text[:_MAX_RANKS_TEXT].rpartition(',')[0]},…)"
+    return f"rank{'s' * (len(ranks) != 1)} {text}"
+
+
+def _subject(ranks: Collection[int], one: str = "", many: str = "") -> str:
+    return f"{name_ranks(ranks).capitalize()} {one if len(ranks) == 1 else many or one}".rstrip()
+
+
+def _waiting(graph: Graph, wait: Wait) -> Waiting:
+    return Waiting(
+        ranks=tuple(wait.waiters),
+        collective=" or ".join(sorted({call.name for call in wait.calls.values()})),
+        group=wait.call.group,
+        description=wait.call.description,
+        sequence=wait.call.sequence,
+        waits_for=tuple(wait.waits_for or wait.unknown),
+        where=_line(graph, wait, wait.waiters[0]),
+    )
+
+
+def _line(graph: Graph, wait: Wait, number: int) -> str:
+    """Where a rank made the call, if its dump says. Otherwise, where it is."""
+    call = wait.calls.get(number)
+    return (call and call.where) or graph.ranks[number].where
+
+
+class _Words:
+    def __init__(self, graph: Graph, root: Root) -> None:
+        self._graph = graph
+        self._root = root
+        self._culprits = root.culprits
+
+    def sentences(self) -> Iterator[str]:
+        return {
+            roots.ABSENT: self._absent,
+            roots.DIED: self._absent,
+            roots.DIFFERENT_COLLECTIVE: self._mismatch,
+            roots.DIFFERENT_SIZES: self._mismatch,
+            roots.CYCLE: self._cycle,
+            roots.DEVICE_STOPPED: self._device_stopped,
+            roots.UNREAD: self._unread,
+            roots.UNEXPLAINED: self._unexplained,
+        }[self._root.kind]()
+
+    def _absent(self) -> Iterator[str]:
+        alike: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for number in self._culprits:
+            alike[self._state(self._graph.ranks[number])].append(number)
+        for (one, many), ranks in list(alike.items())[:_DESCRIBED]:
+            yield f"{_subject(ranks, one, many)}."
+        if rest := [number for ranks in list(alike.values())[_DESCRIBED:] for number in ranks]:
+            yield f"{_subject(rest, 'is', 'are')} absent too."
+        yield from self._waits()
+
+    def _state(self, rank: Rank) -> tuple[str, str]:
+        """What to say of one such rank, and of several."""
+        if self._root.kind == roots.DIED:
+            return f"is dead: it {rank.detail}", f"are dead: each {rank.detail}"
+        where = f" in {rank.where}" if rank.where else ""
+        if rank.condition == STOPPED:
+            state = f"stopped{where}"
+        elif rank.condition == GIL_HELD:
+            state = f"{'' if where else 'probably '}stuck with the GIL held{where}"
+        elif call := collective_in(rank.frames):
+            state = f"waiting for {call}{where}, whose peer is not recorded"
+        elif where or rank.is_moving:
+            state = where.lstrip() or "busy with other collectives"
+        else:
+            last = next((call for call in reversed(rank.record.calls) if call.where), None)
+            state = "in no collective" + (f", after {last.name} in {last.where}" if last else "")
+        return f"never arrived: it is {state}", f"never arrived: they are {state}"
+
+    def _mismatch(self) -> Iterator[str]:
+        [wait], by_size = self._root.waits, self._root.kind == roots.DIFFERENT_SIZES
+        alike: dict[str, list[int]] = defaultdict(list)
+        for number in sorted(wait.calls, key=lambda number: number not in self._culprits):
+            call = wait.calls[number]
+            tensor = f"{call.dtype} {call.shape}"
+            tensor += f" for {call.output_elements:,} in return" * wait.is_unbalanced
+            alike[f"passed {tensor}" if by_size else f"called {call.name}"].append(number)
+        parts = [
+            f"{name_ranks(ranks)} {what}{self._at(wait, ranks[0])}"
+            for what, ranks in list(alike.items())[:_DESCRIBED]
+        ]
+        sizes = f"gave different sizes to {wait.call.name}"
+        what = sizes if by_size else "called different collectives as"
+        listed = ", and ".join([", but ".join(parts[:2]), *parts[2:]])
+        yield f"The ranks {what} #{wait.call.sequence} of {_group(wait)}: {listed}."
+        yield from self._basis()
+
+    def _cycle(self) -> Iterator[str]:
+        yield "The ranks wait for each other in a cycle."
+        yield from self._waits()
+        for number in {n for wait in self._root.waits for n in wait.waits_for}:
+            rank = self._graph.ranks[number]
+            if number not in self._graph.wait_of and (call := collective_in(rank.frames)):
+                yield f"Rank {number} is waiting for {call} in {rank.where}."
+                break
+        yield from self._basis()
+
+    def _basis(self) -> Iterator[str]:
+        if not self._root.basis:
+            yield "Nothing shows which of them is at fault: compare those lines."
+        elif self._root.basis in _BASES:
+            verdict = _subject(self._culprits, "is", "are")
+            who = "it" if len(self._culprits) == 1 else "they"
+            yield f"{verdict} probably at fault, as {who} {_BASES[self._root.basis]}."
+
+    def _device_stopped(self) -> Iterator[str]:
+        devices = "device" if len(self._culprits) == 1 else "devices"
+        yield f"The {devices} of {name_ranks(self._culprits)} stopped, while the host went on."
+        for wait in self._root.waits[:_DESCRIBED]:
+            stuck = sorted(set(wait.pending) & set(self._culprits))
+            others = wait.finished or sorted(set(wait.pending) - set(stuck))
+            yield (
+                f"{_subject(others, 'has', 'have')} {'finished' if wait.finished else 'begun'} "
+                f"{_call(wait)}, which {name_ranks(stuck)} only enqueued{self._at(wait, stuck[0])}."
+            )
+        yield "Look there for a CUDA error or an Xid (`dmesg`), or for a kernel that never ends."
+
+    def _unread(self) -> Iterator[str]:
+        yield from self._waits()
+        unknown = sorted({number for wait in self._root.waits for number in wait.unknown})
+        why = self._graph.ranks[unknown[0]].detail
+        text = f"All that were read have arrived, but nothing is known of {name_ranks(unknown)}"
+        yield f"{text}: {why}." if why else f"{text}."
+        if self._culprits:
+            yield f"{_subject(self._culprits, 'is', 'are')} probably hung or dead."
+
+    def _unexplained(self) -> Iterator[str]:
+        yield from self._waits()
+        wait = self._root.waits[0]
+        if wait.finished:
+            yield f"{_subject(wait.finished, 'has', 'have')} finished it, or failed in it."
+        yield (
+            "Every rank has arrived, and no difference is recorded. They may have given different "
+            "roots or splits, or the network may be down."
+        )
+        if wait.call.backend == "nccl" and not any(c.started for c in wait.calls.values()):
+            yield "A device may also have stopped: TORCH_NCCL_ENABLE_TIMING=1 would show which."
+
+    def _waits(self) -> Iterator[str]:
+        for wait in self._root.waits[:_DESCRIBED]:
+            first = self._graph.ranks[wait.waiters[0]]
+            seconds = first.waited_s(wait.calls.get(first.number, wait.call))
+            verbs = ("has waited", "have waited") if seconds >= 1 else ("waits", "wait")
+            length = f" {seconds:,.0f} s" if seconds >= 1 else ""
+            whom = f" for {name_ranks(wait.waits_for)}" if wait.waits_for else ""
+            subject = _subject(wait.waiters, *verbs)
+            yield f"{subject}{length}{whom} in {_call(wait)}{self._at(wait, first.number)}."
+
+    def _at(self, wait: Wait, number: int) -> str:
+        return f", at {line}" if (line := _line(self._graph, wait, number)) else ""
+
+
+def _call(wait: Wait) -> str:
+    number = "" if wait.call.point_to_point else f" #{wait.call.sequence}"
+    return f"{wait.call.name}{number} of {_group(wait)}"
+
+
+def _group(wait: Wait) -> str:
+    if wait.call.description == DEFAULT_GROUP:
+        return "the default group"
+    about = ", ".join(filter(None, (wait.call.description, name_ranks(wait.members))))
+    return f"group {wait.call.group} ({about})"

@@ -1,0 +1,96 @@
+"""What is known of one rank, and how far it has come in each group."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+
+from profd.model._checks import MAX_RANKS
+from profd.model._collectives import Collective, Collectives
+from profd.model._hangs.frames import describe_stack, may_wait_for_ranks
+from profd.model._watching import Frame
+
+GroupKey = tuple[str, str]
+"""A backend and a group's name. Each backend of a group counts its own collectives."""
+
+# The values of `Rank.condition`. The first two are also those of a snapshot's JSON.
+GIL_HELD, STOPPED, DEAD, ABORTED, MISSING = "gil", "stopped", "dead", "aborted", "missing"
+
+_MIN_WAIT_S = 1.0
+_RUN = re.compile(r"([0-9]{1,9}):([0-9]{1,9}):([1-9][0-9]{0,8})")
+
+
+class Progress(Enum):
+    ABSENT = auto()
+    PENDING = auto()
+    FINISHED = auto()
+
+
+class Rank:
+    def __init__(
+        self,
+        number: int,
+        record: Collectives | None = None,
+        frames: tuple[Frame, ...] = (),
+        condition: str = "",
+        detail: str = "",
+    ) -> None:
+        """`frames` are the training thread's. `detail` says how it died, or why it is missing."""
+        self.number = number
+        self.frames = frames
+        self.condition = condition
+        self.detail = detail
+        self.is_moving = record is not None and record.moving
+        self.is_read = record is not None and not (record.moving or record.problem)
+        self.record = record if record is not None and self.is_read else Collectives()
+        self.calls: dict[GroupKey, list[Collective]] = {}
+        for call in self.record.calls:
+            self.calls.setdefault(key_of(call), []).append(call)
+        self.blocked_in = next(filter(self.is_overdue, self.record.calls), None)
+        """Its oldest unfinished call. On a device, all later ones queue behind that."""
+
+    @property
+    def where(self) -> str:
+        return describe_stack(self.frames)
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether nothing tells if this rank waits for others, or they for it."""
+        if self.is_read or self.is_moving or self.condition not in ("", MISSING):
+            return False
+        return not self.frames or may_wait_for_ranks(self.frames)
+
+    def is_overdue(self, call: Collective) -> bool:
+        return not call.finished and (not self.record.time or self.waited_s(call) >= _MIN_WAIT_S)
+
+    def waited_s(self, call: Collective) -> float:
+        return max(self.record.time - call.time, 0)
+
+    def progress(self, other: Collective, newest: int) -> tuple[Progress, Collective | None]:
+        """Its part in another rank's collective. `newest` is the group's highest sequence."""
+        calls, wanted = self.calls.get(key_of(other), []), other.sequence
+        collectives = [call for call in calls if not call.point_to_point]
+        if same := [call for call in collectives if call.sequence == wanted]:
+            return Progress.FINISHED if same[-1].finished else Progress.PENDING, same[-1]
+        if calls and calls[-1].sequence >= wanted:
+            waits = any(not call.finished and call.sequence < wanted for call in collectives)
+            return Progress.PENDING if waits else Progress.FINISHED, None
+        # A dump of active calls alone still counts the finished ones, but by this rank's own
+        # number for the group. That is usually the other rank's too.
+        is_filtered = other.backend != "gloo" and not any(c.finished for c in self.record.calls)
+        counts = (c.finished for c in self.record.counts if c.group_id == other.group_id)
+        has_finished = is_filtered and not calls and wanted <= next(counts, -1) <= newest
+        return Progress.FINISHED if has_finished else Progress.ABSENT, None
+
+
+def key_of(call: Collective) -> GroupKey:
+    return call.backend, call.group
+
+
+def parse_runs(text: str) -> set[int]:
+    """The ranks of a `GroupRanks`."""
+    ranks: set[int] = set()
+    for first, last, stride in _RUN.findall(text):
+        if len(ranks) < MAX_RANKS:
+            ranks.update(range(int(first), min(int(last) + 1, MAX_RANKS), int(stride)))
+    return ranks
