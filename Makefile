@@ -4,7 +4,7 @@ BIN := .venv/bin
 LONG := .venv-long/bin
 RING := clients/profd/agent/_recorders/ring
 
-.PHONY: bytecode demo test lint protos baseline docs api programs long exam faults bench soak attaches symbols aarch64 matrix gpu
+.PHONY: bytecode demo test lint protos baseline docs api programs long exam faults kills bench soak attaches symbols aarch64 matrix gpu
 
 demo: .venv/installed
 	$(BIN)/profctl demo
@@ -49,6 +49,9 @@ exam: .venv/installed bytecode
 
 faults: .venv/installed bytecode
 	$(BIN)/python -m tests.faults $(ARGS)
+
+kills: .venv/installed bytecode
+	$(BIN)/python -m tests.faults.kills $(ARGS)
 
 bench: .venv-long/installed bytecode
 	$(LONG)/python -m benchmarks $(ONLY)

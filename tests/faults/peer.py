@@ -9,7 +9,7 @@ from torch.distributed.flight_recorder.components.loader import read_dir
 
 # Each collective of a group that lacks a dump counts as a mismatch, so at the default cap of 10
 # the analyser would give up long before it reached the fault.
-OPTIONS = ["--prefix", "trace_", "--allow-incomplete-ranks", "--mismatch_cap", "1000000"]
+OPTIONS = ["--allow-incomplete-ranks", "--mismatch_cap", "1000000"]
 
 
 def culprits(folder) -> list[int]:

@@ -45,7 +45,9 @@ def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> No
     selector, fleet = selector_from(flags), fleet_from(flags)
     if selector != Selector():
         check_selector(selector)
-    is_dumps = source is not None and (os.path.exists(source) or not _ID.fullmatch(source))
+    is_dumps = source is not None and os.path.exists(source)
+    if source is not None and not (is_dumps or _ID.fullmatch(source)):
+        raise _not_found(source)
     if source is not None and (selector != Selector() or (is_dumps and fleet is not None)):
         raise Invalid(f"{source[:100]!r} already says what to explain. Leave the other flags out.")
     if source is not None and is_dumps:
@@ -68,6 +70,13 @@ def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> No
         raise SystemExit(PARTIAL)
 
 
+def _not_found(source: str) -> NotFound:
+    return NotFound(
+        f"There is no post-mortem or folder {source[:200]!r}. `profctl postmortem` lists the "
+        "post-mortems."
+    )
+
+
 def _list(found: list[Postmortem], fleet: Fleet | None, as_json: bool) -> None:
     if as_json:
         documents = [diagnosis_json(diagnose_death(postmortem)) for postmortem in found]
@@ -87,9 +96,7 @@ def _find(daemons: Client | Fleet, wanted: str | None, selector: Selector) -> li
         if len(found) > 1:
             raise Invalid(f"{wanted!r} is the start of {len(found)} ids. Type more of it.")
         if not found:
-            raise NotFound(
-                f"There is no post-mortem or folder {wanted!r}. `profctl postmortem` lists them."
-            )
+            raise _not_found(wanted or "")
         return found
     who = None if selector == Selector() else selector
     if found := daemons.postmortems(who, limit=1 if wanted else _LISTED):

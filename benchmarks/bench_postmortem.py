@@ -1,0 +1,42 @@
+"""How long it takes to explain a hang from dump files."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.rows import Row
+from tests.support import dumps
+from tests.support.site import PROFCTL
+
+WIDTH = 8
+FR_TRACE = "import sys; from tests.faults.peer import culprits; culprits(sys.argv[1])"
+
+
+def seconds(*command: object) -> float:
+    began = time.monotonic()
+    subprocess.run([*map(str, command)], check=True, capture_output=True)
+    return time.monotonic() - began
+
+
+def hang(ranks: int, entries: int, folder: Path) -> Path:
+    """One rank stops in the last step."""
+    programs = [dumps.grid_step(r, WIDTH, ranks // WIDTH) * (entries // 6) for r in range(ranks)]
+    del programs[ranks // 3][-4:]
+    shutil.rmtree(folder, ignore_errors=True)
+    return dumps.write(dumps.run(programs), folder)
+
+
+def measure() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as root:
+        folder = Path(root, "dumps")
+        for entries in (200, 2000):
+            small = seconds(*PROFCTL, "postmortem", hang(128, entries, folder))
+            peer = seconds(sys.executable, "-c", FR_TRACE, folder)
+            yield Row(f"128 dumps of {entries:,} entries", small, "s", None, peer, "fr_trace")
+            large = seconds(*PROFCTL, "postmortem", hang(1024, entries, folder))
+            yield Row(f"1,024 dumps of {entries:,} entries", large, "s", 5)
+            yield Row("The same, against 128", large, "s", 8, small, "128 dumps")

@@ -1,0 +1,116 @@
+"""Trainers that end in a chosen way. One server forks them all, to import torch only once."""
+
+import ctypes
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import time
+
+import kit
+import torch
+
+
+class Crashing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        time.sleep(0.5)  # long enough to be sampled
+        ctypes.string_at(0)
+
+
+def segfault():
+    Crashing.apply(torch.ones(1, requires_grad=True)).sum().backward()
+
+
+def exception():
+    try:
+        {}["label"]
+    except KeyError as error:
+        raise ValueError("the batch is corrupt") from error
+
+
+def handled():
+    try:
+        exception()
+    except ValueError:
+        sys.exit(7)
+
+
+def wait_in_scope():
+    with torch.profiler.record_function("validation"):
+        kit.say("waiting")
+        time.sleep(60)
+
+
+class Dying(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return os.kill(os.getpid(), signal.SIGKILL) if index == 30 else index
+
+
+def worker():
+    for _ in torch.utils.data.DataLoader(Dying(), num_workers=1):
+        pass
+
+
+def pool():
+    """A pool ends its processes with SIGTERM, and a loader that is dropped ends its workers."""
+    with multiprocessing.Pool(1) as processes:
+        processes.apply(time.sleep, [0.3])
+    next(iter(torch.utils.data.DataLoader(range(100), num_workers=1)))
+
+
+def _train(ending):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.alarm(120)
+    model, optimizer = kit.small()
+    for _ in kit.loop(pause=0.01, ready_after=30):
+        kit.train_step(model, optimizer)
+        if os.path.exists(f"end-{os.getpid()}"):
+            break
+    {"os_exit": lambda: os._exit(3), "clean": int}.get(ending, globals().get(ending))()
+
+
+def _run(ending):
+    os.dup2(os.open(f"stderr-{os.getpid()}", os.O_WRONLY | os.O_CREAT), 2)
+    os.dup2(os.pipe()[0], 0)  # the commands are the server's
+    _train(ending)
+
+
+def serve():
+    """`fork ENDING` starts a trainer, which ends so once its file `end-PID` exists."""
+    kit.faulthandler.disable()
+    kit.load_optimizers()
+    kit.say("ready")
+    while (line := kit.command(60)) is not None:
+        if line:
+            child = multiprocessing.Process(target=_run, args=line.split()[1:], name="trainer")
+            child.start()
+            child.join()
+            kit.say("ended", child.exitcode)
+
+
+def restarted():
+    """Under torchrun: rank 1 raises in the first run, and rank 0 is killed in the second."""
+    run, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+    os.environ["MEETING"] += str(run)
+    kit.join_ranks()
+    model, optimizer = kit.small()
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    for step in range(10**4):
+        kit.train_step(model, optimizer)
+        time.sleep(0.01)
+        if step == 20 and rank != run:
+            os.kill(os.getpid(), signal.SIGKILL) if run else exception()
+
+
+if __name__ == "__main__":
+    kit.main(globals())

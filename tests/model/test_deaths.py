@@ -1,0 +1,120 @@
+"""Which deaths belong together, and which came first."""
+
+import signal
+
+import pytest
+from msgspec.structs import replace
+
+from profd.client import diagnose_death
+from profd.model import Death, Frame, Postmortem, Step
+from profd.model._deaths import belongs, merged
+
+LOST = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed"
+REDUCE = (Frame(function="all_reduce", file="/torch/distributed/distributed_c10d.py", line=1),)
+SAVE = (Frame(function="save", file="train.py", line=9),)
+
+
+def death(rank, time, exit_after=0.0, **fields):
+    cause = "exception" if "exception" in fields else "signal" if "signal" in fields else "status"
+    defaults = {"cause": cause, "role": "trainer", "world_size": 3, "job": "bert", "host": "a"}
+    defaults |= {"pid": 100 + (rank or 0), "ancestors": (99,), "started": 1.0}
+    return Death(rank=rank, time=time, ended=time + exit_after, **defaults | fields)
+
+
+def launcher(time, exception):
+    return death(None, time, exception=exception, role="launcher", pid=99, ancestors=())
+
+
+def stalled(rank, frames, number):
+    steps = (Step(step=1, duration_ms=100),)
+    fields = {"frames": frames, "where": frames[0].function, "steps": steps, "since_step_s": 600}
+    return death(rank, 10 + rank / 100, signal=number, **fields)
+
+
+TERM = {"signal": signal.SIGTERM}
+CASES = {
+    "an exception, whose rank is slower to exit than those that lose it": (
+        [
+            death(0, 10, exception=LOST),
+            death(1, 10.1, 2, exception="ValueError"),
+            death(2, 11, **TERM),
+        ],
+        [1],
+    ),
+    "a kill, seen just after the errors that it caused": (
+        [death(0, 10, 0.3, exception=LOST), death(2, 10.01, signal=9), death(1, 10.5, **TERM)],
+        [2],
+    ),
+    "one error in two ranks": (
+        [death(r, 10 + r, exception="KeyError: 3", where="f") for r in (0, 1)]
+        + [death(2, 12, **TERM)],
+        [0, 1],
+    ),
+    "a download that fails is no lost peer": (
+        [death(0, 10, exception="ConnectionResetError: by peer"), death(1, 11, exception=LOST)],
+        [0],
+    ),
+    "a rank that left cleanly": (
+        [death(2, 9, cause="clean", exit_status=0), death(0, 10, exception=LOST)],
+        [2],
+    ),
+    "all stopped by a scheduler": ([death(r, 10 + r / 50, **TERM) for r in range(3)], []),
+    "one stopped, and the rest by torchrun": (
+        [*(death(r, 10 + r / 50, **TERM) for r in range(3)), launcher(11, "ChildFailedError")],
+        [0],
+    ),
+    "all lost each other": ([death(r, 10 + r / 50, exception=LOST) for r in range(3)], []),
+    "a hang that a scheduler ended": (
+        [stalled(0, REDUCE, 15), stalled(1, SAVE, 15), stalled(2, REDUCE, 15)],
+        [1],
+    ),
+    "a hang that NCCL's watchdog ended": (
+        [stalled(0, REDUCE, 6), stalled(1, REDUCE, 6), stalled(2, SAVE, 15)],
+        [2],
+    ),
+    "a worker that was killed": (
+        [
+            death(1, 10, signal=9, role="worker", pid=7, ancestors=(101, 99)),
+            death(1, 10.2, exception="RuntimeError: DataLoader worker (pid 7) is killed"),
+            death(0, 11, exception=LOST),
+        ],
+        [1],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_rank_that_failed_first_is_told_from_those_that_followed(case):
+    deaths, culprits = CASES[case]
+    diagnosis = diagnose_death(Postmortem(id="0", processes=tuple(deaths)))
+    assert list(diagnosis.culprits) == culprits, diagnosis.finding
+    assert diagnosis.processes[0].rank == (culprits or [0])[0]
+
+
+def test_a_worker_that_was_killed_with_its_trainer_is_not_blamed():
+    worker = death(0, 10, signal=9, role="worker", pid=7, ancestors=(100,))
+    diagnosis = diagnose_death(Postmortem(id="0", processes=(worker, death(0, 10.01, signal=9))))
+    assert diagnosis.processes[0].role == "trainer"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"started": 11.0}, {"job": "gpt"}, {"world_size": 8}, {"rank": 0}, {"time": 9000.0}],
+    ids=["restarted", "another job", "another size", "the same rank", "hours later"],
+)
+def test_only_the_ranks_of_one_run_belong_together(other):
+    first, second = death(0, 10), death(1, 12)
+    assert belongs(second, [first]) and not belongs(replace(second, **other), [first])
+
+
+def test_the_parts_of_two_hosts_are_joined_and_restarts_are_kept_apart():
+    parts = [
+        Postmortem(
+            id=f"{host}{run}",
+            processes=(death(rank, 10 + 20 * run + rank, host=host, started=20.0 * run),),
+        )
+        for rank, host in enumerate("ab")
+        for run in range(2)
+    ]
+    found = [(each.id, [d.host for d in each.processes]) for each in merged(parts)]
+    assert found == [("a0", ["a", "b"]), ("a1", ["a", "b"])]

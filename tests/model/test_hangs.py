@@ -1,0 +1,114 @@
+"""The graph of who waits for whom, on made-up NCCL jobs."""
+
+import random
+
+import pytest
+
+from profd.model import Frame
+from profd.model._hangs.explanation import explain_hang
+from profd.model._hangs.ranks import GIL_HELD, MISSING, Rank
+from tests.support.dumps import Call, as_ranks, grid_step, run
+
+KINDS = ("absent", "different_collective", "different_sizes", "cycle", "device_stopped")
+WORLD = range(4)
+
+
+def grid(width=2, height=2, steps=4):
+    return [grid_step(rank, width, height) * steps for rank in range(width * height)]
+
+
+def explained(programs, **options):
+    return explain_hang(as_ranks(run(programs, **options)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_seeded_fault_is_named_with_its_kind_and_rank(kind):
+    for seed in range(40):
+        rng = random.Random(seed)
+        programs = grid(rng.choice((2, 3, 4)), rng.choice((2, 3)))
+        rank, step = rng.randrange(len(programs)), rng.randrange(3)
+        at, program, options = 6 * step + rng.randrange(6), programs[rank], {}
+        if kind == "absent":
+            del program[at:]
+        elif kind == "different_collective":
+            program[at] = program[at]._replace(name="broadcast", line=99)
+        elif kind == "different_sizes":
+            program[at] = program[at]._replace(size=7, line=99)
+        elif kind == "cycle":
+            at = 6 * step + 4
+            program[at : at + 2] = reversed(program[at : at + 2])
+        else:
+            options = {"stopped": {rank: at}, "timing": True}
+        hang = explained(programs, **options)
+        assert (hang.kind, hang.culprits) == (kind, (rank,)), (seed, hang.finding)
+        assert "train.py:99" in hang.finding or not kind.startswith("different")
+
+
+def test_a_healthy_job_has_no_hang():
+    assert explained(grid()).finding == ""
+
+
+def test_the_finding_names_the_collective_its_group_and_the_line():
+    programs = grid()
+    del programs[3][10:]
+    assert explained(programs).finding == (
+        "Rank 3 never arrived: it is in no collective, after _reduce_scatter_base in step "
+        "(train.py:11). Ranks 0,2 wait for rank 3 in all_reduce #2 of the default group, at step "
+        "(train.py:30). Rank 1 waits for rank 3 in all_reduce #2 of group 3 (ranks 1,3), at step "
+        "(train.py:20)."
+    )
+
+
+def test_two_ranks_that_disagree_with_nothing_to_go_by_are_both_named():
+    hang = explained([[Call(range(2))], [Call(range(2), "broadcast")]])
+    assert hang.culprits == (0, 1) and "Nothing shows which" in hang.finding
+
+
+def test_without_timing_a_stopped_device_is_not_guessed():
+    hang = explained([[Call(WORLD)] * 3 for _ in WORLD], stopped={2: 1})
+    assert (hang.kind, hang.culprits) == ("unexplained", ())
+    assert "TORCH_NCCL_ENABLE_TIMING" in hang.finding
+
+
+def test_a_collective_that_has_timed_out_has_not_finished():
+    dumps = run([[Call(WORLD)] * (2 - (rank == 1)) for rank in WORLD])
+    for entry in (entry for dump in dumps for entry in dump["entries"]):
+        entry["retired"] = True
+    assert explain_hang(as_ranks(dumps)).culprits == (1,)
+
+
+def test_the_sends_of_a_finished_batch_are_not_waited_in():
+    """NCCL leaves them "scheduled" for ever."""
+    dumps = run(
+        [
+            [Call(WORLD, "send 0->1"), Call(WORLD, "coalesced"), Call(WORLD)][: 3 - (r == 2)]
+            for r in WORLD
+        ]
+    )
+    for send, batch, *rest in (dump["entries"] for dump in dumps):
+        send.update(state="scheduled", retired=False)
+        for entry in (send, batch):
+            entry.update(is_p2p=True, p2p_seq_id=1, collective_seq_id=0)
+        for entry in rest:
+            entry["collective_seq_id"] = 1
+    hang = explain_hang(as_ranks(dumps))
+    assert hang.culprits == (2,) and [wait.collective for wait in hang.waits] == ["all_reduce"]
+
+
+def waiting_for_rank_3():
+    return as_ranks(run([[Call(WORLD)] * (2 - (rank == 3)) for rank in WORLD]))
+
+
+def test_a_rank_that_cannot_answer_is_the_root():
+    stuck = Rank(3, None, (Frame(function="decode", file="data.py", line=4),), GIL_HELD)
+    hang = explain_hang([*waiting_for_rank_3()[:3], stuck])
+    assert hang.culprits == (3,) and "GIL held in decode (data.py:4)" in hang.finding
+
+
+@pytest.mark.parametrize(("missing", "culprits"), [({0}, (3,)), ({3}, (3,)), ({1, 2, 3}, ())])
+def test_a_missing_rank_is_named_only_if_nothing_else_explains_the_wait(missing, culprits):
+    ranks = [
+        Rank(r.number, condition=MISSING) if r.number in missing else r
+        for r in waiting_for_rank_3()
+    ]
+    assert explain_hang(ranks).culprits == culprits
