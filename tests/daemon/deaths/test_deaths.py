@@ -14,14 +14,18 @@ from tests.support.site import JOBS, eventually
 
 class Trainers:
     def __init__(self, site, agent=True):
-        self.site = site
+        self.site, self.agent = site, agent
         site.client.info()
         env = {"PROFD_RECORDER": "always"}
         self.server = site.job("deaths.serve", agent=agent, cwd=site.root, env=env)
 
     def start(self, ending):
         self.server.tell(f"fork {ending}")
-        return self.server.expect("ready")
+        pid = self.server.expect("ready")
+        # A child hands over its recorder's memory a moment after its first step.
+        processes = self.site.client.processes
+        eventually(lambda: not self.agent or any(p.recorder for p in processes() if p.pid == pid))
+        return pid
 
     def end(self, pid):
         (self.site.root / f"end-{pid}").touch()

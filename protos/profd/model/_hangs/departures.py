@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from profd.model._hangs.ranks import Rank
 
-# The values of `Departure.basis`.
-MAJORITY, PEERS, HABIT = "majority", "peers", "habit"
+# What can set a culprit apart.
+MAJORITY, PEERS, HABIT, ABORT = "majority", "peers", "habit", "abort"
 
 Departure = tuple[list[int], str]
 """The ranks, and what tells them apart. With no basis, nothing does, and all are listed."""
 
 _RECENT = 12
-_CONTEXTS = (1, 2, 6)
 
 
 def minority(values: Mapping[int, object]) -> list[int]:
@@ -27,45 +27,82 @@ def minority(values: Mapping[int, object]) -> list[int]:
 
 def departed(suspects: Collection[int], ranks: Mapping[int, Rank], by_size: bool) -> Departure:
     """First by what the other ranks did at the same point, then by what each did before."""
-    for with_sizes in (True,) if by_size else (False, True):
-        calls = {
-            number: [each if with_sizes else each.partition("|")[0] for each in rank.record.history]
-            for number, rank in ranks.items()
-        }
-        if odd := _against_peers(suspects, ranks, calls):
+    if by_size:
+        odd = sorted(number for number in suspects if has_new_size(ranks[number]))
+        if 0 < len(odd) < len(suspects):
+            return odd, HABIT
+    calls = {
+        number: [each if by_size else each.partition("|")[0] for each in rank.record.history]
+        for number, rank in ranks.items()
+    }
+    for spell in (list, _renumbered):
+        if odd := _against_peers(suspects, ranks, calls, spell):
             return odd, PEERS
-        for context in _CONTEXTS:
-            odd = sorted(number for number in suspects if _is_new(calls[number], context))
-            if 0 < len(odd) < len(suspects):
-                return odd, HABIT
+    if not by_size and 0 < len(odd := _against_habit(suspects, calls)) < len(suspects):
+        return odd, HABIT
     return sorted(suspects), ""
 
 
+def has_new_size(rank: Rank) -> bool:
+    """Whether its last call has a new size, after a time in which such calls had no new ones."""
+    calls = [each.partition("|") for each in rank.record.history]
+    *earlier, last = [size for kind, _, size in calls if kind == calls[-1][0]] or [""]
+    known = set(earlier[: (len(earlier) + 1) // 2])
+    return len(earlier) > 1 and last not in known and known.issuperset(earlier)
+
+
 def _against_peers(
-    suspects: Collection[int], ranks: Mapping[int, Rank], calls: Mapping[int, Sequence[str]]
+    suspects: Collection[int],
+    ranks: Mapping[int, Rank],
+    calls: Mapping[int, Sequence[str]],
+    spell: Callable[[Sequence[str]], Sequence[object]],
 ) -> list[int]:
     """Where ranks run the same code, their nth calls are equal until one of them departs."""
-    spans = {
-        number: range(rank.record.first_index, rank.record.first_index + len(calls[number]))
-        for number, rank in ranks.items()
-    }
-    if not (known := [spans[number] for number in suspects if spans[number]]):
+    firsts = {number: rank.record.first_index for number, rank in ranks.items()}
+    if not (known := [number for number in suspects if calls[number]]):
         return []
-    start, stop = max(span.start for span in known), min(span.stop for span in known)
-    peers = set(ranks)
-    for index in range(start, stop):
-        made = {n: calls[n][index - spans[n].start] for n in peers if index in spans[n]}
-        own = {made[number] for number in suspects if number in made}
+    start = max(firsts[number] for number in known)
+    length = min(firsts[number] + len(calls[number]) for number in known) - start
+    peers = {n: spell(calls[n][start - firsts[n] :]) for n in ranks if firsts[n] <= start}
+    for index in range(length):
+        made = {number: each[index] for number, each in peers.items() if index < len(each)}
+        own = {made[number] for number in known}
         if len(own) > 1:
             odd = [number for number in minority(made) if number in suspects]
-            return odd if stop - index <= _RECENT and len(odd) < len(suspects) else []
-        peers -= {number for number, call in made.items() if call not in own}
+            is_telling = index > 0 and length - index <= _RECENT and len(odd) < len(suspects)
+            return odd if is_telling else []
+        peers = {number: peers[number] for number, call in made.items() if call in own}
     return []
 
 
-def _is_new(calls: Sequence[str], context: int) -> bool:
-    """Whether a recent run of calls is the first of its kind, just after one that was not."""
-    runs = [tuple(calls[at - context : at]) for at in range(context, len(calls) + 1)]
-    first = {run: at for at, run in reversed(list(enumerate(runs)))}
-    recent = range(max(len(runs) - _RECENT, 1), len(runs))
-    return any(first[runs[at]] == at and first[runs[at - 1]] < at - 1 for at in recent)
+def _renumbered(calls: Iterable[str]) -> list[tuple[int, str]]:
+    """Ranks may number their groups differently, so count those in the order of their use."""
+    numbers: dict[str, int] = {}
+    parts = (call.partition(" ") for call in calls)
+    return [(numbers.setdefault(group, len(numbers)), rest) for group, _, rest in parts]
+
+
+def _against_habit(suspects: Collection[int], calls: Mapping[int, Sequence[str]]) -> list[int]:
+    """Those with the latest surprise. An earlier one, such as a first evaluation, did no harm."""
+    surprises = {number: found for number in suspects if (found := _last_surprise(calls[number]))}
+    best = min(surprises.values(), default=None)
+    return sorted(number for number, surprise in surprises.items() if surprise == best)
+
+
+def _last_surprise(calls: Sequence[str]) -> tuple[int, int] | None:
+    """The latest call that came after a run of calls which had always been followed by another.
+
+    Returns how many calls ago that was, and the length of the shortest such run.
+    """
+    letters: dict[str, str] = {}
+    text = "".join(letters.setdefault(call, chr(len(letters))) for call in calls)
+    for age in range(min(_RECENT, len(text) - 2)):
+        past, call = text[: -age - 1], text[-age - 1]
+        length = 1 + bisect_left(
+            range(1, len(past)),
+            True,
+            key=lambda n: past[-n:] + call not in past,
+        )
+        if past[-length:] in past[:-1] and (not age or call in past):
+            return age, length
+    return None

@@ -8,17 +8,18 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec import Struct
 
 from profd.model._hangs import departures, roots
-from profd.model._hangs.frames import collective_in
+from profd.model._hangs.frames import collective_in, may_wait_for_ranks
 from profd.model._hangs.graph import DEFAULT_GROUP, Graph, Wait
-from profd.model._hangs.ranks import GIL_HELD, STOPPED, Rank
-from profd.model._hangs.roots import Root, find_roots
+from profd.model._hangs.ranks import ABORTED, GIL_HELD, STOPPED, Rank
+from profd.model._hangs.roots import Root, aborted_in, find_roots
 from profd.model._ranks import format_ranks
 
 _DESCRIBED = 3
 _MAX_RANKS_TEXT = 60
 _BASES = {
     departures.PEERS: "did not do what the other ranks did at that point",
-    departures.HABIT: "had not made such a sequence of calls before",
+    departures.HABIT: "had not made such a call at that point before",
+    departures.ABORT: "passed the most",
 }
 
 
@@ -112,11 +113,19 @@ class _Words:
         alike: dict[tuple[str, str], list[int]] = defaultdict(list)
         for number in self._culprits:
             alike[self._state(self._graph.ranks[number])].append(number)
-        for (one, many), ranks in list(alike.items())[:_DESCRIBED]:
-            yield f"{_subject(ranks, one, many)}."
+        for (one, many), numbers in list(alike.items())[:_DESCRIBED]:
+            yield f"{_subject(numbers, one, many)}."
         if rest := [number for ranks in list(alike.values())[_DESCRIBED:] for number in ranks]:
             yield f"{_subject(rest, 'is', 'are')} absent too."
         yield from self._waits()
+        ranks = [self._graph.ranks[number] for number in self._culprits]
+        if not ranks:
+            yield "Those wait in a send or a receive, probably for a rank that was not read."
+        elif any(wait.call.backend == "gloo" for wait in self._root.waits):
+            if any(rank.condition == ABORTED for rank in ranks):
+                yield "gloo also aborts a rank that is sent more than it expects: see its stderr."
+            elif any(rank.is_read and not rank.frames for rank in ranks):
+                yield "gloo records no send or receive, so the wait may go on through one."
 
     def _state(self, rank: Rank) -> tuple[str, str]:
         """What to say of one such rank, and of several."""
@@ -152,6 +161,8 @@ class _Words:
         what = sizes if by_size else "called different collectives as"
         listed = ", and ".join([", but ".join(parts[:2]), *parts[2:]])
         yield f"The ranks {what} #{wait.call.sequence} of {_group(wait)}: {listed}."
+        if aborted := aborted_in(self._graph, wait):
+            yield f"{_subject(aborted, 'was', 'were')} aborted, as gloo does to one sent too much."
         yield from self._basis()
 
     def _cycle(self) -> Iterator[str]:
@@ -208,15 +219,20 @@ class _Words:
     def _waits(self) -> Iterator[str]:
         for wait in self._root.waits[:_DESCRIBED]:
             first = self._graph.ranks[wait.waiters[0]]
-            seconds = first.waited_s(wait.calls.get(first.number, wait.call))
+            call = wait.calls.get(first.number, wait.call)
+            seconds = 0 if call.finished else first.waited_s(call)
             verbs = ("has waited", "have waited") if seconds >= 1 else ("waits", "wait")
+            verbs = ("waited in vain",) * 2 if call.finished else verbs
             length = f" {seconds:,.0f} s" if seconds >= 1 else ""
             whom = f" for {name_ranks(wait.waits_for)}" if wait.waits_for else ""
             subject = _subject(wait.waiters, *verbs)
             yield f"{subject}{length}{whom} in {_call(wait)}{self._at(wait, first.number)}."
 
     def _at(self, wait: Wait, number: int) -> str:
-        return f", at {line}" if (line := _line(self._graph, wait, number)) else ""
+        """A rank may have gone on from an asynchronous call, or from one that failed."""
+        rank, line = self._graph.ranks[number], _line(self._graph, wait, number)
+        has_left = rank.frames and line == rank.where and not may_wait_for_ranks(rank.frames)
+        return f", {'now in' if has_left else 'at'} {line}" if line else ""
 
 
 def _call(wait: Wait) -> str:

@@ -7,7 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from profd.model._collectives import Collective
-from profd.model._hangs.ranks import MISSING, GroupKey, Progress, Rank, key_of, parse_runs
+from profd.model._hangs.ranks import (
+    ABORTED,
+    DEAD,
+    MISSING,
+    GroupKey,
+    Progress,
+    Rank,
+    key_of,
+    parse_runs,
+)
 
 DEFAULT_GROUP = "default_pg"
 _NEEDS_EVERY_RANK = ("all_reduce", "allreduce", "all_gather", "reduce_scatter", "barrier")
@@ -32,7 +41,9 @@ class Wait:
     @property
     def needs_every_rank(self) -> bool:
         """Whether no rank can finish it before all have begun. A broadcast's root can."""
-        return any(name in self.call.name for name in _NEEDS_EVERY_RANK)
+        # NCCL's all_to_all skips the ranks with which it has nothing to exchange.
+        names = (*_NEEDS_EVERY_RANK, *["all_to_all"] * (self.call.backend == "gloo"))
+        return any(name in self.call.name for name in names)
 
     def names(self) -> dict[int, object]:
         return {rank: call.name for rank, call in self.calls.items()}
@@ -129,7 +140,9 @@ class Graph:
         if (last := next(reversed(rank.record.calls), None)) and last.backend == "gloo":
             wait = self.collective(last)
             is_doubtful = wait.unknown and not rank.frames and not self._has_gone_on(wait)
-            if wait.is_mismatched or ((wait.absent or is_doubtful) and wait.needs_every_rank):
+            has_lost = any(self.ranks[n].condition in (DEAD, ABORTED) for n in wait.absent)
+            is_short = (wait.absent or is_doubtful) and wait.needs_every_rank
+            if wait.is_mismatched or has_lost or is_short:
                 return wait if last.finished else None
         return None
 

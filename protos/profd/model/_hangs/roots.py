@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from profd.model._hangs.departures import MAJORITY, departed, minority
+from profd.model._hangs.departures import (
+    ABORT,
+    HABIT,
+    MAJORITY,
+    PEERS,
+    departed,
+    has_new_size,
+    minority,
+)
 from profd.model._hangs.frames import collective_in
 from profd.model._hangs.graph import Graph, Wait
 from profd.model._hangs.ranks import ABORTED, DEAD, GIL_HELD, MISSING, STOPPED
@@ -33,6 +41,7 @@ class Root(NamedTuple):
 def find_roots(graph: Graph) -> list[Root]:
     """What is proven comes first. A rank that could not be read is named only if nothing is."""
     roots = [_mismatch(graph, wait) for wait in graph.waits if wait.is_mismatched]
+    roots = roots or list(_oversized(graph))
     # gloo aborts a rank that receives more than it expects, which is not that rank's fault.
     conditions = (DEAD,) if roots else (DEAD, ABORTED)
     if dead := [n for n, rank in graph.ranks.items() if rank.condition in conditions]:
@@ -59,8 +68,26 @@ def _mismatch(graph: Graph, wait: Wait) -> Root:
     kind = DIFFERENT_SIZES if by_size else DIFFERENT_COLLECTIVE
     if odd := minority(wait.sizes() if by_size else wait.names()):
         return Root(kind, odd, [wait], MAJORITY)
+    if by_size and aborted_in(graph, wait):  # that one had less than the largest, too
+        most = max(call.elements for call in wait.calls.values())
+        largest = sorted(number for number, call in wait.calls.items() if call.elements == most)
+        if len(largest) < len(wait.calls):
+            return Root(kind, largest, [wait], ABORT)
     culprits, basis = departed(wait.calls.keys(), graph.ranks, by_size)
     return Root(kind, culprits, [wait], basis)
+
+
+def aborted_in(graph: Graph, wait: Wait) -> list[int]:
+    is_gloo = wait.call.backend == "gloo"
+    return [n for n in wait.absent if is_gloo and graph.ranks[n].condition == ABORTED]
+
+
+def _oversized(graph: Graph) -> Iterator[Root]:
+    """An aborted rank leaves no record, so in a pair only the other one's past can tell."""
+    for wait in graph.waits:
+        first, *others = wait.waiters
+        if not others and aborted_in(graph, wait) and has_new_size(graph.ranks[first]):
+            yield Root(DIFFERENT_SIZES, [first], [wait], HABIT)
 
 
 def _stopped_devices(graph: Graph) -> Iterator[Root]:
@@ -104,8 +131,12 @@ def _behind_unrecorded_calls(graph: Graph, receiving: list[int]) -> Root:
     waits = _waiting_for(graph, receiving)
     if idle := _idle(graph):
         return Root(ABSENT, idle, waits)
+    if any(rank.is_unknown and not rank.frames for rank in graph.ranks.values()):
+        return Root(ABSENT, [], waits)
+    if odd := minority({number: number in graph.wait_of for number in graph.ranks}):
+        return Root(CYCLE, odd, waits, PEERS)
     culprits, basis = departed([*graph.wait_of, *receiving], graph.ranks, by_size=False)
-    return Root(CYCLE, culprits, waits, basis) if basis else Root(ABSENT, receiving, waits)
+    return Root(CYCLE, culprits, waits, basis)
 
 
 def _unproven(graph: Graph) -> Root:
