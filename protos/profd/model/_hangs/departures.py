@@ -27,19 +27,20 @@ def minority(values: Mapping[int, object]) -> list[int]:
 
 def departed(suspects: Collection[int], ranks: Mapping[int, Rank], by_size: bool) -> Departure:
     """First by what the other ranks did at the same point, then by what each did before."""
-    if by_size:
-        odd = sorted(number for number in suspects if has_new_size(ranks[number]))
+    for with_sizes in (True,) if by_size else (False, True):
+        calls = {
+            number: [each if with_sizes else each.partition("|")[0] for each in rank.record.history]
+            for number, rank in ranks.items()
+        }
+        for spell in (list, _renumbered):
+            if odd := _against_peers(suspects, ranks, calls, spell):
+                return odd, PEERS
+        if with_sizes:
+            odd = sorted(number for number in suspects if has_new_size(ranks[number]))
+        else:
+            odd = _against_habit(suspects, calls)
         if 0 < len(odd) < len(suspects):
             return odd, HABIT
-    calls = {
-        number: [each if by_size else each.partition("|")[0] for each in rank.record.history]
-        for number, rank in ranks.items()
-    }
-    for spell in (list, _renumbered):
-        if odd := _against_peers(suspects, ranks, calls, spell):
-            return odd, PEERS
-    if not by_size and 0 < len(odd := _against_habit(suspects, calls)) < len(suspects):
-        return odd, HABIT
     return sorted(suspects), ""
 
 
