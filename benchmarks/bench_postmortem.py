@@ -1,4 +1,4 @@
-"""How long it takes to explain a hang from dump files."""
+"""What reading its collectives costs a rank, and how long dump files take to explain."""
 
 import shutil
 import subprocess
@@ -7,10 +7,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 from benchmarks.rows import Row
 from tests.support import dumps
-from tests.support.site import PROFCTL
+from tests.support.site import PROFCTL, Site
 
 WIDTH = 8
 FR_TRACE = "import sys; from tests.faults.peer import culprits; culprits(sys.argv[1])"
@@ -30,7 +31,32 @@ def hang(ranks: int, entries: int, folder: Path) -> Path:
     return dumps.write(dumps.run(programs), folder)
 
 
+def live() -> Iterator[Row]:
+    site = Site()
+    try:
+        site.client.info()
+        job, _ = site.ranks("deaths.waiting", env={"PROFD_JOB": "hung"})
+        read, alone = [], []
+        for _ in range(15):
+            job.ask("report")
+            site.client.stacks(job.pid)
+            read.append(job.ask("report")["pause"] * 1e3)
+            time.sleep(0.2)
+            alone.append(job.ask("report")["pause"] * 1e3)
+    finally:
+        site.close()
+    yield Row(
+        "Longest 1 ms sleep of a rank that is read",
+        median(read),
+        "ms",
+        None,
+        median(alone),
+        "left alone",
+    )
+
+
 def measure() -> Iterator[Row]:
+    yield from live()
     with tempfile.TemporaryDirectory() as root:
         folder = Path(root, "dumps")
         for entries in (200, 2000):

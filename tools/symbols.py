@@ -17,7 +17,7 @@ from profd.agent._process.pytorch.symbols import Symbol
 
 VERSIONS = ("2.6.0", "2.13.0", "2.14.1")
 BOUND = {name: value for name, value in vars(symbols).items() if isinstance(value, Symbol)}
-_LIBRARIES = ("torch/lib/libtorch_cpu.so", "torch/lib/libc10.so")  # the first loads the second
+_LIBRARIES = [f"torch/lib/lib{name}.so" for name in ("torch_cpu", "c10", "torch_cuda")]
 
 
 def pip_options(machine: str) -> list[str]:
@@ -37,9 +37,9 @@ def download(version: str, machine: str, folder: str) -> Path:
 
 
 def exports(wheel: Path) -> set[str]:
-    """The names that the loader finds through the wheel's libtorch_cpu.so."""
+    """The names that the loader finds in the wheel's libraries."""
     with ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
-        paths = [archive.extract(name, folder) for name in _LIBRARIES]
+        paths = [archive.extract(name, folder) for name in _LIBRARIES if name in archive.namelist()]
         listing = subprocess.check_output(["nm", "--dynamic", *paths], text=True)
     defined = re.findall(r"^[0-9a-f]+ \w ([^@\n]+)", listing, re.MULTILINE)
     from_libstdcxx = re.findall(r" U (\w+)@+GLIBCXX", listing)

@@ -21,6 +21,7 @@ from tests.support.sources import ETDUMPS
 from tools.api import json_keys
 
 LINES = command_lines()
+DYING = "from profd import agent; agent.step(); input()"
 RUN_TESTS = """
 import pathlib, tempfile
 for name, test in list(globals().items()):
@@ -35,6 +36,10 @@ def job(shared_site):
     rule = shared_site.client.add_rule(Rule(slow_s=0.001))
     eventually(shared_site.client.incidents)
     shared_site.client.remove_rule(rule.id)
+    dying = shared_site.start([sys.executable, "-c", DYING])
+    eventually(lambda: any(p.step for p in shared_site.client.processes() if p.pid == dying.pid))
+    dying.kill()
+    eventually(shared_site.client.postmortems)
     yield started
     started.finish()
 

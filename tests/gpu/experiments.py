@@ -11,7 +11,8 @@ from statistics import median
 import psutil
 
 from profd.agent._link import reasons
-from profd.model import State
+from profd.client import diagnose_hang
+from profd.model import Selector, State
 from profd.trace import Kind
 from tests.gpu.lab import Lab, listed, outcome
 from tests.gpu.table import check, skip
@@ -68,6 +69,28 @@ def ddp(lab):
             yield _same_contexts(name, jobs, before)
         for job in jobs:  # one rank that left by itself would hang the other
             job.kill()
+
+
+@experiment
+def hang(lab):
+    jobs = lab.ranks("ddp", "with set_device", count=1 + (not lab.on_gpu or _gpu_count(lab) > 1))
+    client, who = lab.site.client, Selector(pids=tuple(job.pid for job in jobs))
+    jobs[-1].tell("stall")
+    eventually(lambda: all((p.since_step_s or 0) > 1.2 for p in client.processes() if p.step))
+    records = [each.collectives for each in client.stacks(who)]
+    backends = {call.backend for record in records if record for call in record.calls}
+    expected = {"nccl" if lab.on_gpu else "gloo"}
+    yield check("The collectives are read", backends == expected, ", ".join(backends) or "none")
+    if jobs[1:]:
+        diagnosis = diagnose_hang(client, who)
+        named = (diagnosis.kind, diagnosis.culprits) == ("absent", (1,))
+        yield check("The rank that stalls is named", named, diagnosis.finding)
+    else:
+        yield skip("The rank that stalls is named", "needs several GPUs")
+    jobs[-1].expect("stall")
+    yield lab.recorded("A capture afterwards", [lab.capture(jobs[0], active_iters=3)])
+    for job in jobs:
+        job.kill()
 
 
 @experiment

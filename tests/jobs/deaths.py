@@ -98,6 +98,27 @@ def serve():
             kit.say("ended", child.exitcode)
 
 
+def waiting():
+    """Rank 0 waits in a collective, with a full recorder, until rank 1's stdin ends."""
+    kit.join_ranks()
+    total = torch.ones(1)
+    for _ in range(2100):
+        torch.distributed.all_reduce(torch.ones(1))
+    work = (
+        None if torch.distributed.get_rank() else torch.distributed.all_reduce(total, async_op=True)
+    )
+    modules, longest, last = set(sys.modules), 0.0, time.monotonic()
+    kit.say("ready")
+    while (line := kit.command(0.001)) is not None:
+        longest, last = max(longest, time.monotonic() - last), time.monotonic()
+        if line:
+            kit.say("report", {"imported": sorted(sys.modules.keys() - modules), "pause": longest})
+            longest = 0.0
+    work.wait() if work else torch.distributed.all_reduce(total)
+    assert total.item() == 2
+    torch.distributed.destroy_process_group()
+
+
 def restarted():
     """Under torchrun: rank 1 raises in the first run, and rank 0 is killed in the second."""
     run, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])

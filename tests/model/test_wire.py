@@ -13,10 +13,18 @@ from profd import agent, model
 from profd.agent._plan.request import Request, parse_request
 from profd.daemon._agents.connection import encode
 from profd.model import Options, wire
-from profd.v1 import capture_pb2, daemon_pb2, goodput_pb2, watch_pb2
+from profd.v1 import (
+    capture_pb2,
+    collectives_pb2,
+    daemon_pb2,
+    goodput_pb2,
+    postmortem_pb2,
+    watch_pb2,
+)
 from profd.v1.agent_pb2 import AgentMessage, DaemonMessage
 
-MESSAGES = {**vars(capture_pb2), **vars(daemon_pb2), **vars(goodput_pb2), **vars(watch_pb2)}
+MODULES = (capture_pb2, collectives_pb2, daemon_pb2, goodput_pb2, postmortem_pb2, watch_pb2)
+MESSAGES = {name: value for module in MODULES for name, value in vars(module).items()}
 MIRRORED = [name for name in model.__all__ if hasattr(MESSAGES.get(name), "SerializeToString")]
 EVERYTHING = Options(
     **dict.fromkeys(("shapes", "stacks", "memory", "flops", "modules", "workers"), True),

@@ -57,7 +57,7 @@ class HangDiagnosis(Struct, frozen=True, kw_only=True):
     culprits: tuple[int, ...] = ()
     """The ranks at the root of the hang, including any that have died. Empty if none is known."""
     kind: str = ""
-    """Of the hang, if the ranks' collectives show it. docs/postmortems.md lists the kinds."""
+    """Of the hang, if the ranks' collectives show it. docs/hangs.md lists the kinds."""
     waits: tuple[Waiting, ...] = ()
     """Who is blocked in which collective."""
 

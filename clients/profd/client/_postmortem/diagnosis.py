@@ -44,7 +44,7 @@ class DeathDiagnosis(Struct, frozen=True, kw_only=True):
     culprits: tuple[int, ...] = ()
     """The ranks that failed first, or that the others hung on. Empty if that cannot be told."""
     kind: str = ""
-    """The first failure's cause, or the kind of hang. docs/postmortems.md lists them."""
+    """The first failure's cause (docs/postmortems.md), or the kind of hang (docs/hangs.md)."""
     capture_id: str = ""
     """The capture of the first process's last steps."""
     id: str = ""

@@ -18,7 +18,7 @@ from profd.model._hangs.frames import collective_in
 from profd.model._hangs.graph import Graph, Wait
 from profd.model._hangs.ranks import ABORTED, DEAD, GIL_HELD, MISSING, STOPPED
 
-# The values of `Root.kind`. docs/postmortems.md describes each.
+# The values of `Root.kind`. docs/hangs.md describes each.
 ABSENT = "absent"
 DIFFERENT_COLLECTIVE = "different_collective"
 DIFFERENT_SIZES = "different_sizes"
