@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from profd.model._hangs.ranks import Rank
 
@@ -17,6 +18,13 @@ Departure = tuple[list[int], str]
 _RECENT = 12
 
 
+class _Sign(NamedTuple):
+    ranks: list[int]
+    basis: str = ""
+    age: int = 0
+    """How many calls ago it showed."""
+
+
 def minority(values: Mapping[int, object]) -> list[int]:
     """The ranks whose value is not the most common one. Empty if two values tie for that."""
     (usual, most), *others = Counter(values.values()).most_common(2) or [(None, 0)]
@@ -26,30 +34,37 @@ def minority(values: Mapping[int, object]) -> list[int]:
 
 
 def departed(suspects: Collection[int], ranks: Mapping[int, Rank], by_size: bool) -> Departure:
-    """First by what the other ranks did at the same point, then by what each did before."""
+    """By what the other ranks did at the same point, or by what each did before.
+
+    The latest sign decides. An earlier one, such as a first evaluation, did no harm.
+    """
     for with_sizes in (True,) if by_size else (False, True):
         calls = {
             number: [each if with_sizes else each.partition("|")[0] for each in rank.record.history]
             for number, rank in ranks.items()
         }
-        for spell in (list, _renumbered):
-            if odd := _against_peers(suspects, ranks, calls, spell):
-                return odd, PEERS
+        signs = [_against_peers(suspects, ranks, calls, spell) for spell in (list, _renumbered)]
         if with_sizes:
-            odd = sorted(number for number in suspects if has_new_size(ranks[number]))
+            signs.append(_Sign([n for n in suspects if has_new_size(ranks[n])], HABIT, 0))
         else:
-            odd = _against_habit(suspects, calls)
-        if 0 < len(odd) < len(suspects):
-            return odd, HABIT
+            signs.append(_against_habit(suspects, calls))
+        if telling := [sign for sign in signs if 0 < len(sign.ranks) < len(suspects)]:
+            latest = min(telling, key=lambda sign: sign.age)
+            return sorted(latest.ranks), latest.basis
     return sorted(suspects), ""
 
 
 def has_new_size(rank: Rank) -> bool:
     """Whether its last call has a new size, after a time in which such calls had no new ones."""
     calls = [each.partition("|") for each in rank.record.history]
-    *earlier, last = [size for kind, _, size in calls if kind == calls[-1][0]] or [""]
+    last = calls[-1] if calls else None
+    while calls and calls[-1] == last:  # gloo makes a reduce_scatter out of several calls
+        calls.pop()
+    earlier = [size for kind, _, size in calls if last and kind == last[0]]
     known = set(earlier[: (len(earlier) + 1) // 2])
-    return len(earlier) > 1 and last not in known and known.issuperset(earlier)
+    return (
+        last is not None and len(earlier) > 1 and last[2] not in known and known.issuperset(earlier)
+    )
 
 
 def _against_peers(
@@ -57,11 +72,11 @@ def _against_peers(
     ranks: Mapping[int, Rank],
     calls: Mapping[int, Sequence[str]],
     spell: Callable[[Sequence[str]], Sequence[object]],
-) -> list[int]:
+) -> _Sign:
     """Where ranks run the same code, their nth calls are equal until one of them departs."""
     firsts = {number: rank.record.first_index for number, rank in ranks.items()}
     if not (known := [number for number in suspects if calls[number]]):
-        return []
+        return _Sign([])
     start = max(firsts[number] for number in known)
     length = min(firsts[number] + len(calls[number]) for number in known) - start
     peers = {n: spell(calls[n][start - firsts[n] :]) for n in ranks if firsts[n] <= start}
@@ -70,10 +85,10 @@ def _against_peers(
         own = {made[number] for number in known}
         if len(own) > 1:
             odd = [number for number in minority(made) if number in suspects]
-            is_telling = index > 0 and length - index <= _RECENT and len(odd) < len(suspects)
-            return odd if is_telling else []
+            age = length - 1 - index
+            return _Sign(odd if index and age < _RECENT else [], PEERS, age)
         peers = {number: peers[number] for number, call in made.items() if call in own}
-    return []
+    return _Sign([])
 
 
 def _renumbered(calls: Iterable[str]) -> list[tuple[int, str]]:
@@ -83,11 +98,10 @@ def _renumbered(calls: Iterable[str]) -> list[tuple[int, str]]:
     return [(numbers.setdefault(group, len(numbers)), rest) for group, _, rest in parts]
 
 
-def _against_habit(suspects: Collection[int], calls: Mapping[int, Sequence[str]]) -> list[int]:
-    """Those with the latest surprise. An earlier one, such as a first evaluation, did no harm."""
+def _against_habit(suspects: Collection[int], calls: Mapping[int, Sequence[str]]) -> _Sign:
     surprises = {number: found for number in suspects if (found := _last_surprise(calls[number]))}
-    best = min(surprises.values(), default=None)
-    return sorted(number for number, surprise in surprises.items() if surprise == best)
+    best = min(surprises.values(), default=(0, 0))
+    return _Sign([number for number, each in surprises.items() if each == best], HABIT, best[0])
 
 
 def _last_surprise(calls: Sequence[str]) -> tuple[int, int] | None:
@@ -97,6 +111,8 @@ def _last_surprise(calls: Sequence[str]) -> tuple[int, int] | None:
     """
     letters: dict[str, str] = {}
     text = "".join(letters.setdefault(call, chr(len(letters))) for call in calls)
+    while len(text) > 2 and text.count(text[-2]) == 1:  # nothing is expected after a first call
+        text = text[:-2] + text[-1]
     for age in range(min(_RECENT, len(text) - 2)):
         past, call = text[: -age - 1], text[-age - 1]
         length = 1 + bisect_left(
