@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from profd.client import diagnose_death
 from tests.support.site import eventually
 
 IN_CHILD = """
@@ -16,6 +17,12 @@ if __name__ == "__main__":
     child = multiprocessing.get_context("{}").Process(target=fail)
     child.start(), child.join()
 """
+NOISY = """
+class Noisy(Exception):
+    def __str__(self):
+        return str(print("called", file=sys.stderr))
+    __repr__ = __str__
+"""
 ENDINGS = {
     "raise KeyError('a')": ("exception", "KeyError: 'a'"),
     "sys.exit('no data')": ("exception", "SystemExit: no data"),
@@ -24,6 +31,8 @@ ENDINGS = {
     "raise KeyboardInterrupt": ("exception", "KeyboardInterrupt"),
     "class Odd(Exception):\n __str__ = None\nraise Odd": ("exception", "Odd"),
     "raise ValueError('\\udc80' + 'x' * 10**6)": ("exception", "ValueError: ?xxx"),
+    NOISY + "raise Noisy('a', 1)": ("exception", "Noisy: a, 1"),
+    NOISY + "raise KeyError(Noisy())": ("exception", "KeyError"),
     "sys.exit(1, 2)": ("exception", "TypeError"),
     "class A:\n stop = sys.exit\nA().stop(4)": ("status", ""),
     "import pickle\npickle.loads(pickle.dumps(sys.exit))(5)": ("status", ""),
@@ -56,3 +65,31 @@ def test_an_ending_is_noted_and_unchanged(shared_site, tmp_path, code):
         [death], (cause, exception) = deaths, ENDINGS[code]
         assert death.cause == cause and death.exception.startswith(exception)
         assert "job.py" in death.where or code == "raise SystemExit(3)"
+
+
+PEER = "RuntimeError('/gloo/transport/tcp: timed out')"
+HIDDEN = {
+    "a collective in a finally": f"try:\n load()\nfinally:\n raise {PEER}",
+    "a wrapper": "try:\n load()\nexcept OSError as e:\n raise RuntimeError('no') from e",
+    "a worker's traceback": (
+        "try:\n load()\nexcept OSError:\n text = traceback.format_exc()\n"
+        "raise OSError('Caught in a worker.\\nOriginal ' + text)"
+    ),
+    "a group": "try:\n load()\nexcept OSError as e:\n found = e\nraise ExceptionGroup('g', [found])",
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_the_error_behind_another_is_named_with_its_line(shared_site, tmp_path, name):
+    if name == "a group" and sys.version_info < (3, 11):
+        pytest.skip("needs ExceptionGroup")
+    site, script = shared_site, tmp_path / "job.py"
+    load = "def load():\n raise OSError('Missing keys:\\n\\tbias')"
+    script.write_text(f"import sys, traceback\n{load}\nsys.stdin.read()\n{HIDDEN[name]}\n")
+    site.client.info()
+    job = site.start([sys.executable, script])
+    eventually(lambda: any(p.pid == job.pid and not p.stale for p in site.client.processes()))
+    job.process.stdin.close()
+    job.process.wait()
+    finding = diagnose_death(*site.client.postmortems(job.pid)).finding
+    assert "bias" in finding and f"load ({script}:3)" in finding and "gloo" not in finding

@@ -1,5 +1,6 @@
 """Runs one seeded fault, and asks profd and torch's analyser who caused it."""
 
+import json
 import sys
 import tempfile
 import time
@@ -34,7 +35,10 @@ def run(site, server, seed, with_dumps=True):
     living = [process for process in site.client.processes() if process.job == name]
     began = time.monotonic()
     if living:
-        answer = site.json("stacks", "--job", name, status=0 if len(living) == 4 else 3)
+        # Its status says whether a rank is missing, and the last one may be just exiting.
+        printed = site.profctl("stacks", "--job", name, "--json", status=None).stdout
+    if living and printed:
+        answer = json.loads(printed)
     else:
         answer = site.json("postmortem", "--job", name)
     seconds, dumps = time.monotonic() - began, Path(tempfile.mkdtemp(dir=site.root))

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 import time
 
 import kit
@@ -117,6 +118,28 @@ def waiting():
     work.wait() if work else torch.distributed.all_reduce(total)
     assert total.item() == 2
     torch.distributed.destroy_process_group()
+
+
+class Lingering:
+    def __del__(self, sleep=time.sleep):
+        sleep(60)
+
+
+def lingering(how):
+    """Rank 1 ends its program while rank 0 waits for it, and then takes a minute to exit."""
+    kit.join_ranks()
+    kit.say("ready")
+    if torch.distributed.get_rank() == 0:
+        torch.distributed.barrier()
+    elif how == "thread":
+        threading.Thread(target=time.sleep, args=[60]).start()
+    else:
+        sys.lingering = Lingering()
+        ctypes.pythonapi.Py_IncRef(
+            ctypes.py_object(torch.distributed.group.WORLD)
+        )  # stay connected
+    if how != "clean":
+        exception()
 
 
 def restarted():

@@ -11,6 +11,7 @@ from profd.model._deaths import belongs, merged
 
 LOST = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed"
 REDUCE = (Frame(function="all_reduce", file="/torch/distributed/distributed_c10d.py", line=1),)
+BARRIER = (replace(REDUCE[0], function="barrier"),)
 SAVE = (Frame(function="save", file="train.py", line=9),)
 
 
@@ -68,6 +69,11 @@ CASES = {
         [stalled(0, REDUCE, 15), stalled(1, SAVE, 15), stalled(2, REDUCE, 15)],
         [1],
     ),
+    "a deadlock that was cancelled": (
+        [stalled(0, REDUCE, 15), stalled(1, REDUCE, 15), stalled(2, BARRIER, 15)],
+        [2],
+    ),
+    "a hang with no odd rank, that was cancelled": ([stalled(r, REDUCE, 9) for r in range(3)], []),
     "a hang that NCCL's watchdog ended": (
         [stalled(0, REDUCE, 6), stalled(1, REDUCE, 6), stalled(2, SAVE, 15)],
         [2],

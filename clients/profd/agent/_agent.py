@@ -233,6 +233,7 @@ class Agent:
         return {"goodput": self.goodput.snapshot()}
 
     def get_threads(self) -> Message:
+        self.exit_note.write_if_waiting_to_exit()
         return {"threads": {"threads": stacks.threads(self.history.thread)}}
 
     def send_ring(self) -> None:

@@ -12,19 +12,15 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from time import time
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, NoReturn
 
 from profd.agent._link.link import encode
 from profd.agent._link.protocol import MAX_LINE
-from profd.agent._process import guard, import_hooks, stacks, threads
+from profd.agent._process import exceptions, guard, import_hooks, stacks, threads
 from profd.agent._process.descriptors import Descriptor
-from profd.agent._process.paths import AGENT_FILES
 from profd.agent._steps.history import History
 
-_MAX_MESSAGE = 1000
-_MAX_CHAIN = 8
-_MAX_DEPTH = 2000
 _TOP_LEVEL = ("<module>", "_run_module_as_main")
 
 
@@ -36,6 +32,7 @@ class ExitNote:
         self.read_collectives: Callable[[], dict[str, Any]] = dict
         self._history = history
         self._fields: dict[str, Any] = {}
+        self._is_written = False
 
     def open(self) -> Descriptor | None:
         """On the link thread, when a daemon asks for the file."""
@@ -56,18 +53,26 @@ class ExitNote:
             code = status & 0xFF if isinstance(status, int) else int(status is not None)
             handled = sys.exc_info()[1] if code else None
             place = [(frame, frame.f_lineno) for frame in stacks.walk_frames(caller)][::-1]
-            said = {"exception": f"SystemExit: {_text(status)}"} if type(status) is str else {}
-            self._begin(code, _describe(handled) if handled else {"frames": _frames(place), **said})
+            fields: dict[str, Any] = {"frames": exceptions.frames(place)}
+            if type(status) is str:
+                fields["exception"] = f"SystemExit: {exceptions.shortened(status.strip())}"
+            self._begin(code, fields if handled is None else exceptions.describe(handled))
 
     def on_uncaught(self, error: BaseException) -> None:
-        self._begin(1, _describe(error))
+        self._begin(1, exceptions.describe(error))
+
+    def write_if_waiting_to_exit(self) -> None:
+        """On the link thread. Python joins the job's threads before it runs an exit handler."""
+        is_ending = getattr(sys.modules.get("threading"), "_SHUTTING_DOWN", False)
+        if is_ending and not self._is_written and (error := _uncaught()) is not None:
+            self.on_uncaught(error)
+            self._write()
 
     def on_python_exit(self) -> None:
         """At a normal exit of the interpreter, or at the end of a multiprocessing child."""
         if self._fields.get("exited"):  # a spawned child ends in both ways
             return
-        error = getattr(sys, "last_value", None)
-        if isinstance(error, BaseException) and _reached_the_top(error.__traceback__):
+        if not self._is_written and (error := _uncaught()) is not None:
             self.on_uncaught(error)
         if self._fields.get("step") != self._history.count:  # a `sys.exit` that was caught
             self._begin(0, {})
@@ -81,6 +86,7 @@ class ExitNote:
         self._fields = {"time": time(), "step": self._history.count, "status": status, **fields}
 
     def _write(self) -> None:
+        self._is_written = True
         if self.file is not None and len(data := encode(self._fields)) <= MAX_LINE:
             with suppress(OSError):
                 posix.pwrite(self.file.fileno(), data, 0)
@@ -155,41 +161,8 @@ def _hook_end(current: Callable[[], ExitNote]) -> None:
     util._flush_std_streams = _flush_std_streams
 
 
-def _reached_the_top(traceback: TracebackType | None) -> bool:
+def _uncaught() -> BaseException | None:
     """Debuggers, notebooks and test runners set `sys.last_value` for errors that they caught."""
-    return traceback is not None and traceback.tb_frame.f_code.co_name in _TOP_LEVEL
-
-
-def _describe(error: BaseException) -> dict[str, Any]:
-    """The exception, and the first one of its chain, which is often the real cause."""
-    first = error
-    for _ in range(_MAX_CHAIN):
-        earlier = first.__cause__ or (None if first.__suppress_context__ else first.__context__)
-        first = earlier or first
-    place: list[tuple[FrameType, int]] = []
-    entry = error.__traceback__
-    while entry is not None and len(place) < _MAX_DEPTH:
-        place.append((entry.tb_frame, entry.tb_lineno))
-        entry = entry.tb_next
-    fields = {"exception": _headline(error), "frames": _frames(place)}
-    return fields if first is error else {**fields, "first_exception": _headline(first)}
-
-
-def _headline(error: BaseException) -> str:
-    return f"{type(error).__name__}: {_text(error)}".removesuffix(": ")
-
-
-def _text(value: object) -> str:
-    """A long message keeps both ends, since a wrapped traceback has its point last."""
-    try:
-        text = str(value).strip()
-    except Exception:
-        return ""
-    half = _MAX_MESSAGE // 2
-    return text if len(text) <= _MAX_MESSAGE else f"{text[:half]} … {text[-half:]}"
-
-
-def _frames(place: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
-    codes = ((frame.f_code, line or 0) for frame, line in place)
-    stack = ((getattr(c, "co_qualname", c.co_name), c.co_filename, line) for c, line in codes)
-    return stacks.frames(tuple(frame for frame in stack if not frame[1].startswith(AGENT_FILES)))
+    error = getattr(sys, "last_value", None)
+    traceback = error.__traceback__ if isinstance(error, BaseException) else None
+    return error if traceback and traceback.tb_frame.f_code.co_name in _TOP_LEVEL else None

@@ -35,10 +35,10 @@ from profd.model._records import (
     State,
     Target,
 )
+from profd.model._stacks import ProcessStacks
 from profd.model._watching import (
     Frame,
     Incident,
-    ProcessStacks,
     ProcessSteps,
     Rule,
     Series,

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from profd.model._hangs.frames import collective_in, may_wait_for_ranks
-from profd.model._hangs.ranks import ABORTED, DEAD, Rank
+from profd.model._hangs.ranks import ABORTED, DEAD, LEFT, Rank
 from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, WORKER, Death, Postmortem
+from profd.model._stacks import ProcessStacks
 
 RANKS_WITHIN_S = 3600.0
 """A rank may wait for a dead one until its collective times out: half an hour by default."""
@@ -31,6 +32,8 @@ _PEER_ERROR = re.compile(
     r"/gloo/transport/|Dist(Backend|Network|Store)Error|monitoredBarrier|NCCL (error|communicator)"
     r"|Watchdog caught collective|timeout caused pair closure"
 )
+_RULE = re.compile("[-=]{8,}")
+_MAX_LINE = 240
 _UNRECORDED = ("send", "recv", "monitored_barrier")
 _INTERRUPT = re.compile(r"KeyboardInterrupt|SignalException|.* is killed by signal: Terminated")
 
@@ -40,7 +43,7 @@ def describe_end(death: Death) -> str:
     if death.cause == OUT_OF_MEMORY:
         return "was killed by the kernel's OOM killer"
     if death.exception:
-        return f"raised {_one_line(death.exception)}"
+        return f"raised {one_line(death.exception)}"
     if death.signal is not None:
         meaning = next((text for number, text in _MEANINGS.items() if number == death.signal), "")
         return f"was killed by {signal_name(death.signal)}" + (f", {meaning}" if meaning else "")
@@ -86,10 +89,14 @@ def with_deaths(postmortem: Postmortem, deaths: Iterable[Death]) -> Postmortem:
     return replace(postmortem, processes=tuple(sorted(by_process.values(), key=lambda d: d.time)))
 
 
+def is_peer_error(exception: str) -> bool:
+    return bool(_PEER_ERROR.search(exception))
+
+
 def lost_its_peers(death: Death) -> bool:
     """Whether it failed in talking to other ranks, or was aborted while it waited for them."""
     if death.exception:
-        return bool(_PEER_ERROR.search(f"{death.exception} {death.first_exception}"))
+        return is_peer_error(f"{death.exception} {death.first_exception}")
     waited = death.since_step_s or 0
     is_waiting = waited > _STALLED_S or (waited > _TOGETHER_S and may_wait_for_ranks(death.frames))
     return death.signal == signal.SIGABRT and (death.world_size or 0) > 1 and is_waiting
@@ -131,20 +138,38 @@ def dead_ranks(deaths: Sequence[Death]) -> list[Rank]:
         record, condition = death.collectives, ""
         if death.rank in first:
             condition = ABORTED if death.signal == signal.SIGABRT and not death.exception else DEAD
-        elif record is not None and record.calls and lost_its_peers(death):
+        elif record is not None and record.calls and death.exception and lost_its_peers(death):
             # gloo counts the call that failed as finished.
             calls = (*record.calls[:-1], replace(record.calls[-1], finished=False))
             is_recorded = collective_in(death.frames) not in _UNRECORDED
             record = replace(record, calls=calls, time=0.0) if is_recorded else record
-        detail = describe_end(death) + (f", in {death.where}" if death.where else "")
+        place = f", in {death.where}" if death.where else ""
+        detail = describe_end(death) + place if condition else "it ended with no record"
         found.append(Rank(death.rank, record, death.frames, condition, detail))
     return found
 
 
-def _one_line(exception: str) -> str:
+def with_the_dead(
+    ranks: Iterable[Rank], living: Iterable[ProcessStacks], deaths: Sequence[Death]
+) -> list[Rank]:
+    """Add a run's dead ranks to those that were read. One that is exiting counts as dead."""
+    found = {rank.number: rank for rank in ranks}
+    endings = [each.ending for each in living if each.ending and each.ending.rank is not None]
+    ended = {death.rank: death for death in (*endings, *deaths) if death.role != WORKER}
+    others = [death for death in deaths if death.role in (WORKER, LAUNCHER)]
+    for rank in dead_ranks([*others, *(d for d in ended.values() if d.role != LAUNCHER)]):
+        has_left = not rank.condition and ended[rank.number].cause == CLEAN
+        found[rank.number] = Rank(rank.number, condition=LEFT) if has_left else rank
+    return list(found.values())
+
+
+def one_line(exception: str) -> str:
     """torch wraps a worker's traceback in its own exception, and the point of that is last."""
     first, *rest = exception.splitlines()
-    return f"{first} … {rest[-1].strip()}" if rest and "Traceback" in exception else first
+    if rest and "Traceback" in exception:
+        return f"{first.rstrip('= ')} … {rest[-1].strip()}"
+    text = " ".join(_RULE.sub("", exception).split())
+    return text if len(text) <= _MAX_LINE else f"{text[:_MAX_LINE]}…"
 
 
 def _is_family(one: Death, other: Death) -> bool:

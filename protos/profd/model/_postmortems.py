@@ -51,6 +51,7 @@ class Death(Struct, frozen=True, kw_only=True):
     signal: int | None = None
     exception: str = ""
     first_exception: str = ""
+    first_where: str = ""
     step: int | None = None
     since_step_s: float | None = None
     where: str = ""

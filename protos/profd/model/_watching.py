@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from profd.model._collectives import Collectives
 from profd.model._records import Process, Selector
 
 
@@ -46,12 +45,6 @@ class Thread(Struct, frozen=True, kw_only=True):
     name: str = ""
     training: bool = False
     frames: tuple[Frame, ...] = ()
-
-
-class ProcessStacks(Struct, frozen=True, kw_only=True):
-    process: Process
-    threads: tuple[Thread, ...] = ()
-    collectives: Collectives | None = None
 
 
 class Rule(Struct, frozen=True, kw_only=True):

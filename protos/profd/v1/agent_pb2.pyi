@@ -612,6 +612,7 @@ class ExitNote(google.protobuf.message.Message):
     FIRST_EXCEPTION_FIELD_NUMBER: builtins.int
     FRAMES_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
+    FIRST_FRAMES_FIELD_NUMBER: builtins.int
     time: builtins.float
     """The Unix time of the exception or of `sys.exit`, or else of the exit."""
     step: builtins.int
@@ -627,6 +628,8 @@ class ExitNote(google.protobuf.message.Message):
 
     @property
     def collectives(self) -> profd.v1.collectives_pb2.Collectives: ...
+    @property
+    def first_frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Frame]: ...
     def __init__(
         self,
         *,
@@ -637,9 +640,10 @@ class ExitNote(google.protobuf.message.Message):
         first_exception: builtins.str = ...,
         frames: collections.abc.Iterable[profd.v1.watch_pb2.Frame] | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
+        first_frames: collections.abc.Iterable[profd.v1.watch_pb2.Frame] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["collectives", b"collectives"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "exception", b"exception", "first_exception", b"first_exception", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "exception", b"exception", "first_exception", b"first_exception", "first_frames", b"first_frames", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
 
 global___ExitNote = ExitNote
 

@@ -185,6 +185,7 @@ class ProcessStacks(google.protobuf.message.Message):
     PROCESS_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
     @property
     def process(self) -> profd.v1.capture_pb2.Process: ...
     @property
@@ -195,15 +196,20 @@ class ProcessStacks(google.protobuf.message.Message):
     def collectives(self) -> profd.v1.collectives_pb2.Collectives:
         """Set for a rank that has stopped taking steps, and whose agent answered."""
 
+    @property
+    def ending(self) -> profd.v1.postmortem_pb2.Death:
+        """Set if its program has ended, and the process has yet to exit."""
+
     def __init__(
         self,
         *,
         process: profd.v1.capture_pb2.Process | None = ...,
         threads: collections.abc.Iterable[profd.v1.watch_pb2.Thread] | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
+        ending: profd.v1.postmortem_pb2.Death | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["collectives", b"collectives", "process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "process", b"process", "threads", b"threads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["collectives", b"collectives", "ending", b"ending", "process", b"process"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "ending", b"ending", "process", b"process", "threads", b"threads"]) -> None: ...
 
 global___ProcessStacks = ProcessStacks
 

@@ -31,6 +31,23 @@ def test_a_reading_imports_nothing_and_the_collective_then_finishes(site):
     finish(jobs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="gloo has no recorder")
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("thread", "raised ValueError: the batch is corrupt, in exception"),
+        ("finaliser", "raised ValueError: the batch is corrupt, in exception"),
+        ("clean", "never arrived: its program has ended"),
+    ],
+)
+def test_a_rank_that_is_stuck_in_its_exit_is_not_said_to_hold_the_gil(site, how, words):
+    site.client.info()
+    site.ranks("deaths.lingering", how, env={"PROFD_JOB": "bert"})
+    who = Selector(jobs=("bert",))
+    found = eventually(lambda: (each := diagnose_hang(site.client, who)).waits and each)
+    assert found.culprits == (1,) and words in found.finding and "GIL" not in found.finding
+
+
 def test_a_recorder_that_is_off_leaves_the_stacks(site):
     jobs, who = start(site, TORCH_FR_BUFFER_SIZE="0")
     for stacks in site.client.stacks(who):

@@ -71,6 +71,22 @@ def test_ranks_that_are_missing_or_cut_short_are_said_to_be(folder):
     assert "cut short" in diagnosis.notes[0] and diagnosis.notes[1] == "There is no dump of rank 1."
 
 
+def test_a_dump_that_an_earlier_run_left_is_not_believed(tmp_path):
+    found = made_up()
+    found[1] = dumps.run([dumps.grid_step(rank, 2, 2) for rank in range(4)])[1]
+    assert 1 in diagnose_dumps(dumps.write(found, tmp_path)).culprits
+    for entry in found[1]["entries"]:
+        entry["time_created_ns"] -= 86_400 * 10**9
+    diagnosis = diagnose_dumps(dumps.write(found, tmp_path))
+    assert diagnosis.culprits == (2,) and "an earlier run's" in diagnosis.notes[0]
+
+
+def test_dumps_of_two_jobs_name_no_rank(tmp_path):
+    other = dumps.run([dumps.grid_step(rank, 4, 1) for rank in range(4)])
+    diagnosis = diagnose_dumps(dumps.write([*made_up()[:3], other[3]], tmp_path))
+    assert diagnosis.culprits == () and "not all from one run" in diagnosis.finding
+
+
 def test_no_pickle_runs_code(folder):
     class Payload:
         def __reduce__(self):

@@ -41,8 +41,8 @@ def print_list(diagnoses: Sequence[DeathDiagnosis]) -> None:
         (
             each.id,
             clock_time(min(death.time for death in each.processes)),
-            (first := each.processes[0]).job or shortened(first.command),
-            first.restart,
+            _name(each.processes),
+            each.processes[0].restart,
             len(each.processes),
             each.finding.partition(". ")[0].rstrip("."),
         )
@@ -56,7 +56,7 @@ def print_diagnosis(
 ) -> None:
     first, is_stored = diagnosis.processes[0], bool(diagnosis.id)
     if is_stored:
-        about = (clock_time(first.time), first.job or shortened(first.command), first.host)
+        about = (clock_time(first.time), _name(diagnosis.processes), first.host)
         restart = f", restart {first.restart}" if first.restart else ""
         title = f"Post-mortem {diagnosis.id}: {', '.join(about)}{restart}"
         click.echo(styled(safe(title), bold=True))
@@ -79,6 +79,12 @@ def print_diagnosis(
     if earlier:
         ids = ", ".join(each.id for each in earlier[-5:]) + ", …" * (len(earlier) > 5)
         print_paragraph(f"It has {plural(len(earlier), 'earlier post-mortem')}: {ids}.")
+
+
+def _name(deaths: Sequence[Death]) -> str:
+    """A spawned process's own command line says nothing."""
+    commands = (death.command for death in deaths if "multiprocessing.spawn" not in death.command)
+    return deaths[0].job or shortened(next(commands, deaths[0].command))
 
 
 def _print_death(death: Death, whole_stacks: bool) -> None:

@@ -23,6 +23,7 @@ from profd.client._diagnose.hang_diagnosis import (
 from profd.client._diagnose.local import has_local_pids
 from profd.client._outside import pyspy
 from profd.client._outside.process_tree import HostProcess, possible_trainers, process_tree
+from profd.client._text import duration
 from profd.model import (
     Death,
     Denied,
@@ -35,10 +36,11 @@ from profd.model import (
     Thread,
 )
 from profd.model._checks import as_type
-from profd.model._deaths import dead_ranks
+from profd.model._deaths import describe_end, with_the_dead
 from profd.model._hangs.explanation import Hang, explain_hang
 from profd.model._hangs.frames import describe_stack
 from profd.model._hangs.ranks import GIL_HELD, MISSING, STOPPED, Rank
+from profd.model._hangs.roots import ABSENT
 from profd.model._postmortems import WORKER
 
 if TYPE_CHECKING:
@@ -67,7 +69,10 @@ def diagnose_hang(source: Client | Fleet, who: int | Selector | None = None) -> 
     with ThreadPoolExecutor(_PY_SPY_THREADS) as pool:
         snapshots = list(pool.map(lambda stacks: _snapshot(source, stacks), found))
     hang = _explain_collectives(source, found, snapshots)
-    return compare(sorted(snapshots, key=lambda process: process.rank or 0), hang)
+    diagnosis = compare(sorted(snapshots, key=lambda process: process.rank or 0), hang)
+    endings = [each.ending for each in found if each.ending]
+    sentences = (diagnosis.finding, _exiting(endings, hang), _maybe_slow(found, hang))
+    return replace(diagnosis, finding=" ".join(filter(None, sentences)))
 
 
 def locate_with_py_spy(pid: int) -> str:
@@ -79,6 +84,25 @@ def locate_with_py_spy(pid: int) -> str:
     if not threads:
         return "It runs no Python."
     return f"py-spy sees it in {describe_stack(threads[0].frames)}."
+
+
+def _exiting(endings: list[Death], hang: Hang) -> str:
+    if not endings:
+        return ""
+    first = min(endings, key=lambda death: death.time)
+    subject = first.label.capitalize()
+    if first.exception and not hang.culprits:
+        subject += f" {describe_end(first)}, in {first.where}. It"
+    others = f", like {len(endings) - 1} more" * (len(endings) > 1)
+    return f"{subject} has ended its program, but has yet to exit{others}."
+
+
+def _maybe_slow(found: list[ProcessStacks], hang: Hang) -> str:
+    process = next((each.process for each in found if each.process.rank in hang.culprits), None)
+    longest_ms = (process and process.longest_step_ms) or 0
+    if hang.kind != ABSENT or not process or (process.since_step_s or 0) * 1e3 >= longest_ms:
+        return ""
+    return f"A recent step took {duration(longest_ms)}, so it may only be late."
 
 
 def _explain_collectives(
@@ -93,9 +117,8 @@ def _explain_collectives(
     ]
     if len({rank.number for rank in ranks}) < len(ranks) or all(r.is_moving for r in ranks):
         return Hang()  # several jobs, or one that is running
-    living = {snapshot.rank for snapshot in snapshots if snapshot.pid}
-    dead = dead_ranks(_deaths_beside(source, [s.process for s in found if s.process.pid]))
-    return explain_hang([*ranks, *(rank for rank in dead if rank.number not in living)])
+    living = [each.process for each in found if each.process.pid]
+    return explain_hang(with_the_dead(ranks, found, _deaths_beside(source, living)))
 
 
 def _deaths_beside(source: Client | Fleet, living: list[Process]) -> Sequence[Death]:
@@ -103,10 +126,12 @@ def _deaths_beside(source: Client | Fleet, living: list[Process]) -> Sequence[De
     process = next((each for each in living if (each.world_size or 0) > len(living)), None)
     if process is None:
         return ()
+    pids = {each.pid for each in living}  # one may have died since
     with suppress(ProfdError):  # as from a daemon that keeps no post-mortems
         who = Selector(jobs=(process.job,)) if process.job else None
         for postmortem in source.postmortems(who, limit=1):
-            ranks = {death.rank for death in postmortem.processes if death.role != WORKER}
+            others = (death for death in postmortem.processes if death.pid not in pids)
+            ranks = {death.rank for death in others if death.role != WORKER}
             is_alike = any(death.world_size == process.world_size for death in postmortem.processes)
             began = min(death.time for death in postmortem.processes)
             # A run that torchrun has restarted has its dead ranks' numbers in use again.
@@ -176,6 +201,8 @@ def _snapshot(source: Client | Fleet, stacks: ProcessStacks) -> ProcessSnapshot:
         )
     if not process.pid:
         return replace(snapshot, problem=_ABSENT)
+    if stacks.ending:
+        return replace(snapshot, source=FROM_AGENT)
     if not has_local_pids(source, process.host):
         advice = f"Run `profctl stacks --pid {process.pid}` on {process.host}, to use py-spy."
         return replace(

@@ -21,11 +21,13 @@ from profd.model._deaths import (
     describe_end,
     first_failures,
     lost_its_peers,
+    one_line,
     signal_name,
 )
 from profd.model._hangs import roots
+from profd.model._hangs.departures import minority
 from profd.model._hangs.explanation import Hang, Waiting, explain_hang, name_ranks
-from profd.model._hangs.frames import may_wait_for_ranks
+from profd.model._hangs.frames import collective_in, may_wait_for_ranks
 from profd.model._hangs.ranks import MISSING, Rank
 from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, UNKNOWN, WORKER
 
@@ -139,9 +141,10 @@ def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]
     elif death.role not in (WORKER, LAUNCHER) and death.rank is not None and deaths[1:]:
         subject += " ended first: it" if death.cause == CLEAN else " failed first: it"
     yield f"{subject} {describe_end(death).rstrip('.')}."
-    if death.first_exception:
-        yield f"That came of {death.first_exception.splitlines()[0].rstrip('.')}."
     yield from _place(death)
+    if death.first_exception:
+        where = f", in {death.first_where}" * bool(death.first_where)
+        yield f"Behind that is {one_line(death.first_exception).rstrip('.')}{where}."
     yield from _advice(death)
 
 
@@ -212,30 +215,48 @@ def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[in
     ranks = [d for d in deaths if d.rank is not None and d.role != WORKER and d.cause != CLEAN]
     if not ranks:
         return deaths[0].cause, [], list(_first_failure([deaths[0]], deaths))
-    ending = f"{_capitalized(_fates(ranks))}."
+    in_the_end = f"In the end, {_fates(ranks)}."
+    if hang.culprits and hang.kind != roots.UNREAD:
+        preface = ["The job was hung."] * any(map(_was_stalled, ranks))
+        return hang.kind, list(hang.culprits), [*preface, hang.finding, in_the_end]
+    if found := _hang_by_stacks(ranks):
+        return found[0], found[1], ["The job was hung.", found[2], in_the_end]
     if hang.culprits:
-        return hang.kind, list(hang.culprits), [hang.finding, f"In the end, {_fates(ranks)}."]
-    has_lost = any(map(lost_its_peers, ranks))
-    waiting = [
-        death for death in ranks if may_wait_for_ranks(death.frames) or lost_its_peers(death)
-    ]
-    busy = [death for death in ranks if death.frames and not any(death is d for d in waiting)]
-    if all(map(_was_stalled, busy)) and 0 < len(busy) <= len(waiting):
-        culprits = sorted(death.rank or 0 for death in busy)
-        text = (
-            f"The job was hung. {name_ranks(culprits).capitalize()} probably never arrived, and "
-            f"{'was' if len(busy) == 1 else 'the first was'} last seen in {busy[0].where}. "
-            f"The others were waiting in {waiting[0].where}."
-        )
-        return roots.ABSENT, culprits, [text, f"In the end, {_fates(ranks)}."]
-    if has_lost:
-        error = next(filter(None, (death.exception for death in ranks)), "")
-        sentences = [ending, hang.finding or "Nothing shows which rank caused that."]
+        return hang.kind, list(hang.culprits), [hang.finding, in_the_end]
+    if any(map(lost_its_peers, ranks)):
+        sentences = [f"{_capitalized(_fates(ranks))}."]
+        sentences.append(hang.finding or "Nothing shows which rank caused that.")
         if missing := [rank.number for rank in _missing_ranks(deaths)]:
             sentences += [f"Of {name_ranks(missing)}, {_NO_DEATH}."] * (hang.kind != roots.UNREAD)
-        return hang.kind or ranks[0].cause, [], sentences + [_USE_DUMPS] * ("gloo" not in error)
+        is_gloo = any("gloo" in death.exception for death in ranks)
+        return hang.kind or ranks[0].cause, [], sentences + [_USE_DUMPS] * (not is_gloo)
     sentences = [f"The whole job was stopped from outside: {_fates(ranks)}, with no rank first."]
+    if all(_was_stalled(death) and may_wait_for_ranks(death.frames) for death in ranks):
+        sentences.append("It may have been hung, as every rank was waiting for others.")
     return ranks[0].cause, [], [*sentences, *_place(ranks[0])]
+
+
+def _hang_by_stacks(ranks: Sequence[Death]) -> tuple[str, list[int], str] | None:
+    """The kind, the culprits and the words, from where the ranks were last seen."""
+    seen = {death.rank or 0: death for death in ranks if death.frames}
+    busy = sorted(
+        number
+        for number, death in seen.items()
+        if not (may_wait_for_ranks(death.frames) or lost_its_peers(death))
+    )
+    odd = busy or minority({number: death.where for number, death in seen.items()})
+    others = [death for death in ranks if death.rank not in odd]
+    if not (0 < len(odd) <= len(others) and all(_was_stalled(seen[number]) for number in odd)):
+        return None
+    first, subject = seen[odd[0]], name_ranks(odd).capitalize()
+    rest = "The others were waiting" + next((f" in {d.where}" for d in others if d.where), "")
+    if busy:
+        verb = "was" if len(odd) == 1 else "the first was"
+        text = f"{subject} probably never arrived, and {verb} last seen in {first.where}."
+        return roots.ABSENT, odd, f"{text} {rest}."
+    call = collective_in(first.frames) or "backward"
+    text = f"{subject} probably made another call than the rest: {call}, in {first.where}."
+    return roots.DIFFERENT_COLLECTIVE, odd, f"{text} {rest}."
 
 
 def _was_stalled(death: Death) -> bool:

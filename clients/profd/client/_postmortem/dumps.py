@@ -23,6 +23,7 @@ _DUMP_SUFFIXES = ("", ".json", ".pickle", ".pkl")
 _FILES_PER_CHILD = 32
 _MAX_CHILDREN = 8
 _MAX_REFUSALS = 8
+_SAME_RUN_S = 3600
 # `-m` would put the working directory on the path, and the dumps may lie there among other files.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = filter(None, sys.path); "
@@ -45,10 +46,22 @@ def read_dumps(source: Path) -> tuple[list[Rank], list[str]]:
                 ranks[number] = Rank(number, record, (), MISSING if detail else "", detail)
     if not any(rank.is_read for rank in ranks.values()):
         raise ProfdError(f"No dump in {source} can be read: {ranks[numbers[0]].detail}.")
+    ranks.update(_stale(ranks, files))
     listed = {group.ranks for rank in ranks.values() for group in rank.record.groups}
     last = max(max(numbers), *(max(parse_runs(runs), default=0) for runs in listed), 0)
     every = (ranks.get(n) or Rank(n, None, (), MISSING, _NO_DUMP) for n in range(last + 1))
     return list(every), notes
+
+
+def _stale(ranks: dict[int, Rank], files: dict[int, Path]) -> dict[int, Rank]:
+    """Each run writes over the last one's files, but a rank that is stuck may not write its own."""
+    lasts = {n: rank.record.calls[-1].time for n, rank in ranks.items() if rank.record.calls}
+    newest = max(lasts.values(), default=0)
+    reason = (
+        "is unusable, as its last call is over an hour before the newest, like an earlier run's"
+    )
+    old = (number for number, last in lasts.items() if newest - last > _SAME_RUN_S)
+    return {n: Rank(n, None, (), MISSING, f"{files[n].name} {reason}") for n in old}
 
 
 def _find(source: Path) -> tuple[dict[int, Path], list[str]]:

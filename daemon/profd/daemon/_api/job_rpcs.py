@@ -90,7 +90,7 @@ class JobRpcs:
     ) -> AsyncIterator[pb.GetStacksResponse]:
         async with grpc_errors(context):
             agents, absent = await self._select(request.selector)
-            found = await asyncio.gather(*map(queries.stacks, agents))
+            found = await asyncio.gather(*map(self._deaths.stacks, agents))
             found += [ProcessStacks(process=Process(rank=t.rank, stale=True)) for t in absent]
             for stacks in found:
                 yield pb.GetStacksResponse(stacks=wire.fields(stacks))

@@ -15,16 +15,16 @@ from functools import partial
 import structlog
 from msgspec.structs import replace
 
-from profd.daemon._agents import exits
+from profd.daemon._agents import exits, queries
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
 from profd.daemon._captures.lifecycle import Lifecycle
-from profd.daemon._deaths.evidence import Observed, examine
+from profd.daemon._deaths.evidence import Observed, ending, examine
 from profd.daemon._deaths.last_steps import LastSteps
 from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._store.postmortems import PostmortemStore
 from profd.daemon._tasks import Tasks
-from profd.model import Death, Postmortem, Role, Selector
+from profd.model import Death, Postmortem, ProcessStacks, Role, Selector
 from profd.model._deaths import CRASHES, belongs, describe_end, with_deaths
 from profd.model._postmortems import CLEAN, EXCEPTION, OUT_OF_MEMORY, STATUS, WORKER
 from profd.v1.agent_pb2 import AgentMessage
@@ -77,6 +77,16 @@ class Deaths:
         living = observed.as_death(time.time())
         found = (p for p in reversed(self._recent.values()) if belongs(living, p.processes))
         return list(next(found, Postmortem(id="")).processes)
+
+    async def stacks(self, agent: Agent) -> ProcessStacks:
+        """A process that has failed may take long to exit, or for ever, and cannot answer."""
+        observed = self._observed.get(agent.pid)
+        stacks = await queries.stacks(agent)
+        if observed is None:
+            return stacks
+        if stacks.collectives is not None and stacks.collectives.calls:
+            observed.last_read = stacks
+        return replace(stacks, ending=ending(observed, time.time()))
 
     async def outcome(self, agent: Agent) -> Outcome:
         """For an agent that has just left. None too if its process lives on."""

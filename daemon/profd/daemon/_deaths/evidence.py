@@ -17,10 +17,12 @@ from profd.agent._process import identity
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.rings import GET_SEALS
-from profd.daemon._agents.sanitizing import sanitize, sanitize_collectives, sanitize_frames
+from profd.daemon._agents.sanitizing import sanitize_collectives, sanitize_frames
 from profd.daemon._deaths import last_moments
 from profd.daemon._deaths.vitals import Monitor, Vitals
-from profd.model import Death, Frame, Role, _postmortems, jobs, wire
+from profd.model import Death, Frame, ProcessStacks, Role, _postmortems, jobs, wire
+from profd.model._collectives import Collectives
+from profd.model._deaths import is_peer_error
 from profd.model._hangs.frames import describe_stack
 from profd.model._postmortems import MemoryReading
 from profd.v1.agent_pb2 import ExitNote
@@ -34,6 +36,7 @@ _NO_OPERATORS = (
     "PROFD_RECORDER=always records them in every step."
 )
 _MAX_EXCEPTION = 1200
+_SAME_FRAMES = 20
 
 
 class Observed:
@@ -54,6 +57,8 @@ class Observed:
         self.status: int | None = None
         """As `wait` gives it."""
         self.has_ranks = self.has_exited = False
+        self.last_read: ProcessStacks | None = None
+        """The latest reading that had its collectives."""
 
     @property
     def is_rank(self) -> bool:
@@ -120,10 +125,25 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
     return replace(
         death,
         where=describe_stack(death.frames),
+        collectives=death.collectives or _unchanged_collectives(death, observed.last_read),
         memory=tuple(MemoryReading(age_s=round(moment - at, 2), bytes=n) for at, n in readings),
         memory_limit_bytes=observed.vitals.limit,
         notes=(*death.notes, *[_NO_STATUS][status is not None :]),
     )
+
+
+def ending(observed: Observed, now: float) -> Death | None:
+    """What the note alone says, of a process that has yet to exit."""
+    if (note := _read_note(observed.note_file)) is None:
+        return None
+    failure = _postmortems.EXCEPTION if note.exception else _postmortems.STATUS
+    death = replace(
+        _with_note(observed.as_death(now), note),
+        time=min(max(observed.agent.process.started, note.time), now),
+        cause=failure if note.status else _postmortems.CLEAN,
+        exit_status=note.status,
+    )
+    return replace(death, where=describe_stack(death.frames))
 
 
 def _cause(
@@ -155,15 +175,32 @@ def _with_last_moments(death: Death, observed: Observed) -> Death:
 
 
 def _with_note(death: Death, note: ExitNote) -> Death:
+    last, first = note.exception[:_MAX_EXCEPTION], note.first_exception[:_MAX_EXCEPTION]
+    frames, first_frames = (
+        sanitize_frames([wire.value(frame, Frame) for frame in each])
+        for each in (note.frames, note.first_frames)
+    )
+    if first and is_peer_error(last):  # as from a barrier in a `finally`
+        text = f"After that it failed in a collective, in {describe_stack(frames)}."
+        death = replace(death, notes=(*death.notes, text))
+        last, frames, first, first_frames = first, first_frames, "", ()
     death = replace(
         death,
         step=note.step,
-        exception=note.exception[:_MAX_EXCEPTION],
-        first_exception=sanitize(note.first_exception),
+        exception=last,
+        first_exception=first,
+        first_where=describe_stack(first_frames),
         collectives=sanitize_collectives(note.collectives) if note.collectives.calls else None,
     )
-    frames = sanitize_frames([wire.value(frame, Frame) for frame in note.frames])
     return replace(death, frames=frames, where_age_s=None) if frames else death
+
+
+def _unchanged_collectives(death: Death, read: ProcessStacks | None) -> Collectives | None:
+    """A signal leaves none, but a rank that is still where it was read has made no more."""
+    if read is None or read.process.step != (death.step or 0) or not death.frames:
+        return None
+    frames = next((thread.frames for thread in read.threads if thread.training), ())
+    return read.collectives if frames[-_SAME_FRAMES:] == death.frames[-_SAME_FRAMES:] else None
 
 
 def _read_note(file: int | None) -> ExitNote | None:

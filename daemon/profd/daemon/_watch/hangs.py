@@ -8,11 +8,10 @@ import time
 from msgspec.structs import replace
 
 from profd import host
-from profd.daemon._agents import queries
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._deaths.deaths import Deaths
 from profd.model import Incident, ProcessStacks
-from profd.model._deaths import dead_ranks
+from profd.model._deaths import with_the_dead
 from profd.model._hangs.explanation import Hang, explain_hang
 from profd.model._hangs.ranks import GIL_HELD, STOPPED, Rank
 
@@ -39,8 +38,8 @@ class Hangs:
     async def _read(self, agents: list[Agent]) -> Hang:
         await asyncio.sleep(_SETTLE_S)  # a collective counts once it has lasted a second
         await self._registry.refresh(agents)
-        found = await asyncio.gather(*map(queries.stacks, agents))
-        ranks = [*dead_ranks(self._deaths.beside(agents[0])), *map(_rank, found)]
+        found = await asyncio.gather(*map(self._deaths.stacks, agents))
+        ranks = with_the_dead(map(_rank, found), found, self._deaths.beside(agents[0]))
         return await asyncio.to_thread(explain_hang, ranks)
 
 

@@ -10,12 +10,16 @@ from msgspec import Struct
 from profd.model._hangs import departures, roots
 from profd.model._hangs.frames import collective_in, may_wait_for_ranks
 from profd.model._hangs.graph import DEFAULT_GROUP, Graph, Wait
-from profd.model._hangs.ranks import ABORTED, GIL_HELD, STOPPED, Rank
+from profd.model._hangs.ranks import ABORTED, GIL_HELD, LEFT, STOPPED, Rank
 from profd.model._hangs.roots import Root, aborted_in, find_roots
 from profd.model._ranks import format_ranks
 
 _DESCRIBED = 3
 _MAX_RANKS_TEXT = 60
+_DISPUTED = (
+    "The ranks disagree on the members of group {}, so their records are probably not all from one "
+    "run, and nothing can be told from them. Give those of one run alone."
+)
 _BASES = {
     departures.PEERS: "did not do what the other ranks did at that point",
     departures.HABIT: "had not made such a call at that point before",
@@ -45,10 +49,13 @@ class Hang(Struct, frozen=True, kw_only=True):
 
 def explain_hang(ranks: Iterable[Rank]) -> Hang:
     graph = Graph(ranks)
+    if graph.disputed and graph.waits:
+        return Hang(kind=roots.UNEXPLAINED, finding=_DISPUTED.format(graph.disputed[0]))
     if not (found := find_roots(graph)):
         return Hang()
     culprits = sorted({number for root in found for number in root.culprits})
-    sentences = [text for root in found[:_DESCRIBED] for text in _Words(graph, root).sentences()]
+    said = (text for root in found[:_DESCRIBED] for text in _Words(graph, root).sentences())
+    sentences = list(dict.fromkeys(said))
     if further := {n for root in found[_DESCRIBED:] for n in root.culprits}:
         sentences.append(f"There is more of the kind in {name_ranks(further)}.")
     told = {n for root in found for wait in root.waits[:_DESCRIBED] for n in wait.waiters}
@@ -131,6 +138,11 @@ class _Words:
         """What to say of one such rank, and of several."""
         if self._root.kind == roots.DIED:
             return f"is dead: it {rank.detail}", f"are dead: each {rank.detail}"
+        if rank.condition == LEFT:
+            return (
+                "never arrived: its program has ended",
+                "never arrived: their programs have ended",
+            )
         where = f" in {rank.where}" if rank.where else ""
         if rank.condition == STOPPED:
             state = f"stopped{where}"
@@ -199,6 +211,7 @@ class _Words:
         yield from self._waits()
         unknown = sorted({number for wait in self._root.waits for number in wait.unknown})
         why = self._graph.ranks[unknown[0]].detail
+        why = f"each{why[2:]}" if unknown[1:] and why.startswith("it ") else why
         text = f"All that were read have arrived, but nothing is known of {name_ranks(unknown)}"
         yield f"{text}: {why}." if why else f"{text}."
         if self._culprits:
@@ -219,14 +232,16 @@ class _Words:
     def _waits(self) -> Iterator[str]:
         for wait in self._root.waits[:_DESCRIBED]:
             first = self._graph.ranks[wait.waiters[0]]
-            call = wait.calls.get(first.number, wait.call)
-            seconds = 0 if call.finished else first.waited_s(call)
+            call, at = wait.calls.get(first.number, wait.call), self._at(wait, first.number)
+            if call.finished:  # on gloo, a call that failed looks the same
+                yield f"{_subject(wait.waiters)} last called {_call(wait)}{at}."
+                continue
+            seconds = first.waited_s(call)
             verbs = ("has waited", "have waited") if seconds >= 1 else ("waits", "wait")
-            verbs = ("waited in vain",) * 2 if call.finished else verbs
             length = f" {seconds:,.0f} s" if seconds >= 1 else ""
             whom = f" for {name_ranks(wait.waits_for)}" if wait.waits_for else ""
             subject = _subject(wait.waiters, *verbs)
-            yield f"{subject}{length}{whom} in {_call(wait)}{self._at(wait, first.number)}."
+            yield f"{subject}{length}{whom} in {_call(wait)}{at}."
 
     def _at(self, wait: Wait, number: int) -> str:
         """A rank may have gone on from an asynchronous call, or from one that failed."""

@@ -75,6 +75,8 @@ class Graph:
         self._waits: dict[tuple[GroupKey, int], Wait] = {}
         self._members: dict[str, set[int]] = defaultdict(set)
         self._newest: dict[GroupKey, int] = Counter()
+        self.disputed: list[str] = []
+        """The groups of which two ranks list different members."""
         self._find_members()
         for rank in list(self.ranks.values()):
             if (wait := self._wait_of(rank)) is not None:
@@ -120,6 +122,8 @@ class Graph:
     def _find_members(self) -> None:
         """From the groups' lists and from their calls, since gloo's dumps have no lists."""
         listed = {(g.name, g.ranks) for rank in self.ranks.values() for g in rank.record.groups}
+        lists = Counter(name for name, runs in listed if runs)
+        self.disputed = sorted(name for name, count in lists.items() if count > 1)
         for name, runs in listed:
             self._members[name] |= parse_runs(runs)
         worlds = set()

@@ -15,6 +15,8 @@ GroupKey = tuple[str, str]
 
 # The values of `Rank.condition`. The first two are also those of a snapshot's JSON.
 GIL_HELD, STOPPED, DEAD, ABORTED, MISSING = "gil", "stopped", "dead", "aborted", "missing"
+LEFT = "left"
+"""Its program has ended without an error."""
 
 _MIN_WAIT_S = 1.0
 _RUN = re.compile(r"([0-9]{1,9}):([0-9]{1,9}):([1-9][0-9]{0,8})")

@@ -16,7 +16,7 @@ from profd.model._hangs.departures import (
 )
 from profd.model._hangs.frames import collective_in
 from profd.model._hangs.graph import Graph, Wait
-from profd.model._hangs.ranks import ABORTED, DEAD, GIL_HELD, MISSING, STOPPED
+from profd.model._hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
 
 # The values of `Root.kind`. docs/hangs.md describes each.
 ABSENT = "absent"
@@ -159,7 +159,7 @@ def _idle(graph: Graph) -> list[int]:
     return sorted(
         number
         for number, rank in graph.ranks.items()
-        if rank.condition in (GIL_HELD, STOPPED)
+        if rank.condition in (GIL_HELD, STOPPED, LEFT)
         or not (number in graph.wait_of or rank.is_unknown or collective_in(rank.frames))
     )
 
