@@ -75,7 +75,7 @@ HIDDEN = {
         "try:\n load()\nexcept OSError:\n text = traceback.format_exc()\n"
         "raise OSError('Caught in a worker.\\nOriginal ' + text)"
     ),
-    "a group": "try:\n load()\nexcept OSError as e:\n found = e\nraise ExceptionGroup('g', [found])",
+    "a group": "try:\n load()\nexcept OSError as e:\n one = e\nraise ExceptionGroup('g', [one])",
 }
 
 

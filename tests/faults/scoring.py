@@ -34,13 +34,9 @@ def run(site, server, seed, with_dumps=True):
     fault, name = server.ask(f"start {seed}"), f"fault-{seed}"
     living = [process for process in site.client.processes() if process.job == name]
     began = time.monotonic()
-    if living:
-        # Its status says whether a rank is missing, and the last one may be just exiting.
-        printed = site.profctl("stacks", "--job", name, "--json", status=None).stdout
-    if living and printed:
-        answer = json.loads(printed)
-    else:
-        answer = site.json("postmortem", "--job", name)
+    # The status says whether a rank is missing, and the last one may exit meanwhile.
+    printed = living and site.profctl("stacks", "--job", name, "--json", status=None).stdout
+    answer = json.loads(printed) if printed else site.json("postmortem", "--job", name)
     seconds, dumps = time.monotonic() - began, Path(tempfile.mkdtemp(dir=site.root))
     if with_dumps:
         server.ask(f"dump {dumps}")

@@ -130,14 +130,18 @@ def test_all_that_a_real_agent_says_is_strictly_an_agent_message(site):
         {"request_id": 7, "get_goodput": {}},
         {"watch": {"rules": [{"id": "r", "slow_s": 1e-4}]}},
         {"get_ring": {}},
+        {"get_exit_note": {}},
+        {"request_id": 8, "get_collectives": {}},
         {"follow": arm},
         {"request_id": 3, "arm": {**arm, "options": {"active_iters": 50}}},
     ]
+    awaited = {"watch": "caught", "follow": "attach", "arm": "result"}
+    awaited["get_collectives"] = "collectives"
     heard = set()
     with connection, connection.makefile("rb") as lines:
         for request in requests:
             connection.sendall(encode(DaemonMessage(**request)))
-            expected = {"watch": "caught", "follow": "attach", "arm": "result"}.get([*request][-1])
+            expected = awaited.get([*request][-1])
             while expected and expected not in heard:
                 line = lines.readline()
                 assert not re.search(rb'"[a-z]+[A-Z]\w*":', line)

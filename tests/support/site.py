@@ -176,7 +176,7 @@ class Site:
             **{"cwd": self.root, **options},
         )
         assert "Traceback" not in done.stderr, done.stderr
-        assert done.returncode == status, done.stdout + done.stderr
+        assert status in (done.returncode, None), done.stdout + done.stderr
         return done
 
     def json(self, *args, **options):

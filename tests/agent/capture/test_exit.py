@@ -53,14 +53,21 @@ def test_an_exception_prints_only_its_own_traceback(site, phase):
     assert site.client.wait(capture.id).state.has_result
 
 
-@pytest.mark.parametrize("phase", [State.RECORDING, State.FINISHING])
-def test_sigterm_kills_at_once_and_the_capture_says_so(site, phase):
-    job = site.job("hazards.anything", "dense", env={"TMPDIR": str(site.root)})
+@pytest.mark.parametrize(
+    ("phase", "recorder"), [(State.RECORDING, "off"), (State.FINISHING, "auto")]
+)
+def test_sigterm_kills_at_once_and_the_capture_says_so(site, phase, recorder):
+    env = {"TMPDIR": str(site.root), "PROFD_RECORDER": recorder}
+    job = site.job("hazards.anything", "dense", env=env)
     capture = in_phase(site, job, phase)
     job.process.terminate()
     job.wait(-signal.SIGTERM)
-    reason = site.result(capture, State.FAILED).targets[0].reason
-    assert f"process ended while {phase.value}" in reason
+    if recorder == "off":
+        reason = site.result(capture, State.FAILED).targets[0].reason
+        assert "process ended while recording" in reason
+    else:
+        [target] = site.result(capture, State.PARTIAL).targets
+        assert (target.recorder, target.reason_code) == ("ring", "process_exited")
 
 
 @pytest.mark.recorders("kineto", "ring")
@@ -78,7 +85,7 @@ def test_an_exit_that_cannot_wait_for_the_finisher_keeps_its_status(site, guarde
     capture = site.trigger(job, until=State.FINISHING, active_iters=60, shapes=True)
     job.tell("exit 7")
     job.wait(7)
-    site.result(capture, State.FAILED)
+    assert site.result(capture, State.PARTIAL).targets[0].recorder == "ring"
 
 
 def test_a_recording_thread_that_ends_leaves_a_partial_result(site, guarded):

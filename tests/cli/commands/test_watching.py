@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -190,7 +191,10 @@ def test_a_deadlock_of_two_ranks_is_explained_also_with_the_gil_held(site):
         eventually(lambda: all(p.stalled or p.stale for p in site.client.processes()))
         found = site.json("stacks", "--job", "pair")
         assert found["differs"] == [{"pid": ranks[culprit].pid, "rank": culprit}]
-        assert "is waiting for all_reduce in deadlock (" in found["finding"]
+        # The group is named once the collective has lasted a second.
+        assert re.search(
+            r"all_reduce (in|#\d+ of the default group, at) deadlock \(", found["finding"]
+        )
         process = found["processes"][culprit]
         assert process["source"] == source
         assert f"stuck_in_{how}" in [frame["function"] for frame in process["threads"][0]["frames"]]

@@ -73,9 +73,9 @@ def test_ranks_that_are_missing_or_cut_short_are_said_to_be(folder):
 
 def test_a_dump_that_an_earlier_run_left_is_not_believed(tmp_path):
     found = made_up()
-    found[1] = dumps.run([dumps.grid_step(rank, 2, 2) for rank in range(4)])[1]
-    assert 1 in diagnose_dumps(dumps.write(found, tmp_path)).culprits
-    for entry in found[1]["entries"]:
+    found[3] = dumps.run([dumps.grid_step(rank, 2, 2) for rank in range(4)])[3]
+    assert 3 in diagnose_dumps(dumps.write(found, tmp_path)).culprits
+    for entry in found[3]["entries"]:
         entry["time_created_ns"] -= 86_400 * 10**9
     diagnosis = diagnose_dumps(dumps.write(found, tmp_path))
     assert diagnosis.culprits == (2,) and "an earlier run's" in diagnosis.notes[0]

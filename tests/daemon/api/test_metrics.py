@@ -78,7 +78,7 @@ def gauges(*pairs):
 def test_a_released_agent_gives_exactly_the_released_series(site):
     families, process = observe(site, memory_bytes=2**40 + 1, **TIMINGS)
     found = {s.name: (f.type, tuple(sorted(s.labels))) for f in families for s in f.samples}
-    assert found == RELEASED
+    assert found == {**RELEASED, "profd_deaths_total": ("counter", ("cause",))}
     assert process_values(families, "fake") == {
         "up": 1,
         "steps_total": 5,

@@ -6,7 +6,10 @@ from types import SimpleNamespace
 import pytest
 from structlog.testing import capture_logs
 
+from profd.daemon._deaths.deaths import Deaths
+from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._store.incidents import IncidentStore
+from profd.daemon._store.postmortems import PostmortemStore
 from profd.daemon._watch.auto_capture import AutoCapture
 from profd.daemon._watch.incident_capture import IncidentCapture
 from profd.daemon._watch.rules import Rules
@@ -24,8 +27,9 @@ class Watch(Daemon):
         self.settings = SimpleNamespace(control_dir=root, rules=())
         self.rules = host.call(Rules, self.settings, self.bus)
         capturers = AutoCapture(self.registry, self.lifecycle), IncidentCapture(self.lifecycle)
+        deaths = host.call(Deaths, PostmortemStore(root), self.lifecycle, self.bus, Monitor())
         self.router = IncidentRouter(
-            self.registry, self.rules, IncidentStore(root), *capturers, self.bus
+            self.registry, self.rules, IncidentStore(root), *capturers, deaths, self.bus
         )
         self.rule = self.add(Rule(slow_factor=2, capture_steps=2))
 

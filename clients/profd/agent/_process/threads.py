@@ -37,6 +37,9 @@ __all__ = [
 
 T = TypeVar("T")
 
+forked_on = 0
+"""In a forked child, the ident of its first thread."""
+
 
 def _private_copy(module: ModuleType) -> Any:
     """Another instance of a module that is written in C. Nobody else can find it to patch it."""
@@ -92,6 +95,8 @@ def listed() -> dict[int, tuple[int, str]]:
         ident: (getattr(thread, "native_id", 0) or 0, str(getattr(thread, "name", "")))
         for ident, thread in active.items()
     }
+    if forked_on in found:  # `threading` may still have the id that it had in the parent
+        found[forked_on] = os.getpid(), found[forked_on][1]
     if not _is_patched(_thread, "get_ident"):
         return found
     # Greenlets are listed too, and the main thread is listed as one.

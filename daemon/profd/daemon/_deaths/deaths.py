@@ -113,6 +113,7 @@ class Deaths:
             on_exit = partial(self._on_exit, observed)
             cancel = exits.on_exit_status(agent.pid, agent.start_time, on_exit)
             self._watches[observed] = cancel, asyncio.Future()
+            self._tasks.spawn(self._read([observed]))  # it may not live until the next round
         observed.agent, observed.disconnected, observed.ring = agent, None, None
         observed.keep_note_file(None)  # after an exec, it would be the earlier program's
         agent.connection.send(get_exit_note={})
@@ -218,14 +219,19 @@ class Deaths:
             await asyncio.wait(self._pending, timeout=PENDING_WAIT_S)
 
     async def _read_vitals(self) -> None:
-        while everyone := list(self._observed.values()):
-            with suppress(OSError):  # out of descriptors
-                await asyncio.to_thread(self._monitor.read, [each.vitals for each in everyone])
+        while self._observed:
+            await asyncio.sleep(
+                max(_READING_INTERVAL_S, len(self._observed) / _READINGS_PER_SECOND)
+            )
+            await self._read(everyone := list(self._observed.values()))
             for observed in everyone:
                 silent_s = time.time() - (observed.disconnected or float("inf"))
                 if silent_s > _EXIT_AFTER_DISCONNECT_S and not observed.has_exited:
                     self._forget(observed)
-            await asyncio.sleep(max(_READING_INTERVAL_S, len(everyone) / _READINGS_PER_SECOND))
+
+    async def _read(self, processes: list[Observed]) -> None:
+        with suppress(OSError):  # out of descriptors
+            await asyncio.to_thread(self._monitor.read, [each.vitals for each in processes])
 
 
 def _matters(death: Death, observed: Observed) -> bool:

@@ -7,6 +7,7 @@ reads files, so call it in a thread.
 from __future__ import annotations
 
 import resource
+import threading
 import time
 from weakref import WeakValueDictionary
 
@@ -24,20 +25,23 @@ class _OomKills:
         self._file = file
         self._count = self._read()
         self._unclaimed: list[float] = []
+        self._lock = threading.Lock()
 
     def update(self) -> bool:
         """False if the count cannot be read, as once its cgroup has been removed."""
-        if (count := self._read()) is None:
-            return False
-        now, new = time.monotonic(), min(count - (self._count or 0), 10_000)
-        self._unclaimed = [t for t in self._unclaimed if now - t < _KILL_TO_EXIT_S] + [now] * new
-        self._count = count
-        return True
+        with self._lock:
+            if (count := self._read()) is None:
+                return False
+            now, new = time.monotonic(), min(count - (self._count or 0), 10_000)
+            recent = [t for t in self._unclaimed if now - t < _KILL_TO_EXIT_S]
+            self._unclaimed, self._count = recent + [now] * new, count
+            return True
 
     def claim(self) -> bool:
-        claimed = bool(self._unclaimed)
-        del self._unclaimed[:1]
-        return claimed
+        with self._lock:
+            claimed = bool(self._unclaimed)
+            del self._unclaimed[:1]
+            return claimed
 
     def _read(self) -> int | None:
         return limits.fields(self._file).get("oom_kill")
