@@ -29,7 +29,7 @@ from profd.model._hangs.departures import minority
 from profd.model._hangs.explanation import Hang, Waiting, explain_hang, name_ranks
 from profd.model._hangs.frames import collective_in, may_wait_for_ranks
 from profd.model._hangs.ranks import MISSING, Rank
-from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, UNKNOWN, WORKER
+from profd.model._postmortems import CAUSES, CLEAN, LAUNCHER, OUT_OF_MEMORY, UNKNOWN, WORKER
 
 _DESCRIBED = 3
 _NO_DEATH = "it has no post-mortem here, so it may still run, or be on another host (see --hosts)"
@@ -75,7 +75,7 @@ def diagnose_death(postmortem: Postmortem) -> DeathDiagnosis:
         kind, culprits, sentences = _no_first_failure(deaths, hang)
         first = [death for death in deaths if death.rank in culprits and death.role != WORKER]
     rest = [death for death in deaths if not any(death is each for each in first)]
-    if first and hang.kind == "" and kind != roots.ABSENT:
+    if first and kind in (*CAUSES, CLEAN):
         sentences += _followers(first, rest)
     ordered = (
         *first,
@@ -155,7 +155,7 @@ def _place(death: Death) -> Iterator[str]:
     if death.cause == CLEAN:
         yield f"It left{step}, while the others still needed it."
         return
-    if _was_stalled(death):
+    if _was_stalled(death) and not death.exception:  # an exception's time includes its cleanup
         step += f", which had lasted {duration((death.since_step_s or 0) * 1e3)}"
     inside = f", inside {death.operators[-1]}" if death.operators else ""
     if death.where and death.where_age_s is None:
@@ -217,10 +217,10 @@ def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[in
         return deaths[0].cause, [], list(_first_failure([deaths[0]], deaths))
     in_the_end = f"In the end, {_fates(ranks)}."
     if hang.culprits and hang.kind != roots.UNREAD:
-        preface = ["The job was hung."] * any(map(_was_stalled, ranks))
-        return hang.kind, list(hang.culprits), [*preface, hang.finding, in_the_end]
+        finding = _hung(hang.finding) if any(map(_was_stalled, ranks)) else hang.finding
+        return hang.kind, list(hang.culprits), [finding, in_the_end]
     if found := _hang_by_stacks(ranks):
-        return found[0], found[1], ["The job was hung.", found[2], in_the_end]
+        return found[0], found[1], [_hung(found[2]), in_the_end]
     if hang.culprits:
         return hang.kind, list(hang.culprits), [hang.finding, in_the_end]
     if any(map(lost_its_peers, ranks)):
@@ -257,6 +257,10 @@ def _hang_by_stacks(ranks: Sequence[Death]) -> tuple[str, list[int], str] | None
     call = collective_in(first.frames) or "backward"
     text = f"{subject} probably made another call than the rest: {call}, in {first.where}."
     return roots.DIFFERENT_COLLECTIVE, odd, f"{text} {rest}."
+
+
+def _hung(finding: str) -> str:
+    return f"The job was hung: {finding[:1].lower()}{finding[1:]}"
 
 
 def _was_stalled(death: Death) -> bool:
