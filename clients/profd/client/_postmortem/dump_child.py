@@ -7,7 +7,6 @@ for gigabytes, or for a hash that never ends. The kernel's limits on this proces
 from __future__ import annotations
 
 import gc
-import io
 import json
 import pickle
 import resource
@@ -47,8 +46,9 @@ def _read(path: Path) -> Any:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise _Refused(f"it is larger than {MAX_FILE_BYTES >> 20} MB, which is the limit")
     signal.setitimer(signal.ITIMER_PROF, _CPU_S + size * _CPU_S_PER_BYTE)
-    data = path.read_bytes()
-    dump = _PlainUnpickler(io.BytesIO(data)).load() if data[:1] == _PICKLE else json.loads(data)
+    with path.open("rb", buffering=1 << 20) as file:
+        is_pickle = file.peek(1).startswith(_PICKLE)
+        dump = _PlainUnpickler(file).load() if is_pickle else json.load(file)
     if not isinstance(dump, dict) or dump.keys().isdisjoint(("entries", "pg_status")):
         raise _Refused("it is not a dump of torch's flight recorder")
     groups = (dump.get("pg_config") or {}).items()
