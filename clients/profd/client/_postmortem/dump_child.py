@@ -13,6 +13,7 @@ import resource
 import signal
 import sys
 from functools import lru_cache
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -46,7 +47,7 @@ def _read(path: Path) -> Any:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise _Refused(f"it is larger than {MAX_FILE_BYTES >> 20} MB, which is the limit")
     signal.setitimer(signal.ITIMER_PROF, _CPU_S + size * _CPU_S_PER_BYTE)
-    with path.open("rb", buffering=1 << 20) as file:
+    with BufferedReader(FileIO(path), 1 << 20) as file:
         is_pickle = file.peek(1).startswith(_PICKLE)
         dump = _PlainUnpickler(file).load() if is_pickle else json.load(file)
     if not isinstance(dump, dict) or dump.keys().isdisjoint(("entries", "pg_status")):
