@@ -49,6 +49,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number in set(SIGNALS) - {signal.SIGKILL}:  # jobs would inherit what nohup ignores
+        signal.signal(number, signal.SIG_DFL)
     site, rng, times = Site(), random.Random(options.seed), []
     try:
         site.client.info()
