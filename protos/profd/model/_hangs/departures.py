@@ -10,12 +10,13 @@ from typing import NamedTuple
 from profd.model._hangs.ranks import Rank
 
 # What can set a culprit apart.
-MAJORITY, PEERS, HABIT, ABORT = "majority", "peers", "habit", "abort"
+MAJORITY, PEERS, HABIT, ABORT, OWN_SIZE = "majority", "peers", "habit", "abort", "own size"
 
 Departure = tuple[list[int], str]
 """The ranks, and what tells them apart. With no basis, nothing does, and all are listed."""
 
 _RECENT = 12
+_JUST = 6
 
 
 class _Sign(NamedTuple):
@@ -65,6 +66,19 @@ def has_new_size(rank: Rank) -> bool:
     return (
         last is not None and len(earlier) > 1 and last[2] not in known and known.issuperset(earlier)
     )
+
+
+def with_own_size(ranks: Iterable[Rank]) -> list[int]:
+    """Those that have just passed a size that no other rank has, and had not done so before."""
+    calls = {r.number: [each.rpartition(" ")[2] for each in r.record.history] for r in ranks}
+    ever = Counter(call for each in calls.values() for call in set(each))
+    lately = Counter(call for each in calls.values() for call in set(each[-2 * _JUST :]))
+    return [
+        number
+        for number, each in calls.items()
+        if any(lately[call] == 1 for call in each[-_JUST:])
+        and all(ever[call] > 1 for call in each[-4 * _JUST : -_JUST])
+    ]
 
 
 def _against_peers(

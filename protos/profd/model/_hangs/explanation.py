@@ -23,6 +23,7 @@ _DISPUTED = (
 _BASES = {
     departures.PEERS: "did not do what the other ranks did at that point",
     departures.HABIT: "had not made such a call at that point before",
+    departures.OWN_SIZE: "had just passed a size that no other rank did",
     departures.ABORT: "passed the most",
 }
 
@@ -172,7 +173,8 @@ class _Words:
         sizes = f"gave different sizes to {wait.call.name}"
         what = sizes if by_size else "called different collectives as"
         listed = ", and ".join([", but ".join(parts[:2]), *parts[2:]])
-        yield f"The ranks {what} #{wait.call.sequence} of {_group(wait)}: {listed}."
+        if self._root.basis != departures.OWN_SIZE:  # which may have been in an earlier call
+            yield f"The ranks {what} #{wait.call.sequence} of {_group(wait)}: {listed}."
         if aborted := aborted_in(self._graph, wait):
             yield f"{_subject(aborted, 'was', 'were')} aborted, as gloo does to one sent too much."
         yield from self._basis()

@@ -9,10 +9,12 @@ from profd.model._hangs.departures import (
     ABORT,
     HABIT,
     MAJORITY,
+    OWN_SIZE,
     PEERS,
     departed,
     has_new_size,
     minority,
+    with_own_size,
 )
 from profd.model._hangs.frames import collective_in
 from profd.model._hangs.graph import Graph, Wait
@@ -56,7 +58,8 @@ def find_roots(graph: Graph) -> list[Root]:
     explained += (n for wait in graph.waits if wait.is_mismatched for n in wait.waiters)
     if cycle := graph.cycles(explained):
         waits = list(dict.fromkeys(graph.wait_of[number] for number in cycle))
-        culprits, basis = departed(cycle, graph.ranks, by_size=False)
+        odd = minority({number: graph.wait_of[number] for number in cycle})
+        culprits, basis = (odd, PEERS) if odd else departed(cycle, graph.ranks, by_size=False)
         roots.append(Root(CYCLE, culprits, waits, basis))
     if roots or not graph.waits:
         return roots
@@ -83,11 +86,15 @@ def aborted_in(graph: Graph, wait: Wait) -> list[int]:
 
 
 def _oversized(graph: Graph) -> Iterator[Root]:
-    """An aborted rank leaves no record, so in a pair only the other one's past can tell."""
-    for wait in graph.waits:
+    """An aborted rank leaves no record, so only the others' sizes can show who sent too much."""
+    waits = [wait for wait in graph.waits if aborted_in(graph, wait)]
+    for wait in waits:
         first, *others = wait.waiters
-        if not others and aborted_in(graph, wait) and has_new_size(graph.ranks[first]):
+        if not others and has_new_size(graph.ranks[first]):
             yield Root(DIFFERENT_SIZES, [first], [wait], HABIT)
+            return
+    if waits and len(odd := with_own_size(graph.ranks.values())) == 1:
+        yield Root(DIFFERENT_SIZES, odd, waits[:1], OWN_SIZE)
 
 
 def _stopped_devices(graph: Graph) -> Iterator[Root]:
