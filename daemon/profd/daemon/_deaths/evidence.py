@@ -164,7 +164,8 @@ def _cause(
 
 def _with_last_moments(death: Death, observed: Observed) -> Death:
     if observed.ring is None:
-        why = observed.agent.process.recorder_reason or "its agent had handed none over"
+        reason = observed.agent.process.recorder_reason.partition(". ")[0]  # without its advice
+        why = reason or "its agent had handed none over"
         note = (
             f"Its last steps, samples and operators are unknown. It had no flight recorder: {why}."
         )

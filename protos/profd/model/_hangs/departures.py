@@ -70,7 +70,7 @@ def has_new_size(rank: Rank) -> bool:
 
 def with_own_size(ranks: Iterable[Rank]) -> list[int]:
     """Those that have just passed a size that no other rank has, and had not done so before."""
-    calls = {r.number: [each.rpartition(" ")[2] for each in r.record.history] for r in ranks}
+    calls = {r.number: [each.rpartition("|")[2] for each in r.record.history] for r in ranks}
     ever = Counter(call for each in calls.values() for call in set(each))
     lately = Counter(call for each in calls.values() for call in set(each[-2 * _JUST :]))
     return [
