@@ -18,12 +18,21 @@ from profd.v1 import (
     collectives_pb2,
     daemon_pb2,
     goodput_pb2,
+    memory_pb2,
     postmortem_pb2,
     watch_pb2,
 )
 from profd.v1.agent_pb2 import AgentMessage, DaemonMessage
 
-MODULES = (capture_pb2, collectives_pb2, daemon_pb2, goodput_pb2, postmortem_pb2, watch_pb2)
+MODULES = (
+    capture_pb2,
+    collectives_pb2,
+    daemon_pb2,
+    goodput_pb2,
+    memory_pb2,
+    postmortem_pb2,
+    watch_pb2,
+)
 MESSAGES = {name: value for module in MODULES for name, value in vars(module).items()}
 MIRRORED = [name for name in model.__all__ if hasattr(MESSAGES.get(name), "SerializeToString")]
 EVERYTHING = Options(
@@ -131,12 +140,14 @@ def test_all_that_a_real_agent_says_is_strictly_an_agent_message(site):
         {"watch": {"rules": [{"id": "r", "slow_s": 1e-4}]}},
         {"get_ring": {}},
         {"get_exit_note": {}},
+        {"set_gauges": {"gauges": [{"name": "workers_bytes"}]}},
+        {"request_id": 9, "get_memory": {"seconds": 0.1}},
         {"request_id": 8, "get_collectives": {}},
         {"follow": arm},
         {"request_id": 3, "arm": {**arm, "options": {"active_iters": 50}}},
     ]
     awaited = {"watch": "caught", "follow": "attach", "arm": "result"}
-    awaited["get_collectives"] = "collectives"
+    awaited.update(get_collectives="collectives", get_memory="memory")
     heard = set()
     with connection, connection.makefile("rb") as lines:
         for request in requests:

@@ -26,6 +26,7 @@ from profd.agent._watch.watcher import Watcher
 
 if TYPE_CHECKING:
     from profd.agent._capture.controller import CaptureController
+    from profd.agent._memory.inspection import Inspector
     from profd.agent._process.pytorch.collective_dump import CollectiveReader
     from profd.agent._recorders.kineto.recorder import KinetoBackend
     from profd.agent._recorders.ring.always_on import AlwaysOn
@@ -59,6 +60,7 @@ class Agent:
         """None until the job has imported torch."""
         self._backend: RingBackend | None = None
         self._collectives: CollectiveReader | None = None
+        self._inspector: Inspector | None = None
         self._worker_capture: WorkerCapture | None = None
         self._watcher: Watcher | None = None
         self._incidents = IncidentQueue(self.link)
@@ -72,10 +74,12 @@ class Agent:
 
     def on_torch_import(self, kineto: KinetoBackend, is_child: bool) -> None:
         from profd.agent._capture.controller import CaptureController
+        from profd.agent._memory.inspection import Inspector
         from profd.agent._process.pytorch import collective_dump
         from profd.agent._recorders.ring.backend import RingBackend
 
         self._collectives = collective_dump.CollectiveReader()
+        self._inspector = Inspector(self.history)
         self.exit_note.read_collectives = collective_dump.read_at_exit
         self._backend = backend = RingBackend(kineto, self.history)
         self.goodput.on_torch_import(sampled=not backend.flight.problem)
@@ -92,6 +96,7 @@ class Agent:
         parent.link.close()
         parent.exit_note.close()
         gauges.close_files()
+        gauges.from_daemon.clear()
         self._forked_mid_capture = parent._forked_mid_capture
         if parent._worker_capture is not None:
             parent._worker_capture.stop()
@@ -107,8 +112,8 @@ class Agent:
     def on_exit(self) -> None:
         try:
             guard.shield(self.exit_note.on_python_exit)()
-            if self._collectives is not None:
-                self._collectives.on_exit()
+            for reader in self._readers():
+                reader.on_exit()
             if self.captures is not None:
                 self.captures.on_exit()
             if (watcher := self._watcher) is not None and self.link.up and watcher.has_unreported():
@@ -153,24 +158,25 @@ class Agent:
         self._send_worker_log()
         self._incidents.redeliver()
         self.set_rules([])
-        if self._collectives is not None:
-            self._collectives.requests = []  # their ids were the last daemon's
+        for reader in self._readers():
+            reader.requests = []  # their ids were the last daemon's
 
     def on_message(self, message: Message) -> None:
         if "get_collectives" in message and self._collectives is not None and not guard.failure:
             self._collectives.request(message.get("request_id"))  # `tick` answers it
             return
         command = _commands.parse(message, self)
-        reply = (command() if command else None) or {}
-        if message.get("request_id"):  # an empty reply tells a newer daemon that we do not know it
-            self.link.send({"request_id": message["request_id"], **reply})
+        reply = command() if command else None
+        if message.get("request_id") and reply is not _commands.LATER:
+            # An empty reply tells a newer daemon that we do not know the request.
+            self.link.send({"request_id": message["request_id"], **(reply or {})})
 
     def tick(self) -> float:
         pause = self._tick_watcher()  # first, before a system call lets the job's thread move on
         pause = min(pause, self._tick_ring())
-        if self._collectives is not None and self._collectives.requests:
-            pause = min(pause, _SHORT_TICK_S)
-            for answer in self._collectives.answers():
+        for reader in self._readers():
+            pause = min(pause, _SHORT_TICK_S) if reader.requests else pause
+            for answer in reader.answers():
                 self.link.send(answer)
         self.history.read_gauges()
         self.goodput.tick()
@@ -195,6 +201,10 @@ class Agent:
         if self._worker_capture is not None:
             return worker_capture.TICK_S
         return min(self.captures.next_tick_s(), pause) if self.captures else pause
+
+    def _readers(self) -> list[CollectiveReader | Inspector]:
+        """Those that answer from a thread of their own."""
+        return [each for each in (self._collectives, self._inspector) if each is not None]
 
     def _ring(self) -> AlwaysOn | None:
         return None if self._backend is None else self._backend.flight.ring
@@ -235,6 +245,18 @@ class Agent:
     def get_threads(self) -> Message:
         self.exit_note.write_if_waiting_to_exit()
         return {"threads": {"threads": stacks.threads(self.history.thread)}}
+
+    def get_memory(self, request_id: object, seconds: float, snapshot: bool) -> Message:
+        if not seconds:
+            return {"memory": self.history.memory.levels()}
+        if self._inspector is None or guard.failure:
+            problem = _switched_off()[1] if guard.failure else "it has not imported torch"
+            return {"memory": {**self.history.memory.levels(), "problem": problem}}
+        self._inspector.request(request_id, seconds, snapshot)
+        return _commands.LATER
+
+    def set_gauges(self, readings: dict[str, float]) -> None:
+        gauges.from_daemon.update((n, v) for n, v in readings.items() if n in gauges.GAUGES)
 
     def send_ring(self) -> None:
         if (ring := self._ring()) is not None:

@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 from profd.agent._plan.request import Request, parse_request
 from profd.agent._watch.slow_steps import Rule
 
+LATER: Message = {}
+"""A command's result if a later tick will answer it."""
+_MAX_WATCH_S = 600.0
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
@@ -20,6 +24,8 @@ if TYPE_CHECKING:
         def get_steps(self, first_step: int | None) -> Message: ...
         def get_goodput(self) -> Message: ...
         def get_threads(self) -> Message: ...
+        def get_memory(self, request_id: object, seconds: float, snapshot: bool) -> Message: ...
+        def set_gauges(self, readings: dict[str, float]) -> None: ...
         def send_ring(self) -> None: ...
         def send_exit_note(self) -> None: ...
         def set_rules(self, rules: list[Rule]) -> None: ...
@@ -44,6 +50,15 @@ def parse(message: Message, agent: Commands) -> Callable[[], Message | None] | N
                 return agent.get_goodput
             case {"get_threads": _}:
                 return agent.get_threads
+            case {"get_memory": body}:
+                seconds = min(max(0.0, float(body.get("seconds", 0))), _MAX_WATCH_S)
+                request_id, snapshot = message.get("request_id"), bool(body.get("snapshot"))
+                return partial(agent.get_memory, request_id, seconds, snapshot)
+            case {"set_gauges": body}:
+                given = body.get("gauges", ())
+                return partial(
+                    agent.set_gauges, {str(g["name"]): float(g.get("value", 0)) for g in given}
+                )
             case {"get_ring": _}:
                 return agent.send_ring
             case {"get_exit_note": _}:

@@ -29,6 +29,7 @@ __all__ = [
     "diagnose_hang",
     "doctor",
     "make_certificates",
+    "read_snapshot",
     "sample",
     "step_statistics",
 ]
@@ -49,6 +50,7 @@ _MODULES = {
     "diagnose_hang": "_diagnose.stacks",
     "doctor": "_diagnose.doctor",
     "make_certificates": "_certificates",
+    "read_snapshot": "_snapshots",
     "sample": "_outside.sample",
     "step_statistics": "_diagnose.steps",
 }
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     from profd.client._outside.attach import AttachResult, attach
     from profd.client._outside.sample import sample
     from profd.client._postmortem.diagnosis import DeathDiagnosis, diagnose_death, diagnose_dumps
+    from profd.client._snapshots import read_snapshot
 else:
 
     def __getattr__(name: str) -> object:

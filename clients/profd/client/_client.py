@@ -29,6 +29,7 @@ from profd.model import (
     Postmortem,
     Process,
     ProcessGoodput,
+    ProcessMemory,
     ProcessScopes,
     ProcessStacks,
     ProcessSteps,
@@ -42,13 +43,15 @@ from profd.model import (
     check_selector,
     wire,
 )
-from profd.model._checks import check_arguments
+from profd.model._checks import check_arguments, check_watch_time
 from profd.model._deaths import merged
 from profd.model._records import is_past
 from profd.model.summary import Summary
 from profd.v1 import daemon_pb2 as pb
 
 _SHUTDOWN_TIMEOUT_S = 15.0
+
+_MEMORY_TIMEOUT_S = 60.0
 
 
 @check_arguments
@@ -217,6 +220,20 @@ class Client:
         request = pb.GetGoodputRequest(selector=_selector(who))
         answers = self._channel.stream(self._channel.stub.GetGoodput(request, TIMEOUT_S))
         return [wire.value(answer.goodput, ProcessGoodput) for answer in answers]
+
+    def memory(
+        self, who: int | Selector, *, duration_s: float | None = None, snapshot: bool = False
+    ) -> list[ProcessMemory]:
+        """What holds each process's memory, and what grows. Its loader workers follow each one.
+
+        It watches them for `duration_s`, 3 s by default. `snapshot` adds CUDA's allocator's state.
+        """
+        check_watch_time(duration_s)
+        request = pb.GetMemoryRequest(
+            selector=_selector(who), duration_s=duration_s, snapshot=snapshot
+        )
+        call = self._channel.stub.GetMemory(request, (duration_s or 0) + _MEMORY_TIMEOUT_S)
+        return [wire.value(answer.memory, ProcessMemory) for answer in self._channel.stream(call)]
 
     def stacks(self, who: int | Selector) -> list[ProcessStacks]:
         """What each thread of each process is running now."""

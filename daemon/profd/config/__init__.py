@@ -10,7 +10,7 @@ from profd.config._launch import (
 )
 from profd.config._network import DAEMON_NAME, Address, parse_address, read_identity
 from profd.config._quantities import parse_duration, parse_size
-from profd.config._rules import parse_slow
+from profd.config._rules import parse_memory, parse_slow
 from profd.config._settings import Settings, load_settings
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "make_directory",
     "parse_address",
     "parse_duration",
+    "parse_memory",
     "parse_size",
     "parse_slow",
     "read_identity",

@@ -1,7 +1,8 @@
-"""Parses the rules for slow steps and hangs that the configuration file holds."""
+"""Parses the rules of `profctl watch` that the configuration file holds."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from profd.config._file import Unreadable
-from profd.config._quantities import parse_duration
+from profd.config._quantities import parse_duration, parse_size
 from profd.model import Invalid, Rule, check_rule, jobs
 
 _MAX_CONFIGURED_RULES = 64
@@ -22,6 +23,7 @@ class RuleTable(Struct, frozen=True, forbid_unknown_fields=True):
     ranks: str | int | tuple[int, ...] | None = None
     slow: str | float | None = None
     hang: str | float | None = None
+    memory: str | None = None
     capture: int | None = None
     cooldown: str | float | None = None
     max_captures: int | None = None
@@ -38,6 +40,17 @@ def parse_slow(text: str) -> tuple[float | None, float | None]:
     except (ValueError, Invalid):
         pass
     raise Invalid(f"{text[:100]!r} is no factor and no duration. Write it like 3x or 500ms.")
+
+
+def parse_memory(text: str) -> tuple[int | None, float | None]:
+    """Parse `30GB` as (bytes, None) and `90%` as (None, share). A bare number is ambiguous."""
+    word = text.strip()
+    with suppress(ValueError, Invalid):
+        if word.endswith("%"):
+            return None, float(word[:-1]) / 100
+        if word[-1:].isalpha():
+            return parse_size(word), None
+    raise Invalid(f"{text[:100]!r} is no share and no size. Write it like 90% or 30GB.")
 
 
 def parse_rules(tables: tuple[Any, ...], file: Path) -> tuple[tuple[Rule, ...], tuple[str, ...]]:
@@ -66,7 +79,10 @@ def _convert(table: Any) -> RuleTable:
 def _parse_rule(name: str, table: RuleTable) -> Rule:
     factor, seconds = (None, None) if table.slow is None else parse_slow(str(table.slow))
     ranks = ",".join(map(str, table.ranks)) if isinstance(table.ranks, tuple) else table.ranks
+    level, share = (None, None) if table.memory is None else parse_memory(table.memory)
     rule = Rule(
+        memory_bytes=level,
+        memory_share=share,
         id=name,
         jobs=() if table.job is None else (table.job,),
         ranks=() if ranks is None else jobs.parse_ranks(str(ranks)),

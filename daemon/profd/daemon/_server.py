@@ -79,6 +79,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         deaths = Deaths(PostmortemStore(settings.store), lifecycle, bus, Monitor())
         capturers = (AutoCapture(registry, lifecycle), IncidentCapture(lifecycle))
         router = IncidentRouter(registry, rules, incidents, *capturers, deaths, bus)
+        stack.callback(asyncio.create_task(router.workers.follow()).cancel)
 
         stack.callback(settings.agent_socket.unlink, missing_ok=True)
         registry.listen(_agent_socket(settings), lifecycle, deaths, router)

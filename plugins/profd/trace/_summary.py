@@ -55,7 +55,7 @@ def summarize(
         )
     return Summary(
         **answer(ranks)._asdict(),
-        ranks=tuple(map(_rank_summary, ranks, peak_memory(trace), shapes.utilization)),
+        ranks=tuple(map(_rank_summary, ranks, peak_memory(trace, ranks), shapes.utilization)),
         ops=_ops(callees, calls, shapes.product_totals(), ranks),
         shapes=shapes.largest(),
         collectives=collectives(ranks),

@@ -15,6 +15,14 @@ from profd.model._errors import (
     Unreachable,
 )
 from profd.model._goodput import Activity, ProcessGoodput
+from profd.model._memory import (
+    DeviceMemory,
+    Leak,
+    MemorySite,
+    MemorySnapshot,
+    ProcessMemory,
+    TensorBytes,
+)
 from profd.model._postmortems import Death, Postmortem
 from profd.model._records import (
     MANIFEST,
@@ -56,18 +64,23 @@ __all__ = [
     "DaemonInfo",
     "Death",
     "Denied",
+    "DeviceMemory",
     "Event",
     "Frame",
     "Gauge",
     "Incident",
     "Invalid",
+    "Leak",
     "Manifest",
+    "MemorySite",
+    "MemorySnapshot",
     "NoAgent",
     "NotFound",
     "Options",
     "Postmortem",
     "Process",
     "ProcessGoodput",
+    "ProcessMemory",
     "ProcessScopes",
     "ProcessStacks",
     "ProcessSteps",
@@ -81,6 +94,7 @@ __all__ = [
     "State",
     "Step",
     "Target",
+    "TensorBytes",
     "Thread",
     "Unreachable",
     "check_options",

@@ -102,8 +102,8 @@ def check_rule(rule: Rule) -> None:
     if rule.selector != Selector():
         check_selector(rule.selector)
     if rule.slow_factor is None and rule.slow_s is None:
-        if rule.hang_s is None:
-            raise Invalid("A rule needs --slow, --hang or both, as in --slow 3x --hang 60s.")
+        if (rule.hang_s, rule.memory_bytes, rule.memory_share) == (None, None, None):
+            raise Invalid("A rule needs --slow, --hang or --memory, as in --slow 3x --hang 60s.")
         if rule.capture_steps is not None:
             raise Invalid("--capture records a lasting slowdown. Add --slow, as in --slow 2x.")
     elif rule.slow_factor is not None and rule.slow_s is not None:
@@ -114,10 +114,18 @@ def check_rule(rule: Rule) -> None:
     for flag, seconds, least in (*times, ("--cooldown", rule.cooldown_s, 0)):
         if seconds is not None and not least <= seconds <= MAX_SECONDS:
             raise Invalid(f"{flag} must be from {least} s to 7 days, not {seconds:g} s.")
+    _check_range("--memory", rule.memory_bytes, 1, 1 << 60)
+    if rule.memory_share is not None and not 0 < rule.memory_share < 1:
+        raise Invalid("--memory needs a share above 0% and below 100%, as in --memory 90%.")
     _check_range("--capture", rule.capture_steps, 1, MAX_STEPS)
     _check_range("--max-captures", rule.max_captures, 1, MAX_STEPS)
     if rule.capture_steps is None and (rule.cooldown_s, rule.max_captures) != (None, None):
         raise Invalid("--cooldown and --max-captures limit --capture. Add it, as in --capture 5.")
+
+
+def check_watch_time(seconds: float | None) -> None:
+    if seconds is not None and not 0.5 <= seconds <= 600:
+        raise Invalid(f"--duration must be from 0.5 s to 10 minutes, not {seconds:g} s.")
 
 
 def _check_conflicts(options: Options) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from profd.model._collectives import Collectives
+from profd.model._records import Gauge
 from profd.model._watching import Frame, Step, Thread
 
 # The values of `Death.cause`.
@@ -61,6 +62,7 @@ class Death(Struct, frozen=True, kw_only=True):
     threads: tuple[SampledThread, ...] = ()
     steps: tuple[Step, ...] = ()
     memory: tuple[MemoryReading, ...] = ()
+    gauges: tuple[Gauge, ...] = ()
     memory_limit_bytes: int | None = None
     collectives: Collectives | None = None
     capture_id: str = ""

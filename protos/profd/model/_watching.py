@@ -48,7 +48,7 @@ class Thread(Struct, frozen=True, kw_only=True):
 
 
 class Rule(Struct, frozen=True, kw_only=True):
-    """Thresholds for slow steps and hangs. With no pids, jobs or ranks, it applies to every job."""
+    """Thresholds for steps, hangs and memory. With no pids, jobs or ranks, it covers every job."""
 
     id: str = ""
     pids: tuple[int, ...] = ()
@@ -61,6 +61,8 @@ class Rule(Struct, frozen=True, kw_only=True):
     cooldown_s: float | None = None
     max_captures: int | None = None
     origin: str = ""
+    memory_bytes: int | None = None
+    memory_share: float | None = None
 
     @property
     def selector(self) -> Selector:

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from profd.model._memory import MemorySite
+
 OpKind = Literal["operator", "scope", "module", "data", "gc", "runtime", "kernel", "delegate"]
 VerdictKind = Literal[
     "input-bound",
@@ -125,6 +127,8 @@ class Memory(Struct, frozen=True, kw_only=True):
 
     device: str
     peak_bytes: int
+    sites: tuple[MemorySite, ...] = ()
+    """The lines that had allocated what was in use at the peak, the largest first."""
 
 
 class RankSummary(Struct, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@ import google.protobuf.message
 import profd.v1.capture_pb2
 import profd.v1.collectives_pb2
 import profd.v1.goodput_pb2
+import profd.v1.memory_pb2
 import profd.v1.watch_pb2
 import typing
 
@@ -40,6 +41,7 @@ class AgentMessage(google.protobuf.message.Message):
     GOODPUT_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     EXIT_NOTE_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """The id of the request that this message answers. An answer with no body means that the agent
     did not understand the request.
@@ -78,6 +80,8 @@ class AgentMessage(google.protobuf.message.Message):
     def collectives(self) -> profd.v1.collectives_pb2.Collectives: ...
     @property
     def exit_note(self) -> global___ExitNoteFile: ...
+    @property
+    def memory(self) -> global___MemoryReport: ...
     def __init__(
         self,
         *,
@@ -96,10 +100,11 @@ class AgentMessage(google.protobuf.message.Message):
         goodput: global___Goodput | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
         exit_note: global___ExitNoteFile | None = ...,
+        memory: global___MemoryReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "progress", b"progress", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "goodput", "collectives", "exit_note"] | None: ...
+    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "memory", b"memory", "progress", b"progress", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "memory", b"memory", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "goodput", "collectives", "exit_note", "memory"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -122,6 +127,8 @@ class DaemonMessage(google.protobuf.message.Message):
     GET_GOODPUT_FIELD_NUMBER: builtins.int
     GET_COLLECTIVES_FIELD_NUMBER: builtins.int
     GET_EXIT_NOTE_FIELD_NUMBER: builtins.int
+    GET_MEMORY_FIELD_NUMBER: builtins.int
+    SET_GAUGES_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Set when an answer is wanted."""
     @property
@@ -172,6 +179,12 @@ class DaemonMessage(google.protobuf.message.Message):
     def get_exit_note(self) -> global___GetExitNote:
         """Followed by ExitNoteFile."""
 
+    @property
+    def get_memory(self) -> global___GetMemory:
+        """Answered by MemoryReport, which may come after the answers to later requests."""
+
+    @property
+    def set_gauges(self) -> global___SetGauges: ...
     def __init__(
         self,
         *,
@@ -190,10 +203,12 @@ class DaemonMessage(google.protobuf.message.Message):
         get_goodput: global___GetGoodput | None = ...,
         get_collectives: global___GetCollectives | None = ...,
         get_exit_note: global___GetExitNote | None = ...,
+        get_memory: global___GetMemory | None = ...,
+        set_gauges: global___SetGauges | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_goodput", "get_collectives", "get_exit_note"] | None: ...
+    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_goodput", "get_collectives", "get_exit_note", "get_memory", "set_gauges"] | None: ...
 
 global___DaemonMessage = DaemonMessage
 
@@ -646,6 +661,203 @@ class ExitNote(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "exception", b"exception", "first_exception", b"first_exception", "first_frames", b"first_frames", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
 
 global___ExitNote = ExitNote
+
+@typing.final
+class SetGauges(google.protobuf.message.Message):
+    """Readings that the daemon has taken from outside, which the agent keeps with its own."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GAUGES_FIELD_NUMBER: builtins.int
+    @property
+    def gauges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.capture_pb2.Gauge]: ...
+    def __init__(
+        self,
+        *,
+        gauges: collections.abc.Iterable[profd.v1.capture_pb2.Gauge] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gauges", b"gauges"]) -> None: ...
+
+global___SetGauges = SetGauges
+
+@typing.final
+class GetMemory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    """For how long to watch. With zero, the answer comes at once, and has only its first four fields."""
+    snapshot: builtins.bool
+    """Also take a snapshot of CUDA's caching allocator."""
+    def __init__(
+        self,
+        *,
+        seconds: builtins.float = ...,
+        snapshot: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["seconds", b"seconds", "snapshot", b"snapshot"]) -> None: ...
+
+global___GetMemory = GetMemory
+
+@typing.final
+class MemoryCurve(google.protobuf.message.Message):
+    """Columns of equal length, oldest first. Older readings lie further apart."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGE_S_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    OWN_BYTES_FIELD_NUMBER: builtins.int
+    WORKERS_BYTES_FIELD_NUMBER: builtins.int
+    SHARED_BYTES_FIELD_NUMBER: builtins.int
+    DEVICE_BYTES_FIELD_NUMBER: builtins.int
+    @property
+    def age_s(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def step(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def own_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Resident memory, without mapped files and shared memory."""
+
+    @property
+    def workers_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def shared_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def device_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        age_s: collections.abc.Iterable[builtins.float] | None = ...,
+        step: collections.abc.Iterable[builtins.int] | None = ...,
+        own_bytes: collections.abc.Iterable[builtins.int] | None = ...,
+        workers_bytes: collections.abc.Iterable[builtins.int] | None = ...,
+        shared_bytes: collections.abc.Iterable[builtins.int] | None = ...,
+        device_bytes: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "device_bytes", b"device_bytes", "own_bytes", b"own_bytes", "shared_bytes", b"shared_bytes", "step", b"step", "workers_bytes", b"workers_bytes"]) -> None: ...
+
+global___MemoryCurve = MemoryCurve
+
+@typing.final
+class Holder(google.protobuf.message.Message):
+    """An object that may explain growth."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    ITEMS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    BYTES_PER_S_FIELD_NUMBER: builtins.int
+    BYTES_PER_STEP_FIELD_NUMBER: builtins.int
+    IS_BOUNDED_FIELD_NUMBER: builtins.int
+    HAS_GRAPH_FIELD_NUMBER: builtins.int
+    OPAQUE_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"growing"; "carried", for a tensor with a graph that is computed from itself; "large", for a
+    container of many objects; or "cycles", for objects of one class that are garbage.
+    """
+    name: builtins.str
+    """Such as "self.history", and the class, function or module that has it."""
+    owner: builtins.str
+    type: builtins.str
+    where: builtins.str
+    length: builtins.int
+    """Zero unless it is a container."""
+    items: builtins.str
+    """What most of its bytes are: "tensors", "numpy arrays" or "Python objects"."""
+    bytes: builtins.int
+    bytes_per_s: builtins.float
+    bytes_per_step: builtins.float
+    is_bounded: builtins.bool
+    has_graph: builtins.bool
+    """Its bytes leave out the graphs of its tensors, and what native objects of this type hold."""
+    opaque: builtins.str
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        name: builtins.str = ...,
+        owner: builtins.str = ...,
+        type: builtins.str = ...,
+        where: builtins.str = ...,
+        length: builtins.int = ...,
+        items: builtins.str = ...,
+        bytes: builtins.int = ...,
+        bytes_per_s: builtins.float = ...,
+        bytes_per_step: builtins.float = ...,
+        is_bounded: builtins.bool = ...,
+        has_graph: builtins.bool = ...,
+        opaque: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "bytes_per_step", b"bytes_per_step", "has_graph", b"has_graph", "is_bounded", b"is_bounded", "items", b"items", "kind", b"kind", "length", b"length", "name", b"name", "opaque", b"opaque", "owner", b"owner", "type", b"type", "where", b"where"]) -> None: ...
+
+global___Holder = Holder
+
+@typing.final
+class MemoryReport(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESIDENT_BYTES_FIELD_NUMBER: builtins.int
+    ROOM_BYTES_FIELD_NUMBER: builtins.int
+    DEVICE_CAPACITY_BYTES_FIELD_NUMBER: builtins.int
+    CURVE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
+    HOST_TENSOR_BYTES_FIELD_NUMBER: builtins.int
+    STEP_PEAK_BYTES_FIELD_NUMBER: builtins.int
+    HOLDERS_FIELD_NUMBER: builtins.int
+    IS_PARTIAL_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    resident_bytes: builtins.int
+    room_bytes: builtins.int
+    """How much more it can take."""
+    device_capacity_bytes: builtins.int
+    seconds: builtins.float
+    """For how long it was watched."""
+    host_tensor_bytes: builtins.int
+    """Of those, the ones that are on the host."""
+    step_peak_bytes: builtins.int
+    is_partial: builtins.bool
+    """It has more objects than were looked at."""
+    problem: builtins.str
+    """Why it was not watched."""
+    @property
+    def curve(self) -> global___MemoryCurve: ...
+    @property
+    def tensors(self) -> profd.v1.memory_pb2.TensorBytes: ...
+    @property
+    def holders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holder]: ...
+    @property
+    def snapshot(self) -> profd.v1.memory_pb2.MemorySnapshot: ...
+    def __init__(
+        self,
+        *,
+        resident_bytes: builtins.int = ...,
+        room_bytes: builtins.int | None = ...,
+        device_capacity_bytes: builtins.int = ...,
+        curve: global___MemoryCurve | None = ...,
+        seconds: builtins.float = ...,
+        tensors: profd.v1.memory_pb2.TensorBytes | None = ...,
+        host_tensor_bytes: builtins.int = ...,
+        step_peak_bytes: builtins.int = ...,
+        holders: collections.abc.Iterable[global___Holder] | None = ...,
+        is_partial: builtins.bool = ...,
+        problem: builtins.str = ...,
+        snapshot: profd.v1.memory_pb2.MemorySnapshot | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "room_bytes", b"room_bytes", "snapshot", b"snapshot", "tensors", b"tensors"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "device_capacity_bytes", b"device_capacity_bytes", "holders", b"holders", "host_tensor_bytes", b"host_tensor_bytes", "is_partial", b"is_partial", "problem", b"problem", "resident_bytes", b"resident_bytes", "room_bytes", b"room_bytes", "seconds", b"seconds", "snapshot", b"snapshot", "step_peak_bytes", b"step_peak_bytes", "tensors", b"tensors"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_room_bytes", b"_room_bytes"]) -> typing.Literal["room_bytes"] | None: ...
+
+global___MemoryReport = MemoryReport
 
 @typing.final
 class GetThreads(google.protobuf.message.Message):

@@ -371,8 +371,8 @@ class Gauge(google.protobuf.message.Message):
     VALUE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Lower-case letters, digits and underscores. It begins with a letter, and ends in its unit:
-    _bytes, _seconds or _ratio. The daemon drops a gauge with any other name, or with more than 56
-    characters before the unit.
+    _bytes, _seconds, _ratio or _total. The daemon drops a gauge with any other name, or with more
+    than 56 characters before the unit.
     """
     value: builtins.float
     """The daemon drops a reading unless its magnitude is below 1e18."""

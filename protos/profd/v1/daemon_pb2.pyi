@@ -11,6 +11,7 @@ import google.protobuf.message
 import profd.v1.capture_pb2
 import profd.v1.collectives_pb2
 import profd.v1.goodput_pb2
+import profd.v1.memory_pb2
 import profd.v1.postmortem_pb2
 import profd.v1.watch_pb2
 import typing
@@ -775,6 +776,51 @@ class GetGoodputResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["goodput", b"goodput"]) -> None: ...
 
 global___GetGoodputResponse = GetGoodputResponse
+
+@typing.final
+class GetMemoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SELECTOR_FIELD_NUMBER: builtins.int
+    DURATION_S_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    duration_s: builtins.float
+    """Default: 3 s. A job whose steps are slow is watched for up to 20 s, to see several."""
+    snapshot: builtins.bool
+    """Also take a snapshot of CUDA's caching allocator."""
+    @property
+    def selector(self) -> global___Selector: ...
+    def __init__(
+        self,
+        *,
+        selector: global___Selector | None = ...,
+        duration_s: builtins.float | None = ...,
+        snapshot: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "selector", b"selector", "snapshot", b"snapshot"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_duration_s", b"_duration_s"]) -> typing.Literal["duration_s"] | None: ...
+
+global___GetMemoryRequest = GetMemoryRequest
+
+@typing.final
+class GetMemoryResponse(google.protobuf.message.Message):
+    """There is one response for each process, and after it one for each of its workers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEMORY_FIELD_NUMBER: builtins.int
+    @property
+    def memory(self) -> profd.v1.memory_pb2.ProcessMemory: ...
+    def __init__(
+        self,
+        *,
+        memory: profd.v1.memory_pb2.ProcessMemory | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["memory", b"memory"]) -> None: ...
+
+global___GetMemoryResponse = GetMemoryResponse
 
 @typing.final
 class GetStacksRequest(google.protobuf.message.Message):

@@ -100,6 +100,11 @@ class DaemonServiceStub(object):
                 request_serializer=profd_dot_v1_dot_daemon__pb2.GetGoodputRequest.SerializeToString,
                 response_deserializer=profd_dot_v1_dot_daemon__pb2.GetGoodputResponse.FromString,
                 )
+        self.GetMemory = channel.unary_stream(
+                '/profd.v1.DaemonService/GetMemory',
+                request_serializer=profd_dot_v1_dot_daemon__pb2.GetMemoryRequest.SerializeToString,
+                response_deserializer=profd_dot_v1_dot_daemon__pb2.GetMemoryResponse.FromString,
+                )
         self.GetStacks = channel.unary_stream(
                 '/profd.v1.DaemonService/GetStacks',
                 request_serializer=profd_dot_v1_dot_daemon__pb2.GetStacksRequest.SerializeToString,
@@ -252,6 +257,13 @@ class DaemonServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetMemory(self, request, context):
+        """Watches each process and its loader workers for a few seconds, and says what holds their memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStacks(self, request, context):
         """Returns the current stack of each thread of each process.
         """
@@ -386,6 +398,11 @@ def add_DaemonServiceServicer_to_server(servicer, server):
                     servicer.GetGoodput,
                     request_deserializer=profd_dot_v1_dot_daemon__pb2.GetGoodputRequest.FromString,
                     response_serializer=profd_dot_v1_dot_daemon__pb2.GetGoodputResponse.SerializeToString,
+            ),
+            'GetMemory': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetMemory,
+                    request_deserializer=profd_dot_v1_dot_daemon__pb2.GetMemoryRequest.FromString,
+                    response_serializer=profd_dot_v1_dot_daemon__pb2.GetMemoryResponse.SerializeToString,
             ),
             'GetStacks': grpc.unary_stream_rpc_method_handler(
                     servicer.GetStacks,
@@ -719,6 +736,23 @@ class DaemonService(object):
         return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/GetGoodput',
             profd_dot_v1_dot_daemon__pb2.GetGoodputRequest.SerializeToString,
             profd_dot_v1_dot_daemon__pb2.GetGoodputResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/GetMemory',
+            profd_dot_v1_dot_daemon__pb2.GetMemoryRequest.SerializeToString,
+            profd_dot_v1_dot_daemon__pb2.GetMemoryResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

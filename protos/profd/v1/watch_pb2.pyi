@@ -120,8 +120,8 @@ global___Thread = Thread
 
 @typing.final
 class Rule(google.protobuf.message.Message):
-    """Thresholds for slow steps and hangs, and the processes that they apply to. At least one of
-    slow_factor, slow_s and hang_s is set.
+    """Thresholds for slow steps, hangs and memory, and the processes that they apply to. At least one
+    threshold is set.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -137,6 +137,8 @@ class Rule(google.protobuf.message.Message):
     COOLDOWN_S_FIELD_NUMBER: builtins.int
     MAX_CAPTURES_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    MEMORY_SHARE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Assigned by the daemon."""
     slow_factor: builtins.float
@@ -155,6 +157,11 @@ class Rule(google.protobuf.message.Message):
     """Assigned by the daemon: "stream" for a rule that ends with its FollowRule call, "detached" for
     one from AddRule, or "config" for one from the configuration file.
     """
+    memory_bytes: builtins.int
+    """Report a process once it and its workers, or its devices, have this many bytes, or this share
+    of their limit, from 0 to 1.
+    """
+    memory_share: builtins.float
     @property
     def pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each of these three that is set narrows the choice. A pid also stands for its descendants."""
@@ -177,9 +184,11 @@ class Rule(google.protobuf.message.Message):
         cooldown_s: builtins.float | None = ...,
         max_captures: builtins.int | None = ...,
         origin: builtins.str = ...,
+        memory_bytes: builtins.int | None = ...,
+        memory_share: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_capture_steps", b"_capture_steps", "_cooldown_s", b"_cooldown_s", "_hang_s", b"_hang_s", "_max_captures", b"_max_captures", "_slow_factor", b"_slow_factor", "_slow_s", b"_slow_s", "capture_steps", b"capture_steps", "cooldown_s", b"cooldown_s", "hang_s", b"hang_s", "max_captures", b"max_captures", "slow_factor", b"slow_factor", "slow_s", b"slow_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_capture_steps", b"_capture_steps", "_cooldown_s", b"_cooldown_s", "_hang_s", b"_hang_s", "_max_captures", b"_max_captures", "_slow_factor", b"_slow_factor", "_slow_s", b"_slow_s", "capture_steps", b"capture_steps", "cooldown_s", b"cooldown_s", "hang_s", b"hang_s", "id", b"id", "jobs", b"jobs", "max_captures", b"max_captures", "origin", b"origin", "pids", b"pids", "ranks", b"ranks", "slow_factor", b"slow_factor", "slow_s", b"slow_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_capture_steps", b"_capture_steps", "_cooldown_s", b"_cooldown_s", "_hang_s", b"_hang_s", "_max_captures", b"_max_captures", "_memory_bytes", b"_memory_bytes", "_memory_share", b"_memory_share", "_slow_factor", b"_slow_factor", "_slow_s", b"_slow_s", "capture_steps", b"capture_steps", "cooldown_s", b"cooldown_s", "hang_s", b"hang_s", "max_captures", b"max_captures", "memory_bytes", b"memory_bytes", "memory_share", b"memory_share", "slow_factor", b"slow_factor", "slow_s", b"slow_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_capture_steps", b"_capture_steps", "_cooldown_s", b"_cooldown_s", "_hang_s", b"_hang_s", "_max_captures", b"_max_captures", "_memory_bytes", b"_memory_bytes", "_memory_share", b"_memory_share", "_slow_factor", b"_slow_factor", "_slow_s", b"_slow_s", "capture_steps", b"capture_steps", "cooldown_s", b"cooldown_s", "hang_s", b"hang_s", "id", b"id", "jobs", b"jobs", "max_captures", b"max_captures", "memory_bytes", b"memory_bytes", "memory_share", b"memory_share", "origin", b"origin", "pids", b"pids", "ranks", b"ranks", "slow_factor", b"slow_factor", "slow_s", b"slow_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_capture_steps", b"_capture_steps"]) -> typing.Literal["capture_steps"] | None: ...
     @typing.overload
@@ -188,6 +197,10 @@ class Rule(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_hang_s", b"_hang_s"]) -> typing.Literal["hang_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_captures", b"_max_captures"]) -> typing.Literal["max_captures"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_bytes", b"_memory_bytes"]) -> typing.Literal["memory_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_share", b"_memory_share"]) -> typing.Literal["memory_share"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_slow_factor", b"_slow_factor"]) -> typing.Literal["slow_factor"] | None: ...
     @typing.overload
@@ -240,7 +253,8 @@ class Incident(google.protobuf.message.Message):
     """One slow step is "gc" if garbage collection made it slow, "paused" if the whole process was
     not running, and otherwise "slow". Many slow steps in a row are a "slowdown". A step that does
     not end is a "hang". torch.compile compiling a function again is a "recompile", and a callback
-    that holds up an event loop is "blocked". An abnormal end is a "death", for any rule.
+    that holds up an event loop is "blocked". An abnormal end is a "death", for any rule. Passing
+    a level of memory is "memory".
     """
     duration_ms: builtins.float
     """The step's duration. For a slowdown, the median of its steps. For a hang, its length so far.
@@ -284,7 +298,7 @@ class Incident(google.protobuf.message.Message):
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For a hang of several ranks: those that the others wait for, and the explanation. For a death,
-        how the process ended.
+        how the process ended. For "memory", the level and what grows.
         """
 
     def __init__(

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from profd.client import diagnose_dumps
-from profd.client._postmortem.dump_child import MAX_FILE_BYTES
+from profd.client._pickles.child import DUMP, MAX_FILE_BYTES
 from tests.support import dumps
 from tests.support.site import ROOT
 
@@ -113,7 +113,7 @@ def test_a_small_pickle_that_costs_much_is_refused_and_the_rest_are_read(folder,
 
 
 def test_a_file_past_the_limit_is_not_read(site, folder):
-    os.truncate(path := folder / "nccl_trace_rank_0", MAX_FILE_BYTES + 1)
+    os.truncate(path := folder / "nccl_trace_rank_0", MAX_FILE_BYTES[DUMP] + 1)
     assert "larger than 64 MB" in site.profctl("postmortem", path, status=1).stderr
 
 

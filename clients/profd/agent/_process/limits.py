@@ -31,6 +31,14 @@ def headroom(new_threads: int = 0) -> int | None:
         return None
 
 
+def room() -> int | None:
+    """How much more this process can take, with no margin for the agent."""
+    try:
+        return min([free_bytes() // ranks_on_host(os.environ), *_left_of_rlimits().values()])
+    except OSError:
+        return None
+
+
 def never_overcommits() -> bool:
     return read("/proc/sys/vm/overcommit_memory").strip() == "2"
 
@@ -50,16 +58,27 @@ def ranks_on_host(env: Mapping[str, str]) -> int:
 
 
 def _below_rlimits(new_threads: int) -> list[int]:
+    return [
+        max(
+            int(
+                (left - _RESERVED_BYTES[kind] - new_threads * _THREAD_BYTES[kind])
+                / _ADDRESSES_PER_BYTE
+            ),
+            0,
+        )
+        for kind, left in _left_of_rlimits().items()
+    ]
+
+
+def _left_of_rlimits() -> dict[int, int]:
     """What `ulimit -v` and `ulimit -d` leave."""
     limits = {kind: resource.getrlimit(kind)[0] for kind in _RESERVED_BYTES}
     limits = {kind: limit for kind, limit in limits.items() if limit != resource.RLIM_INFINITY}
     pages = read("/proc/self/statm").split() if limits else []
     if not pages:
-        return []
+        return {}
     used = {resource.RLIMIT_AS: int(pages[0]), resource.RLIMIT_DATA: int(pages[5])}
-    reserved = {kind: _RESERVED_BYTES[kind] + new_threads * _THREAD_BYTES[kind] for kind in limits}
-    left = (limits[kind] - used[kind] * resource.getpagesize() - reserved[kind] for kind in limits)
-    return [max(int(each / _ADDRESSES_PER_BYTE), 0) for each in left]
+    return {kind: max(limits[kind] - used[kind] * resource.getpagesize(), 0) for kind in limits}
 
 
 def free_bytes(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> int:

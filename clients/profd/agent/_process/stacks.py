@@ -65,6 +65,17 @@ def stack_of(ident: int, before_entry: bool = False) -> Stack:
     return _to_stack(positions[before_entry and entering :])
 
 
+def codes_of(ident: int) -> list[CodeType]:
+    return [code for code, _ in _positions(ident)]
+
+
+def frames_of(ident: int, code: CodeType) -> list[FrameType]:
+    """A thread's frames that run this code. Let go of them at once: they hold its variables."""
+    innermost = map(methodcaller("get", ident), once(sys._current_frames))
+    found: list[FrameType] = atomically(partial(list, _outwards(innermost)))
+    return [frame for frame in found if frame.f_code is code]
+
+
 def generators(ident: int) -> list[str]:
     """The names of the generators on a thread's stack."""
     codes = (code for code, _ in _positions(ident) if code.co_flags & _GENERATOR)
@@ -129,9 +140,13 @@ def _positions(ident: int) -> list[tuple[CodeType, int | None]]:
 
 
 def _walk(innermost: Iterator[FrameType | None]) -> list[tuple[CodeType, int | None]]:
+    return atomically(partial(list, map(attrgetter("f_code", "f_lineno"), _outwards(innermost))))
+
+
+def _outwards(innermost: Iterator[FrameType | None]) -> Iterator[FrameType]:
     start: Any = chain(islice(chain(innermost, (None,)), 1), repeat("f_back", _DEPTH))
     walk: Any = accumulate(start, getattr)
-    return atomically(partial(list, map(attrgetter("f_code", "f_lineno"), takewhile(bool, walk))))
+    return takewhile(bool, walk)
 
 
 def describe(stack: Stack) -> str:

@@ -12,6 +12,7 @@ from profd.agent._process import gc_timing, stacks
 from profd.agent._process.guard import uncompiled
 from profd.agent._process.threads import get_ident
 from profd.agent._steps import gauges, input_wait
+from profd.agent._steps.memory_curve import MemoryCurve
 
 KEPT_STEPS = 2000
 _TYPICAL_STEPS = 31
@@ -43,12 +44,15 @@ class History:
         """The ident of the thread that took the last step."""
         self.on_step: Callable[[int], object] | None = None
         """Is told each new step's number, on the training thread. It must not raise."""
+        self.on_step_end: Callable[[], object] | None = None
+        """Like `on_step`, while the job's memory is being looked at."""
+        self.memory = MemoryCurve()
         self.on_sample: Callable[[int, stacks.Stack, int], object] | None = None
         """Gets each always-on sample: a thread's ident, its stack, and how many ns late it is."""
         # The training thread only notes running totals. Readers take the differences.
         self._marks: deque[_Mark] = deque(maxlen=KEPT_STEPS + 1)
         self._gauges: dict[str, float] = {}  # replaced and never changed, since marks share it
-        self._gauges_read_at = 0
+        self._gauges_read_at, self._gauges_are_of_steps = 0, False
 
     @uncompiled
     def advance(self) -> None:
@@ -59,6 +63,8 @@ class History:
         self._marks.append(mark)
         if (on_step := self.on_step) is not None:
             on_step(count)
+        if (on_step_end := self.on_step_end) is not None:
+            on_step_end()
         if input_wait.open_waits:
             input_wait.open_waits.clear()
         if stacks.current_greenlet:
@@ -111,9 +117,15 @@ class History:
 
     def read_gauges(self) -> None:
         """The link thread calls this on every tick. A gauge that fails keeps its last reading."""
-        if self.count and monotonic_ns() - self._gauges_read_at >= _GAUGES_EVERY_NS:
-            self._gauges_read_at = monotonic_ns()
+        is_due = monotonic_ns() - self._gauges_read_at >= _GAUGES_EVERY_NS
+        if is_due or (self.count and not self._gauges_are_of_steps):
+            self._gauges_read_at, self._gauges_are_of_steps = monotonic_ns(), bool(self.count)
             self._gauges = {**self._gauges, **gauges.read_all()}
+            self.memory.add(self.count, self._gauges)
+
+    @property
+    def readings(self) -> dict[str, float]:
+        return self._gauges
 
     def status(self) -> dict[str, Any]:
         """The fields of a `Process` message that describe its steps."""

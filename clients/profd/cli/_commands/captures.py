@@ -8,8 +8,8 @@ from profd.cli._args.options import json_option
 from profd.cli._terminal.output import note, print_json
 from profd.cli._terminal.table import print_table
 from profd.client import Client
-from profd.client._text import size
 from profd.model import Capture
+from profd.model._text import size
 
 
 @click.command("captures")

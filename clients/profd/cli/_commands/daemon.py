@@ -7,8 +7,8 @@ from profd.cli._args.options import json_option
 from profd.cli._render.settings import warn_of_mistakes
 from profd.cli._terminal.output import FAILURE, print_json, safe
 from profd.client import Client
-from profd.client._text import plural, size
 from profd.config import daemon_is_up, load_settings
+from profd.model._text import plural, size
 
 
 @click.group("daemon")

@@ -24,7 +24,7 @@ from profd.cli._terminal.output import PARTIAL, note, print_json
 from profd.client import Client
 from profd.client._diagnose.local import locate_hang
 from profd.client._diagnose.rules import DEFAULT_HANG_S, DEFAULT_SLOW_FACTOR, outdated_rules_advice
-from profd.config import parse_slow
+from profd.config import parse_memory, parse_slow
 from profd.model import Invalid, NotFound, ProfdError, Rule, Selector, check_rule
 
 if TYPE_CHECKING:
@@ -41,6 +41,12 @@ if TYPE_CHECKING:
     help="Report a step that takes this multiple of the median, or this long.",
 )
 @click.option("--hang", "hang_s", help="Report a hang when no step ends for this long.", **DURATION)
+@click.option(
+    "--memory",
+    type=parsed(parse_memory),
+    metavar="90%|SIZE",
+    help="Report what grows, once a process has this share of its limit, or this much.",
+)
 @click.option("--capture", "capture_steps", help="Capture N steps when a slowdown lasts.", **COUNT)
 @click.option(
     "--cooldown", "cooldown_s", help="Minimum time between automatic captures [10m].", **DURATION
@@ -57,11 +63,12 @@ if TYPE_CHECKING:
 def command(
     detach: bool, listing: bool, remove: tuple[str, ...], as_json: bool, **flags: Any
 ) -> None:
-    """Catch slow steps, hangs and deaths as they happen, each with the code that caused it.
+    """Catch slow steps, hangs, leaks and deaths as they happen, each with the code that caused it.
 
-    Without --slow or --hang, the rule is --slow 3x --hang 60s. Without --pid, --job or --ranks, it
-    applies to every job on the host. A rule with --slow also catches torch.compile's recompiles,
-    and code that blocks an asyncio event loop. Incidents are also stored: see `profctl incidents`.
+    Without --slow, --hang or --memory, the rule is --slow 3x --hang 60s. Without --pid, --job or
+    --ranks, it applies to every job on the host. A rule with --slow also catches torch.compile's
+    recompiles, and code that blocks an asyncio event loop. Incidents are also stored: see
+    `profctl incidents`.
 
     \b
     Example:
@@ -93,8 +100,9 @@ def command(
 
 
 def _rule_from(who: Selector, flags: dict[str, Any]) -> Rule:
-    slow = flags.pop("slow")
-    if slow is None and flags["hang_s"] is None:
+    slow, memory = flags.pop("slow"), flags.pop("memory")
+    flags["memory_bytes"], flags["memory_share"] = memory or (None, None)
+    if slow is None and flags["hang_s"] is None and memory is None:
         slow, flags["hang_s"] = (DEFAULT_SLOW_FACTOR, None), DEFAULT_HANG_S
     factor, seconds = slow or (None, None)
     return Rule(

@@ -9,7 +9,7 @@ import click
 from profd.cli._terminal.layout import print_paragraph, shortened
 from profd.cli._terminal.output import note, safe, styled
 from profd.cli._terminal.table import print_table
-from profd.client._text import duration, plural, size
+from profd.model._text import duration, plural, size
 from profd.model.diff import Change, Diff, FindingChange, MemoryChange
 
 _SAMPLED = "Samples show where each second goes, and not which side is faster."

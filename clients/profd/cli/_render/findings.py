@@ -9,7 +9,7 @@ import click
 from profd.cli._terminal.layout import line_width, print_paragraph
 from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
-from profd.client._text import duration
+from profd.model._text import duration
 from profd.model.summary import Finding, Line, Summary, Verdict
 
 _FOLDERS = re.compile(r"(?<= \().*/")
@@ -23,7 +23,7 @@ def print_explanation(found: Finding | Verdict, indent: str = "  ") -> None:
     if found.where:
         click.echo(f"  Where: {styled(safe(found.where), bold=True)}")
     print_paragraph(found.advice, "  Try:   ")
-    if isinstance(found, Finding):
+    if isinstance(found, Finding) and found.cause != "memory-growth":
         click.echo(f"  Saves: about {duration(found.saves_ms)} of the mean step")
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from profd.client._text import duration, percent, size
 from profd.model import Process
+from profd.model._text import duration, percent, size
 
 MEMORY = "memory_bytes"
 """This gauge has a fixed field and column too, which a daemon of release 0.1.0 also fills."""
@@ -28,10 +28,10 @@ def gauge_cells(process: Process, names: Sequence[str]) -> list[str | None]:
     """The process's cells for the columns of `gauge_headings`."""
     readings = extra_gauges(process)
     memory = size(process.memory_bytes) if process.memory_bytes else None
-    return [memory, *(_format(n, readings[n]) if n in readings else None for n in names)]
+    return [memory, *(format_gauge(n, readings[n]) if n in readings else None for n in names)]
 
 
-def _format(name: str, value: float) -> str:
+def format_gauge(name: str, value: float) -> str:
     sign = "-" * (value < 0)
     if name.endswith("_bytes"):
         return sign + size(abs(value))

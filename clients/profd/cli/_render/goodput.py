@@ -11,8 +11,8 @@ from profd.agent._goodput.kinds import KINDS, STARTUP, TRAINING
 from profd.cli._render.steps import on_host
 from profd.cli._terminal.output import note, styled
 from profd.cli._terminal.table import print_table
-from profd.client._text import percent
 from profd.model import Activity, ProcessGoodput
+from profd.model._text import percent
 
 _MIN_SHARE_SHOWN = 0.001
 

@@ -11,9 +11,9 @@ from profd.cli._render.stacks import print_frames
 from profd.cli._terminal.layout import print_paragraph
 from profd.cli._terminal.output import safe, styled
 from profd.client._diagnose.local import is_this_host
-from profd.client._text import duration
 from profd.model import Incident
 from profd.model._hangs.frames import may_wait_for_ranks
+from profd.model._text import duration
 
 _NO_CULPRIT = "No one function was seen to take the extra time."
 
@@ -26,7 +26,9 @@ def print_incident(
     who = who if incident.rank is None else f"rank {incident.rank} ({who})"
     is_local = is_this_host(incident.host)
     kind = styled(
-        incident.kind, fg="red" if incident.kind in ("hang", "death") else "yellow", bold=True
+        incident.kind,
+        fg="red" if incident.kind in ("hang", "death", "memory") else "yellow",
+        bold=True,
     )
     who += f" on {safe(incident.host)}" if with_host or not is_local else ""
     click.echo(f"{clock_time(incident.time)}  {kind}  {who}")
@@ -60,7 +62,7 @@ def clock_time(unix_time: float) -> str:
 
 def _describe(incident: Incident) -> str:
     length, step = duration(incident.duration_ms), incident.step
-    if incident.kind == "death":
+    if incident.kind in ("death", "memory"):
         return incident.finding + f" It was in step {step}." * bool(step)
     if incident.kind == "recompile":
         return _describe_recompile(incident)

@@ -9,7 +9,7 @@ import click
 
 from profd.cli._terminal.layout import shortened
 from profd.cli._terminal.table import print_table
-from profd.client._text import duration
+from profd.model._text import duration
 from profd.model.summary import Summary
 
 _TABLES = {

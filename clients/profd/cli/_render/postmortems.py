@@ -9,16 +9,17 @@ from typing import Any
 import click
 import msgspec
 
+from profd.cli._render.gauges import MEMORY, format_gauge
 from profd.cli._render.incidents import clock_time
 from profd.cli._render.stacks import print_frames, print_waits
 from profd.cli._terminal.layout import line_width, print_paragraph, shortened
 from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
 from profd.client import DeathDiagnosis
-from profd.client._text import duration, plural, size
 from profd.model import Death, Postmortem
 from profd.model._deaths import describe_end, lost_its_peers, signal_name
 from profd.model._postmortems import CLEAN, LAUNCHER
+from profd.model._text import duration, plural, size
 
 _FRAMES = 6
 _THREADS = 2
@@ -101,6 +102,10 @@ def _print_death(death: Death, whole_stacks: bool) -> None:
         print_paragraph(f"{_curve(times)}  {text}", "  Steps:  ")
     if death.memory:
         print_paragraph(_memory(death), "  Memory: ")
+    if gauges := [g for g in death.gauges if g.name != MEMORY]:
+        print_paragraph(
+            ", ".join(f"{g.name} {format_gauge(g.name, g.value)}" for g in gauges), " " * 10
+        )
     if names := [shortened(name) for name in death.operators]:
         shown = names if len(names) <= _OPERATORS else [*names[:2], "…", *names[-3:]]
         print_paragraph(" > ".join(shown), "  Open:   ")

@@ -11,8 +11,8 @@ import click
 from profd.cli._render.gauges import gauge_cells, gauge_headings, gauge_names
 from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
-from profd.client._text import duration, percent, plural
 from profd.model import Process, Role, jobs
+from profd.model._text import duration, percent, plural
 
 
 def sort_processes(processes: list[Process]) -> list[Process]:

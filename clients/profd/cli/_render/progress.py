@@ -13,8 +13,8 @@ import click
 from profd.cli._terminal.output import note, safe
 from profd.client import Client
 from profd.client._diagnose.local import watch_and_locate
-from profd.client._text import plural, size
 from profd.model import Busy, Capture, Options, Selector, State, Unreachable
+from profd.model._text import plural, size
 
 if TYPE_CHECKING:
     from profd.client.fleet import Fleet

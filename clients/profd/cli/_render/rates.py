@@ -8,7 +8,7 @@ import click
 
 from profd.cli._terminal.layout import shortened
 from profd.cli._terminal.table import print_table
-from profd.client._text import duration, size
+from profd.model._text import duration, size
 from profd.model.summary import Summary
 
 

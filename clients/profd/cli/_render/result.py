@@ -13,8 +13,8 @@ from profd.cli._terminal.output import COMPLETE, FAILURE, PARTIAL, note, print_j
 from profd.client import Client
 from profd.client._diagnose.local import is_this_host
 from profd.client._outside.checks import SAMPLED
-from profd.client._text import duration, plural
 from profd.model import Capture, NotFound, ProfdError, State, Target, jobs
+from profd.model._text import duration, plural
 
 _STATUS = {State.PARTIAL: PARTIAL, State.FAILED: FAILURE, State.CANCELLED: FAILURE}
 _COLOURS = {State.COMPLETE: "green", State.PARTIAL: "yellow", State.FAILED: "red"}

@@ -9,8 +9,8 @@ import msgspec
 
 from profd.cli._terminal.output import note
 from profd.cli._terminal.table import print_table
-from profd.client._text import duration, plural
 from profd.model import Process, Role, Rule, Selector, jobs
+from profd.model._text import duration, plural, size
 
 RulesByHost = Mapping[str, Sequence[Rule]]
 
@@ -55,6 +55,8 @@ def _describe_conditions(rule: Rule) -> str:
     parts = [f"steps over {rule.slow_factor:g}x the median"] if rule.slow_factor else []
     parts += [f"steps over {duration(rule.slow_s * 1e3)}"] if rule.slow_s else []
     parts += [f"hangs of {rule.hang_s:g} s"] if rule.hang_s else []
+    parts += [f"memory over {size(rule.memory_bytes)}"] if rule.memory_bytes else []
+    parts += [f"memory over {rule.memory_share * 100:g}% of the limit"] if rule.memory_share else []
     text = " and ".join(parts)
     if rule.capture_steps:
         text += f", capturing {plural(rule.capture_steps, 'step')} of a slowdown"

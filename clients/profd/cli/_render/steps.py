@@ -15,8 +15,8 @@ from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
 from profd.client import step_statistics
 from profd.client._diagnose.rules import has_slow_step
-from profd.client._text import duration, percent, plural
 from profd.model import Process, ProcessSteps, Step
+from profd.model._text import duration, percent, plural
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _PLOT_HEIGHT = 5

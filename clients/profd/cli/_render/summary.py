@@ -12,8 +12,8 @@ from profd.cli._render.rates import print_collectives, print_shapes
 from profd.cli._terminal.layout import line_width
 from profd.cli._terminal.output import styled
 from profd.cli._terminal.table import print_table
-from profd.client._text import duration, size
-from profd.model.summary import PHASE_TITLES, Device, RankSummary, Summary
+from profd.model._text import duration, size
+from profd.model.summary import PHASE_TITLES, Device, Memory, RankSummary, Summary
 
 ROWS = 5
 _RANKS_SHOWN = 16
@@ -25,6 +25,8 @@ _SHORT_TITLES = {
     "gc_ms": "GC",
     "other_ms": "other",
 }
+
+_PEAK_LINES = 5
 
 
 def print_summary(summary: Summary, rows: int = ROWS, sort_by: str = "self") -> None:
@@ -99,6 +101,21 @@ def _print_steps(ranks: list[RankSummary]) -> None:
         peaks = [{memory.device: size(memory.peak_bytes) for memory in r.memory} for r in ranks]
         columns[f"Peak {device}"] = [own.get(device) for own in peaks]
     _print_columns(ranks, columns)
+    _print_peak([memory for rank in ranks for memory in rank.memory])
+
+
+def _print_peak(found: list[Memory]) -> None:
+    """The highest, by line."""
+    top = max(found, key=lambda memory: memory.peak_bytes, default=None)
+    if top is not None and any(site.where for site in top.sites):
+        rows = (
+            (s.where or "(unknown)", size(s.bytes), f"{s.blocks:,}")
+            for s in top.sites[:_PEAK_LINES]
+        )
+        click.echo()
+        print_table(
+            (f"At the peak on {top.device}", ">In use", ">Blocks"), rows, max_width=line_width()
+        )
 
 
 def _per_step(rank: RankSummary, microseconds: float | None) -> str | None:

@@ -14,10 +14,10 @@ from msgspec import Struct
 from profd.agent._recorders.ring import build as ring_build
 from profd.client._client import Client
 from profd.client._diagnose.rules import outdated_rules_advice
-from profd.client._text import duration, plural, size
 from profd.config import Settings, check_directory, daemon_is_up, load_settings
 from profd.model import DaemonInfo, Process, ProfdError, Role, Selector, check_selector, jobs
 from profd.model._checks import check_arguments
+from profd.model._text import duration, plural, size
 from profd.plugins import installed
 
 _LOW_DISK_BYTES = 1 << 30

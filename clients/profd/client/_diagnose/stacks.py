@@ -23,7 +23,6 @@ from profd.client._diagnose.hang_diagnosis import (
 from profd.client._diagnose.local import has_local_pids
 from profd.client._outside import pyspy
 from profd.client._outside.process_tree import HostProcess, possible_trainers, process_tree
-from profd.client._text import duration
 from profd.model import (
     Death,
     Denied,
@@ -42,6 +41,7 @@ from profd.model._hangs.frames import describe_stack
 from profd.model._hangs.ranks import GIL_HELD, MISSING, STOPPED, Rank
 from profd.model._hangs.roots import ABSENT
 from profd.model._postmortems import WORKER
+from profd.model._text import duration
 
 if TYPE_CHECKING:
     from profd.client._hosts.fleet import Fleet

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from profd.model import (
     Postmortem,
     Process,
     ProcessGoodput,
+    ProcessMemory,
     ProcessStacks,
     ProcessSteps,
     ProfdError,
@@ -34,11 +36,11 @@ from profd.model import (
     check_rule,
     jobs,
 )
-from profd.model._checks import check_arguments
+from profd.model._checks import check_arguments, check_watch_time
 from profd.model._deaths import merged
 
 T = TypeVar("T")
-PerProcess = TypeVar("PerProcess", ProcessGoodput, ProcessStacks, ProcessSteps)
+PerProcess = TypeVar("PerProcess", ProcessGoodput, ProcessStacks, ProcessSteps, ProcessMemory)
 
 _ABSENT = (
     "It has ended, is still starting, has no agent, or is on none of the hosts that answered. "
@@ -117,6 +119,23 @@ class Fleet:
         if not found:
             raise_if_all_failed([node for node in self._nodes.all if node.error is not None])
         return sorted(found.values(), key=lambda g: (g.process.rank or 0, g.process.host))
+
+    def memory(
+        self,
+        selector: int | Selector | None = None,
+        *,
+        duration_s: float | None = None,
+        snapshot: bool = False,
+    ) -> list[ProcessMemory]:
+        """What holds each rank's memory, and what grows. Its loader workers follow each one."""
+        check_watch_time(duration_s)
+        chosen, _ = self._select(selector)
+        found = self._ask_about(
+            chosen, partial(Client.memory, duration_s=duration_s, snapshot=snapshot)
+        )
+        if not found:
+            raise_if_all_failed([node for node in self._nodes.all if node.error is not None])
+        return sorted(found.values(), key=lambda each: each.process.host)
 
     def incidents(
         self, selector: int | Selector | None = None, *, limit: int = 0

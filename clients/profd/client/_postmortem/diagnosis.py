@@ -13,7 +13,6 @@ from msgspec import Struct
 
 from profd.agent._steps.stall import stall_threshold_s
 from profd.client._postmortem.dumps import read_dumps
-from profd.client._text import duration, size
 from profd.model import Death, Invalid, Postmortem
 from profd.model._checks import MAX_RANKS, as_type
 from profd.model._deaths import (
@@ -30,6 +29,7 @@ from profd.model._hangs.explanation import Hang, Waiting, explain_hang, name_ran
 from profd.model._hangs.frames import collective_in, may_wait_for_ranks
 from profd.model._hangs.ranks import MISSING, Rank
 from profd.model._postmortems import CAUSES, CLEAN, LAUNCHER, OUT_OF_MEMORY, UNKNOWN, WORKER
+from profd.model._text import duration, size
 
 _DESCRIBED = 3
 _NO_DEATH = "it has no post-mortem here, so it may still run, or be on another host (see --hosts)"

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-import subprocess
-import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
+from profd.client._pickles.child import DUMP
+from profd.client._pickles.reading import read_some
 from profd.model import Invalid, NotFound, ProfdError
 from profd.model._checks import MAX_RANKS
 from profd.model._collectives import Collectives
@@ -24,11 +23,6 @@ _FILES_PER_CHILD = 32
 _MAX_CHILDREN = 8
 _MAX_REFUSALS = 8
 _SAME_RUN_S = 3600
-# `-m` would put the working directory on the path, and the dumps may lie there among other files.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from profd.client._postmortem.dump_child import main; main()"
-)
 _NO_DUMP = "it left no dump"
 
 
@@ -89,15 +83,7 @@ def _read_share(paths: list[Path]) -> list[Collectives]:
     """A file that kills the child is refused, and a new child goes on with the rest."""
     records: list[Collectives] = []
     for _ in range(_MAX_REFUSALS):
-        child = subprocess.run(
-            [sys.executable, "-c", _BOOTSTRAP],
-            input=json.dumps([str(path) for path in paths[len(records) :]]).encode(),
-            capture_output=True,
-            env={**os.environ, "PROFD_DISABLE": "1"},
-        )
-        records += map(_decode, child.stdout.split(b"\n")[:-1])
-        if len(records) < len(paths):
-            records.append(Collectives(problem="reading it takes more time or memory than allowed"))
+        records += map(_decode, read_some(DUMP, paths[len(records) :]))
         if len(records) == len(paths):
             return records
     raise ProfdError(

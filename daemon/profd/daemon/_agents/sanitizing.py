@@ -26,7 +26,7 @@ _MAX_FRAMES = 101
 """A working agent sends no more than this."""
 _MAX_READING = 1e18
 """Below the limit of a uint64, since `memory_bytes` is also sent as one."""
-_GAUGE_NAME = re.compile(r"[a-z][a-z0-9_]{0,55}_(bytes|seconds|ratio)")
+_GAUGE_NAME = re.compile(r"[a-z][a-z0-9_]{0,55}_(bytes|seconds|ratio|total)")
 _ARTIFACT_KIND = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _REASON_CODE = re.compile(r"[a-z0-9_]{0,64}")
 

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from profd.agent._steps.gauges import GAUGES
+from profd.daemon._watch.memory_levels import MEMORY
 from profd.daemon._watch.watching import DEATH, INCIDENT_KINDS
 from profd.model import Process, State
 from profd.model._postmortems import CAUSES
@@ -121,7 +122,7 @@ class Snapshot(Collector):
         incidents = CounterMetricFamily(
             "profd_incidents_total", "Incidents that rules have reported.", labels=["kind"]
         )
-        for kind in (*INCIDENT_KINDS, DEATH):
+        for kind in (*INCIDENT_KINDS, DEATH, MEMORY):
             incidents.add_metric([kind], self.event_counts.get(f"incident.{kind}", 0))
         deaths = CounterMetricFamily(
             "profd_deaths_total", "Processes that have ended abnormally.", labels=["cause"]

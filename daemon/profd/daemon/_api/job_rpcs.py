@@ -14,6 +14,7 @@ from profd.daemon._agents.selection import Selection, select
 from profd.daemon._api import callers
 from profd.daemon._api.rpc import Context, grpc_errors
 from profd.daemon._deaths.deaths import Deaths
+from profd.daemon._memory import explaining
 from profd.daemon._watch.watching import IncidentRouter
 from profd.model import (
     NoAgent,
@@ -27,6 +28,7 @@ from profd.model import (
     jobs,
     wire,
 )
+from profd.model._checks import check_watch_time
 from profd.model._deaths import describe_end
 from profd.v1 import daemon_pb2 as pb
 
@@ -84,6 +86,21 @@ class JobRpcs:
             agents, _ = await self._select(request.selector)
             for found in await asyncio.gather(*map(goodput.ask, agents)):
                 yield pb.GetGoodputResponse(goodput=wire.fields(found))
+
+    async def GetMemory(
+        self, request: pb.GetMemoryRequest, context: Context
+    ) -> AsyncIterator[pb.GetMemoryResponse]:
+        async with grpc_errors(context):
+            seconds = request.duration_s if request.HasField("duration_s") else explaining.DEFAULT_S
+            check_watch_time(seconds)
+            agents, _ = await self._select(request.selector)
+            workers = self._router.workers
+            asked = (
+                explaining.explain(each, workers, seconds, request.snapshot) for each in agents
+            )
+            for found in await asyncio.gather(*asked):
+                for each in found:
+                    yield pb.GetMemoryResponse(memory=wire.fields(each))
 
     async def GetStacks(
         self, request: pb.GetStacksRequest, context: Context

@@ -10,9 +10,9 @@ import msgspec
 
 from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.memory import SharedMemory
-from profd.daemon._agents.sanitizing import sanitize, sanitize_frames
+from profd.daemon._agents.sanitizing import sanitize, sanitize_frames, sanitize_gauges
 from profd.daemon._captures.held_steps import HeldSteps
-from profd.model import Frame, Step, Thread
+from profd.model import Frame, Gauge, Step, Thread
 from profd.model._postmortems import SampledThread
 
 _STEPS = 20
@@ -33,6 +33,7 @@ class _Line(msgspec.Struct):
     frames: list[tuple[str, str, _Small]] = []
     stack: int = 0
     tid: _Small = 0
+    readings: dict[str, float] = {}
     time: Annotated[int, msgspec.Meta(ge=0, le=layout.NEVER)] = 0
 
 
@@ -45,8 +46,11 @@ def read(memory: SharedMemory, ended: float) -> tuple[dict[str, Any], bool]:
     steps = (Step(step=s.number, duration_ms=(s.end - s.start) / 1e6) for s in held.ended[-_STEPS:])
     last = memory.marks(1)
     training = (held.running and held.running.tid) or memory.word(layout.PID_AT)
-    threads = _threads(memory, held, training, ended)
-    fields: dict[str, Any] = {"steps": tuple(steps), "threads": threads}
+    lines = list(_lines(memory.journal(held.now - _SAMPLED_WITHIN_NS)[0]))
+    threads = _threads(lines, training, ended)
+    readings = next((line.readings for line in reversed(lines) if line.t == "gauges"), {})
+    gauges = sanitize_gauges(Gauge(name=name, value=value) for name, value in readings.items())
+    fields: dict[str, Any] = {"steps": tuple(steps), "threads": threads, "gauges": gauges}
     if last:
         fields["step"] = min(last[0].step, layout.NEVER)
     if held.running:
@@ -56,12 +60,10 @@ def read(memory: SharedMemory, ended: float) -> tuple[dict[str, Any], bool]:
     return fields, bool(last and last[0].operators)
 
 
-def _threads(
-    memory: SharedMemory, held: HeldSteps, training: int, ended: float
-) -> tuple[SampledThread, ...]:
+def _threads(lines: list[_Line], training: int, ended: float) -> tuple[SampledThread, ...]:
     """The training thread first."""
     stacks, names, latest = {}, {}, {}
-    for line in _lines(memory.journal(held.now - _SAMPLED_WITHIN_NS)[0]):
+    for line in lines:
         if line.t == "stack":
             stacks[line.id] = line.frames
         elif line.t == "thread":

@@ -17,14 +17,15 @@ from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.sanitizing import sanitize, sanitize_frames
 from profd.daemon._bus import Bus, Subscription
 from profd.daemon._deaths.deaths import Deaths, Outcome
+from profd.daemon._memory.workers import Workers
 from profd.daemon._store.incidents import IncidentStore, matches
 from profd.daemon._tasks import Tasks
-from profd.daemon._watch import liveness
+from profd.daemon._watch import liveness, memory_levels
 from profd.daemon._watch.auto_capture import AutoCapture
 from profd.daemon._watch.hangs import Hangs
 from profd.daemon._watch.incident_capture import IncidentCapture
 from profd.daemon._watch.rules import Rules
-from profd.model import Incident, Role, Rule, Selector, Unreachable, wire
+from profd.model import Incident, Role, Rule, Selector, Unreachable, jobs, wire
 from profd.model._deaths import describe_end
 from profd.v1.agent_pb2 import AgentMessage, Caught
 
@@ -58,10 +59,12 @@ class IncidentRouter:
         self._incident_capture = incident_capture
         self._deaths = deaths
         self._hangs = Hangs(registry, deaths)
+        self.workers = Workers(registry)
         self._bus = bus
         self._rules_sent: dict[Agent, list[Rule]] = {}
         self._probes: dict[Agent, tuple[list[Rule], asyncio.Task[None]]] = {}
         """Each probed agent's rules with --hang, and the task that probes it."""
+        self._memory_probes: dict[Agent, tuple[list[Rule], asyncio.Task[None]]] = {}
         self._probed_hangs: deque[Incident] = deque(maxlen=_REMEMBERED_PROBED_HANGS)
         self._streams: dict[str, Subscription[Incident]] = {}
         """The clients that follow a rule, by the rule's id."""
@@ -144,9 +147,22 @@ class IncidentRouter:
         if hangs and agent not in self._probes:
             probe = liveness.probe(agent, hangs, lambda hang: self._record(agent, hang, None))
             self._probes[agent] = (hangs, self._tasks.spawn(probe))
+        self._probe_memory(agent, [r for r in rules if r.memory_bytes or r.memory_share])
         if changed:
-            unscoped = [replace(rule, pids=(), jobs=(), ranks=()) for rule in rules]
+            timed = (rule for rule in rules if rule.slow_factor or rule.slow_s or rule.hang_s)
+            unscoped = [replace(rule, pids=(), jobs=(), ranks=()) for rule in timed]
             agent.connection.send(watch={"rules": wire.fields(unscoped)})
+
+    def _probe_memory(self, agent: Agent, rules: list[Rule]) -> None:
+        def report(found: Incident) -> None:
+            incident = _with_process(found, agent)
+            self._track(self._store_own(incident), incident)
+
+        if agent in self._memory_probes and self._memory_probes[agent][0] != rules:
+            self._memory_probes.pop(agent)[1].cancel()
+        if rules and agent not in self._memory_probes and not jobs.is_launcher(agent.process):
+            probe = memory_levels.probe(agent, rules, self.workers, report)
+            self._memory_probes[agent] = (rules, self._tasks.spawn(probe))
 
     def _record(self, agent: Agent, reported: Incident, number: int | None) -> None:
         """Store and publish an incident, then acknowledge it by the agent's `number` for it.
@@ -187,6 +203,10 @@ class IncidentRouter:
             finding=f"{death.label.capitalize()} {describe_end(death).rstrip('.')}.",
             postmortem_id=postmortem_id,
         )
+        await self._store_own(incident)
+
+    async def _store_own(self, incident: Incident) -> None:
+        """One that no agent has reported, and that needs no capture."""
         try:
             await asyncio.to_thread(self._store.add, incident)
         except OSError as error:

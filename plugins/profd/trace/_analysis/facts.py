@@ -118,6 +118,17 @@ class Goodput(Struct, frozen=True):
     activities: tuple[Activity, ...] = ()
 
 
+class MemoryCurve(Struct, frozen=True):
+    """Columns of readings from before the capture, oldest first."""
+
+    age_s: tuple[Amount, ...] = ()
+    step: tuple[Count, ...] = ()
+    own_bytes: tuple[Count, ...] = ()
+    workers_bytes: tuple[Count, ...] = ()
+    shared_bytes: tuple[Count, ...] = ()
+    device_bytes: tuple[Count, ...] = ()
+
+
 class Facts(Struct, frozen=True):
     threads: Count = 0
     """torch's intra-op threads. Zero if the job was not surveyed."""
@@ -148,6 +159,7 @@ class Facts(Struct, frozen=True):
     usage: Usage = Usage()
     history: History = History()
     goodput: Goodput = Goodput()
+    memory_curve: MemoryCurve = MemoryCurve()
 
     @property
     def low_precision(self) -> bool:

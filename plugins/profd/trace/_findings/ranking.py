@@ -18,6 +18,7 @@ from profd.trace._findings.detectors import (
     compiler,
     functions,
     loading,
+    memory,
     modes,
     over_time,
     process,
@@ -99,6 +100,14 @@ class Answer(NamedTuple):
 
 
 def answer(ranks: list[RankTime]) -> Answer:
+    found = _about_time(ranks)
+    if (growth := memory.growth(ranks)) is None:
+        return found
+    verdict = found.verdict if found.findings else growth.verdict()
+    return found._replace(verdict=verdict, findings=(*found.findings, growth.finding()))
+
+
+def _about_time(ranks: list[RankTime]) -> Answer:
     if unknown := _mostly_unknown(ranks):
         return Answer(unknown)
     verdict = judge(ranks)

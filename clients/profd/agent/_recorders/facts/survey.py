@@ -31,6 +31,7 @@ class Survey:
         self._probe = Patches()
 
     def note_history(self, history: History) -> None:
+        self.facts["memory_curve"] = history.memory.columns()
         steps = history.steps(_HISTORY_STEPS)
         self.facts["history"] = {
             "last_step": steps[-1].number if steps else 0,

@@ -51,6 +51,7 @@ class AlwaysOn:
         self._typical_ns, self._typical_read_at = 0.0, 0
         self._last_sample, self._sample_cost = 0, 0.0
         self._due = 0
+        self._noted: object = None
         self.scopes_off_until = 0
         self._scope_cost = (self._scope_cost_ns(), monotonic_ns())
         mapping.write(layout.MAGIC_AT, layout.MAGIC)
@@ -112,6 +113,9 @@ class AlwaysOn:
                 on_sample(ident, stack, max(now - self._due, 0))
 
         self._journal.sample(training, gpu.runtime_in_use(), tell)
+        if (readings := self._history.readings) is not self._noted and len(readings) > 1:
+            self._journal.note_gauges(readings)  # for a post-mortem, which has the size anyway
+            self._noted = readings
         self._sample_cost += (thread_time_ns() - began - self._sample_cost) / 8
         self._last_sample = now
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import partial
 from time import monotonic_ns, time_ns
 from typing import Any
 
@@ -53,6 +54,9 @@ class Journal:
         for start, end, tid in self.collections.drain():
             if end - start >= _MIN_COLLECTION_NS:
                 self._add(self._collection_lines, start, end, tid)
+
+    def note_gauges(self, readings: dict[str, float]) -> None:
+        self._add(partial(_line, "gauges", readings=readings))
 
     def _sample_lines(
         self, stack: stacks.Stack, tid: int, name: str, time: int, device: str

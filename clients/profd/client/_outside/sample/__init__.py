@@ -23,10 +23,10 @@ from profd.client._outside.process_tree import HostProcess, possible_trainers, p
 from profd.client._outside.ptrace_rights import check_rights
 from profd.client._outside.sample.record import Recording
 from profd.client._outside.sample.spans import Thread, read_threads, span_records
-from profd.client._text import duration
 from profd.client._transfer import upload
 from profd.model import Artifact, Capture, NotFound, Options, Selector, State, Target, jobs
 from profd.model._checks import check_arguments
+from profd.model._text import duration
 
 _UNTIL_STOPPED_S = 600.0
 _POLL_S = 0.1

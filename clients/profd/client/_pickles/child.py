@@ -1,4 +1,4 @@
-"""The child process of `dumps.py`. It reads the files that stdin lists, and prints a line for each.
+"""The child of `reading.py`. It reads the files that stdin lists, and prints a line for each.
 
 No pickle may name a class or a function, so none can run code. But a few bytes of one can still ask
 for gigabytes, or for a hash that never ends. The kernel's limits on this process stop those.
@@ -19,10 +19,11 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from profd.agent._process.pytorch.collectives import condense
+from profd.agent._process.pytorch import collectives, snapshots
 
-MAX_FILE_BYTES = 64 << 20
-_MAX_MEMORY_BYTES = 1 << 30
+DUMP, SNAPSHOT = "dump", "snapshot"
+MAX_FILE_BYTES = {DUMP: 64 << 20, SNAPSHOT: 512 << 20}
+_MAX_MEMORY_BYTES = {DUMP: 1 << 30, SNAPSHOT: 8 << 30}
 _CPU_S, _CPU_S_PER_BYTE = 1.0, 1.5e-7
 _PICKLE = b"\x80"
 
@@ -34,7 +35,7 @@ class _Refused(Exception):
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise _Refused(
-            f"it would run {module[:50]}.{name[:50]}, and a dump holds only plain values"
+            f"it would run {module[:50]}.{name[:50]}, and such a file holds only plain values"
         )
 
 
@@ -43,41 +44,51 @@ def _parse_ranks(text: str) -> list[int]:
     return msgspec.json.decode(text, type=list[int])
 
 
-def _read(path: Path) -> Any:
-    if (size := path.stat().st_size) > MAX_FILE_BYTES:
-        raise _Refused(f"it is larger than {MAX_FILE_BYTES >> 20} MB, which is the limit")
+def _read(kind: str, path: Path) -> Any:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES[kind]:
+        raise _Refused(f"it is larger than {MAX_FILE_BYTES[kind] >> 20} MB, which is the limit")
     signal.setitimer(signal.ITIMER_PROF, _CPU_S + size * _CPU_S_PER_BYTE)
     with BufferedReader(FileIO(path), 1 << 20) as file:
         is_pickle = file.peek(1).startswith(_PICKLE)
-        dump = _PlainUnpickler(file).load() if is_pickle else json.load(file)
+        content = _PlainUnpickler(file).load() if is_pickle else json.load(file)
+    return _condense_dump(content) if kind == DUMP else _condense_snapshot(content)
+
+
+def _condense_snapshot(content: Any) -> Any:
+    if not isinstance(content, list) and not (isinstance(content, dict) and "segments" in content):
+        raise _Refused("it is not a snapshot from torch.cuda.memory")
+    return snapshots.condense(content)
+
+
+def _condense_dump(dump: Any) -> Any:
     if not isinstance(dump, dict) or dump.keys().isdisjoint(("entries", "pg_status")):
         raise _Refused("it is not a dump of torch's flight recorder")
     groups = (dump.get("pg_config") or {}).items()
     members = {name: _parse_ranks(str(group["ranks"])) for name, group in groups}
-    return condense([dump], {name: ranks for name, ranks in members.items() if ranks})
+    return collectives.condense([dump], {name: ranks for name, ranks in members.items() if ranks})
 
 
-def _answer(path: Path) -> bytes:
+def _answer(kind: str, path: Path) -> bytes:
     try:
-        return msgspec.json.encode(_read(path))
+        return msgspec.json.encode(_read(kind, path))
     except _Refused as refusal:
         problem = str(refusal)
     except OSError as error:
         problem = f"it cannot be read ({error.strerror})"
     except MemoryError:
-        problem = f"it needs over {_MAX_MEMORY_BYTES >> 30} GB of memory, which is the limit"
+        problem = f"it needs over {_MAX_MEMORY_BYTES[kind] >> 30} GB of memory, which is the limit"
     except Exception:  # the file may hold anything, in any place
         problem = "it is cut short or damaged"
     return json.dumps({"problem": problem}).encode()
 
 
 def main() -> None:
-    paths = json.load(sys.stdin)
+    kind, paths = json.load(sys.stdin)
     gc.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    limit = _MAX_MEMORY_BYTES if hard < 0 else min(hard, _MAX_MEMORY_BYTES)
+    limit = _MAX_MEMORY_BYTES[kind] if hard < 0 else min(hard, _MAX_MEMORY_BYTES[kind])
     resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
     for path in paths:
-        sys.stdout.buffer.write(_answer(Path(path)) + b"\n")
+        sys.stdout.buffer.write(_answer(kind, Path(path)) + b"\n")
         sys.stdout.buffer.flush()

@@ -1,4 +1,4 @@
-"""Formats quantities for people, in the client's messages and in profctl's tables."""
+"""Formats quantities for people, in messages and in profctl's tables."""
 
 from __future__ import annotations
 
@@ -11,6 +11,13 @@ def duration(milliseconds: float | None) -> str:
     if milliseconds >= 1:
         return f"{milliseconds:.{2 if milliseconds < 10 else 1}f} ms"
     return f"{milliseconds * 1000:.0f} µs"
+
+
+def rough_duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"about {seconds / length:,.0f} {unit}"
+    return f"about {seconds:.0f} s"
 
 
 def size(byte_count: float) -> str:

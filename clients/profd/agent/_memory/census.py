@@ -1,0 +1,133 @@
+"""Compares several walks, and describes the holders that have gained in each."""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from time import monotonic
+from types import CodeType
+from typing import Any, NamedTuple
+
+from profd.agent._memory import garbage, objects, sizes
+from profd.agent._memory.lines import Lines
+from profd.agent._memory.objects import CACHE, CONTAINERS, base_of
+from profd.agent._memory.walk import Place, Walk
+from profd.agent._process.stacks import describe
+from profd.agent._steps.history import History
+
+_MAX_HOLDERS = 12
+_MAX_WEIGHED = 100
+_ITEMS_WEIGHED = 32
+_MIN_LARGE = 10_000
+_MAX_TEXT = 300
+
+Holder = dict[str, Any]
+"""A `Holder` message."""
+
+
+class _Reading(NamedTuple):
+    amount: int
+    step: int
+    time: float
+
+
+class Census:
+    def __init__(self, history: History, pace: Callable[[], None]) -> None:
+        self.parameters: dict[int, sizes.Storage] = {}
+        self.is_whole = True
+        self._history, self._pace = history, pace
+        self._walks: list[dict[str, _Reading]] = []
+        self._found: list[tuple[Place, Holder]] = []
+
+    def look(self, lasting: Collection[tuple[int, CodeType]], is_last: bool) -> None:
+        self._walks.append(readings := {})
+
+        def visit(place: Place, value: Any, amount: int) -> None:
+            readings[place.path] = _Reading(amount, self._history.count, monotonic())
+            if is_last and all(place.path in walk for walk in self._walks):
+                self._examine(place, value, [walk[place.path] for walk in self._walks])
+
+        (walk := Walk(visit, self._pace)).run(lasting)
+        self.parameters, self.is_whole = walk.parameters, walk.is_whole
+
+    def holders(self, running: Collection[CodeType], with_garbage: bool) -> Iterator[Holder]:
+        """Of each kind, those that gain or hold the most."""
+        lines = Lines(running, self._pace)
+        finders = {"growing": lines.adding_to, "carried": lines.carrying, "large": lines.reading}
+        self._found.sort(key=lambda pair: (-pair[1].get("bytes_per_s", 0), -pair[1]["bytes"]))
+        for kind, find in finders.items():
+            for place, holder in [p for p in self._found if p[1]["kind"] == kind][:_MAX_HOLDERS]:
+                where = holder.get("where") or find(place.name, place.owner)
+                if where or kind != "carried":
+                    names = {"name": place.name[-_MAX_TEXT:], "owner": place.owner[:_MAX_TEXT]}
+                    yield {**holder, **names, "where": where[-_MAX_TEXT:]}
+        name, count = garbage.commonest(self._pace) if with_garbage else ("", 0)
+        if name:
+            where = lines.reading(name, "")[-_MAX_TEXT:]
+            yield {"kind": "cycles", "name": name[:_MAX_TEXT], "length": count, "where": where}
+
+    def _examine(self, place: Place, value: Any, readings: list[_Reading]) -> None:
+        first, last = readings[0], readings[-1]
+        amounts, gain = [each.amount for each in readings], last.amount - first.amount
+        is_counted = type(value) is CACHE or base_of(value, CONTAINERS)
+        holder: Holder = {"type": objects.type_name(value)[:_MAX_TEXT], "bytes": last.amount}
+        # A container that gains rarely may do so between only two of the walks.
+        is_growing = gain > 0 and amounts == sorted(amounts)
+        is_growing = is_growing and (is_counted or len(set(amounts)) == len(amounts))
+        is_tensor = base_of(value, sizes.types_of("torch._C", "TensorBase"))
+        holder["has_graph"] = bool(is_tensor and sizes.tensor_field(value, "requires_grad"))
+        if is_counted and (is_growing or last.amount >= _MIN_LARGE):
+            if sum("length" in each for _, each in self._found) >= _MAX_WEIGHED:
+                return
+            holder.update(self._weigh(value, last.amount, gain))
+        elif not (is_growing or holder["has_graph"]):
+            return
+        if is_growing:
+            gained, steps = gain * holder["bytes"] / last.amount, last.step - first.step
+            holder["bytes_per_s"] = gained / (last.time - first.time)
+            holder["bytes_per_step"] = gained / steps if steps else 0
+        holder["kind"] = "growing" if is_growing else "large" if is_counted else "carried"
+        self._found.append((place, holder))
+
+    def _weigh(self, container: Any, length: int, gain: int) -> Holder:
+        """By its newest items. An older one goes first, to take what they all share."""
+        fields: Holder = {"length": length}
+        if type(container) is CACHE:
+            fields.update(_describe_cache(container))
+            container = _cached(container)
+        base = base_of(container, CONTAINERS)
+        if base is deque:
+            fields["is_bounded"] = deque.maxlen.__get__(container) is not None
+        count = min(gain if gain > 0 else length, _ITEMS_WEIGHED)
+        older, *items = objects.newest(container, base, count + 1) or [(None, None)]
+        scale = sizes.Scale(self._pace)
+        size = scale.weigh(older)
+        if items:
+            scale.by_kind.clear()
+            scale.has_graph, scale.opaque = False, ""
+            size = sum(scale.weigh(pair[base is not dict :]) for pair in items) / len(items)
+        return {
+            **fields,
+            "bytes": round(size * length + base.__sizeof__(container)),
+            "items": next((kind for kind, _ in scale.by_kind.most_common(1)), ""),
+            "has_graph": scale.has_graph,
+            "opaque": scale.opaque[:_MAX_TEXT],
+        }
+
+
+def _describe_cache(cache: Any) -> Holder:
+    fields: Holder = {"type": "cache", "is_bounded": CACHE.cache_info(cache).maxsize is not None}
+    function = objects.namespace(cache).get("__wrapped__")
+    if type(function) is type(_cached):
+        code = function.__code__
+        fields["where"] = describe(((code.co_name, code.co_filename, code.co_firstlineno),))
+    return fields
+
+
+def _cached(cache: Any) -> dict[Any, Any]:
+    """The dict of an unbounded `functools` cache. Listing a bounded one's links takes long."""
+    if CACHE.cache_info(cache).maxsize is not None:
+        return {}
+    own = objects.namespace(cache)
+    return next((d for d in gc.get_referents(cache) if type(d) is dict and d is not own), {})

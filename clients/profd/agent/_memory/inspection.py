@@ -1,0 +1,173 @@
+"""Watches the process for a few seconds, on a thread of its own, and reports on its memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import monotonic
+from types import CodeType
+from typing import Any
+
+from profd.agent._memory import sizes
+from profd.agent._memory.breakdown import Breakdown
+from profd.agent._memory.census import Census
+from profd.agent._process import guard, identity, limits, stacks, threads
+from profd.agent._process.pytorch import allocator, snapshots
+from profd.agent._steps import gauges
+from profd.agent._steps.history import History
+
+MAX_EXTRA_S = 20.0
+"""How much longer it may watch a job whose steps are slow."""
+_STEPS = 6
+_SAMPLE_S = 0.02
+_SETTLE_S = 0.2
+_LASTING_SHARE = 0.9
+_MAX_THREADS = 32
+# A thread that never rests would keep the GIL for 5 ms at each of the job's operators.
+_WORK_S, _REST_S = 0.001, 0.001
+_MIN_HEADROOM = 32 << 20
+_MIN_GAIN = 1 << 20
+_NO_ROOM = "it is too close to its memory limit for its objects to be looked at"
+
+
+class _Ended(Exception):
+    pass
+
+
+class Inspector:
+    """The link thread asks it for a report, and fetches that on a later tick."""
+
+    def __init__(self, history: History) -> None:
+        self.requests: list[object] = []
+        """The ids of the requests that wait for the report."""
+        self._history = history
+        self._running = threads.allocate_lock()
+        self._inspection: _Inspection | None = None
+        self._report: dict[str, Any] = {}
+
+    def request(self, request_id: object, seconds: float, snapshot: bool) -> None:
+        self.requests = [*self.requests[-16:], request_id]
+        if not self._running.acquire(blocking=False):
+            return
+        self._report = {"problem": _NO_ROOM}
+        self._inspection = inspection = _Inspection(self._history, seconds, snapshot)
+        try:
+            if (limits.headroom(new_threads=1) or 0) >= _MIN_HEADROOM:
+                guard.spawn(partial(guard.run_untraced, partial(self._run, inspection)))
+                return
+        except RuntimeError:
+            self._report = {"problem": "its agent could not start a thread"}
+        self._running.release()
+
+    def answers(self) -> list[dict[str, Any]]:
+        if not self.requests or self._running.locked():
+            return []
+        requests, self.requests, self._inspection = self.requests, [], None
+        report = {**self._report, **self._history.memory.levels()}
+        return [{"request_id": each, "memory": report} for each in requests]
+
+    def on_exit(self) -> None:
+        """Python would end the thread wherever it is, also inside torch."""
+        if (inspection := self._inspection) is not None:
+            inspection.is_cancelled = True
+            self._running.acquire(timeout=1)
+
+    def _run(self, inspection: _Inspection) -> None:
+        try:
+            self._report = inspection.run()
+        except Exception as error:  # an odd object of the job's must not switch the agent off
+            self._report = {"problem": f"its objects could not be read ({type(error).__name__})"}
+        finally:
+            self._history.on_step_end = None
+            self._running.release()
+
+
+class _Inspection:
+    def __init__(self, history: History, seconds: float, snapshot: bool) -> None:
+        self.is_cancelled = False
+        self._history = history
+        self._seconds = seconds
+        self._wants_snapshot = snapshot and allocator.ALLOCATOR.is_in_use()
+        self._rested = monotonic()
+        self._samples = 0
+        self._on_stack = Counter[tuple[int, CodeType]]()
+        self._lowest = self._peak = self._swing = 0
+
+    def run(self) -> dict[str, Any]:
+        history, breakdown = self._history, Breakdown()
+        census = Census(history, self._pace)
+        history.on_step_end = _forgiving(breakdown)
+        half_s = max(self._seconds, min(_STEPS * (history.typical_s() or 0), MAX_EXTRA_S)) / 2
+        report: dict[str, Any] = {}
+        with sizes.plain_torch(), self._snapshot_into(report):
+            self._watch(_SETTLE_S)
+            began, floors = monotonic(), []
+            for number in range(3):
+                census.look(self._lasting(), is_last=number == 2)
+                if number < 2:
+                    floors.append(self._watch(half_s))
+            gain = (gauges.anonymous_bytes() or 0) - floors[0]
+            report["seconds"] = monotonic() - began
+            running = {code for _, code in self._on_stack}
+            # Listing objects writes to each, which in a worker would copy all of their pages.
+            with_garbage = gain >= _MIN_GAIN and identity.worker_id() is None
+            report["holders"] = list(census.holders(running, with_garbage))
+        report.update(breakdown.fields(census.parameters))
+        return {**report, "step_peak_bytes": self._swing, "is_partial": not census.is_whole}
+
+    def _watch(self, seconds: float) -> int:
+        """Sample the stacks and the size. Returns the least size."""
+        end, found = monotonic() + seconds, []
+        while monotonic() < end:
+            self._samples += 1
+            for ident in threads.idents()[-_MAX_THREADS:]:
+                self._on_stack.update({(ident, code) for code in stacks.codes_of(ident)})
+            found.append(gauges.anonymous_bytes() or 0)
+            self._peak = max(self._peak, found[-1])
+            self._swing = max(self._swing, self._peak - found[-1])  # growth alone never falls
+            self._rest(_SAMPLE_S)
+        return min(found, default=0)
+
+    def _lasting(self) -> list[tuple[int, CodeType]]:
+        """The functions that outlive a step. The variables of others are not touched."""
+        return [at for at, n in self._on_stack.items() if n >= _LASTING_SHARE * self._samples]
+
+    def _pace(self) -> None:
+        if monotonic() - self._rested > _WORK_S:
+            self._rest(_REST_S)
+
+    def _rest(self, seconds: float) -> None:
+        threads.sleep(seconds)
+        self._rested = monotonic()
+        if self.is_cancelled or guard.failure:
+            raise _Ended
+
+    @contextmanager
+    def _snapshot_into(self, report: dict[str, Any]) -> Iterator[None]:
+        """A job that keeps no history gets one for these seconds, to give new blocks a line."""
+        device = allocator.ALLOCATOR
+        if is_ours := self._wants_snapshot and not device.has_history():
+            device.record_stacks(True)
+        try:
+            yield
+            if self._wants_snapshot:
+                report["snapshot"] = snapshots.condense(device.snapshot())
+        finally:
+            if is_ours:
+                device.record_stacks(False)
+
+
+def _forgiving(breakdown: Breakdown) -> Any:
+    """An optimizer that cannot be read leaves only its figures unknown."""
+
+    @guard.shield
+    def on_step_end() -> None:
+        try:
+            breakdown.on_step()
+        except (RuntimeError, TypeError, ValueError) as error:
+            if guard.raised_by_signal_handler(error):
+                raise
+
+    return on_step_end

@@ -1,0 +1,132 @@
+"""Finds the line that adds to a holder, in the bytecode of the job's own functions."""
+
+from __future__ import annotations
+
+import dis
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from profd.agent._memory import objects
+from profd.agent._memory.objects import CACHE, base_of
+from profd.agent._process.stacks import describe
+
+_ADDS = re.compile(r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_MAX_CODE_BYTES = 40_000
+
+
+class _Use(NamedTuple):
+    """One line that reads a name."""
+
+    where: str
+    is_in_owner: bool
+    is_setup: bool
+    adds: bool
+    carries: bool
+    """It assigns the name from its own value, and nothing in the same loop starts it anew."""
+
+
+class Lines:
+    def __init__(self, running: Iterable[CodeType], pace: Callable[[], None]) -> None:
+        self._pace = pace
+        self._owners: dict[CodeType, set[str]] = defaultdict(set)
+        """The modules, classes and functions that each piece of code is a part of."""
+        for code in running:
+            self._add_code(code, {"__main__"} if code.co_name == "<module>" else set())
+        for name, module in list(sys.modules.items()):
+            pace()
+            for _, value in objects.attributes(module) if objects.is_own_module(module) else ():
+                self._add(value, {name})
+
+    def adding_to(self, holder: str, owner: str) -> str:
+        """A library's object is added to by any call, so its only use will do."""
+        names = re.findall(r"(?:^|\.)(\w+)", re.sub(r"\[[^]]*\]", "", holder))
+        uses = [self._uses(name, owner) for name in reversed(names) if name != "self"]
+        for found in uses:
+            is_itself = found is uses[0]
+            if adding := [use for use in found if use.adds or (use.carries and is_itself)]:
+                return max(adding, key=lambda use: (use.is_in_owner, not use.is_setup)).where
+        running = ([use for use in found if not use.is_setup] for found in uses)
+        return next((found[0].where for found in running if len(found) == 1), "")
+
+    def carrying(self, holder: str, owner: str) -> str:
+        name = re.sub(r"\[[^]]*\]", "", holder).rpartition(".")[2]
+        found = (use for use in self._uses(name, owner) if use.carries and use.is_in_owner)
+        return next((use.where for use in found), "")
+
+    def reading(self, holder: str, owner: str) -> str:
+        """Where a loader worker is likeliest to use it."""
+        found = [use for use in self._uses(holder.rpartition(".")[2], owner) if not use.is_setup]
+        best = max(found, key=lambda u: (u.is_in_owner, "__getitem__" in u.where), default=None)
+        return best.where if best else ""
+
+    def _add(self, value: Any, owners: set[str], depth: int = 3) -> None:
+        if type(value) is FunctionType:
+            self._add_code(value.__code__, owners)
+        if not depth:
+            return
+        if type(value) in (FunctionType, CACHE):
+            self._add(objects.namespace(value).get("__wrapped__"), owners, depth - 1)
+        elif type(value) in (staticmethod, classmethod):
+            self._add(value.__func__, owners, depth - 1)
+        elif base_of(value, (type,)):
+            name = vars(type)["__name__"].__get__(value)
+            for kind in filter(objects.is_own_class, objects.ancestors(value)):
+                for _, member in objects.class_members(kind):
+                    self._add(member, {*owners, name}, depth - 1)
+
+    def _add_code(self, code: CodeType, owners: set[str]) -> None:
+        if not objects.is_own_file(code.co_filename):
+            return
+        self._pace()
+        self._owners[code] |= (owners := {*owners, code.co_name})
+        for inner in code.co_consts:
+            if type(inner) is CodeType:
+                self._add_code(inner, owners)
+
+    def _uses(self, name: str, owner: str) -> list[_Use]:
+        found: list[_Use] = []
+        for code, owners in self._owners.items():
+            known = (code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars)
+            if any(name in names for names in known) and len(code.co_code) < _MAX_CODE_BYTES:
+                found += self._uses_in(code, name, owner in owners)
+        return found
+
+    def _uses_in(self, code: CodeType, name: str, is_in_owner: bool) -> Iterator[_Use]:
+        lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+        loads: dict[int, int] = {}
+        stores: dict[int, int] = {}
+        adding, loops = set(), []
+        for each in dis.get_instructions(code):
+            self._pace()
+            line = lines.get(each.offset) or 0
+            if each.opcode in (*dis.hasjrel, *dis.hasjabs) and each.argval < each.offset:
+                loops.append(range(each.argval, each.offset))
+            for verb, used in _names_in(each):
+                if used == name:
+                    (loads if verb == "LOAD" else stores).setdefault(line, each.offset)
+            if each.opname == "STORE_SUBSCR" or (
+                each.opname in _ATTRIBUTES and _ADDS.match(each.argval)
+            ):
+                adding.add(line)
+        for line, offset in loads.items():
+            loop = min((each for each in loops if offset in each), key=len, default=None)
+            resets = (at for other, at in stores.items() if other not in loads)
+            carries = line in stores and not any(at in (loop or range(offset)) for at in resets)
+            is_setup = code.co_name == "__init__" or (code.co_name == "<module>" and not loop)
+            where = describe(
+                ((getattr(code, "co_qualname", code.co_name), code.co_filename, line),)
+            )
+            yield _Use(where, is_in_owner, is_setup, line in adding, carries)
+
+
+def _names_in(instruction: dis.Instruction) -> Iterable[tuple[str, object]]:
+    """From Python 3.13 on, one instruction may load or store two variables."""
+    if "CONST" in instruction.opname:
+        return ()
+    names = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+    return zip(re.findall("LOAD|STORE", instruction.opname), names, strict=False)

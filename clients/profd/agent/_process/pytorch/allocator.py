@@ -1,0 +1,64 @@
+"""Every question to CUDA's caching allocator. Tests on a CPU replace `ALLOCATOR`."""
+
+from __future__ import annotations
+
+import sys
+from time import monotonic
+from typing import Any
+
+_FRESH_S = 0.5
+
+
+class Allocator:
+    def is_in_use(self) -> bool:
+        """False in a forked child, whose copy of the allocator's lock may be held for ever.
+
+        Another back end's statistics would call CUDA. The native one only copies its counters.
+        """
+        cuda = sys.modules.get("torch.cuda")
+        if not getattr(cuda, "_initialized", False) or not cuda or not cuda.is_initialized():
+            return False
+        return bool(cuda.get_allocator_backend() == "native")
+
+    def statistics(self) -> list[dict[str, Any]]:
+        """By device."""
+        native = sys.modules["torch"]._C
+        return [native._cuda_memoryStats(index) for index in range(native._cuda_getDeviceCount())]
+
+    def capacity(self, device: int) -> int:
+        return int(sys.modules["torch.cuda"].get_device_properties(device).total_memory)
+
+    def has_history(self) -> bool:
+        return bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
+
+    def record_stacks(self, on: bool) -> None:
+        """Only those of blocks that are in use, and only Python's: C++ frames are slow to name."""
+        record = sys.modules["torch.cuda"].memory._record_memory_history
+        record("state", context="state", stacks="python", max_entries=1) if on else record(None)
+
+    def snapshot(self) -> Any:
+        return sys.modules["torch.cuda"].memory._snapshot()
+
+
+ALLOCATOR = Allocator()
+_last: tuple[float, dict[int, dict[str, Any]]] = (-_FRESH_S, {})
+
+
+def total(name: str, part: str = "") -> int | None:
+    """One statistic, over the devices that the job has used. None if there are none."""
+    found = [each[name]["all"][part] if part else each[name] for each in _used().values()]
+    return sum(found) if found else None
+
+
+def capacity() -> int:
+    return sum(map(ALLOCATOR.capacity, _used()))
+
+
+def _used() -> dict[int, dict[str, Any]]:
+    global _last
+    if not ALLOCATOR.is_in_use():
+        return {}
+    if monotonic() - _last[0] >= _FRESH_S:
+        every = enumerate(ALLOCATOR.statistics())
+        _last = monotonic(), {at: s for at, s in every if s["reserved_bytes"]["all"]["allocated"]}
+    return _last[1]

@@ -1,0 +1,1 @@
+"""Follows loader workers' memory from outside, and explains a job's growth."""

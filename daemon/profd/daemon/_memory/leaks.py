@@ -1,0 +1,138 @@
+"""Shares out one process's growth among the holders that its agent found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from profd.daemon._agents.sanitizing import sanitize
+from profd.model import Leak
+from profd.model._growth import Growth
+from profd.v1.agent_pb2 import Holder, MemoryReport
+
+_MIN_SHARE = 0.1
+_EXPLAINED_SHARE = 0.6
+_MIN_UNEXPLAINED_BYTES, _MIN_UNEXPLAINED_S = 12 << 20, 6.0
+_MIN_HIDDEN_BYTES = 16 << 20
+_GRAPH_ADVICE = "Keep `.item()` or `.detach()` of it, or compute it under `torch.no_grad()`."
+_BOUND_ADVICE = "Empty it from time to time, give it a limit, or keep only a running total."
+_UNKNOWN_ADVICE = (
+    "Native code or a library's own cache may hold it, or the heap may be fragmented. Try "
+    "MALLOC_ARENA_MAX=2 or jemalloc, and memray with --native."
+)
+
+
+class Evidence(NamedTuple):
+    pid: int
+    report: MemoryReport
+    growth: Growth
+    """Of all its memory: its own, shared, and on devices."""
+    is_still_growing: bool
+    """Whether it also gained while it was watched."""
+    steps_per_s: float
+    age_s: float
+    """Since its first step."""
+    copied: Growth = Growth()
+    """For a worker: of the pages that it has copied from its trainer."""
+
+
+def find_leaks(seen: Evidence) -> list[Leak]:
+    rate = seen.growth.bytes_per_s
+    gaining = [each for each in seen.report.holders if each.kind == "growing"]
+    left = rate - sum(_rate_of(seen, each) for each in gaining)
+    found = {id(each): _leak(seen, each) for each in gaining if _is_leaking(seen, each)}
+    # A holder with a limit whose items cannot be measured may account for the rest.
+    is_filling = any(each.is_bounded and (each.has_graph or not each.items) for each in gaining)
+    if seen.is_still_growing and left > (1 - _EXPLAINED_SHARE) * rate and not is_filling:
+        seconds = seen.growth.seconds
+        if (holder := _likeliest(seen.report)) is not None:
+            found[id(holder)] = _leak(seen, holder, left + _rate_of(seen, holder))
+        elif left * seconds >= _MIN_UNEXPLAINED_BYTES and seconds >= _MIN_UNEXPLAINED_S:
+            text = "No Python object that profd can reach explains it."
+            found[0] = _with_rate(
+                seen, left, kind="unknown", description=text, advice=_UNKNOWN_ADVICE
+            )
+    return sorted([*found.values(), *_copy_on_write(seen)], key=lambda leak: -leak.bytes_per_s)
+
+
+def _rate_of(seen: Evidence, holder: Holder) -> float:
+    """At the job's usual pace, which it may not have kept while it was watched."""
+    return float(sanitize(holder.bytes_per_step) * seen.steps_per_s or sanitize(holder.bytes_per_s))
+
+
+def _is_leaking(seen: Evidence, holder: Holder) -> bool:
+    """The heap's own swings can hide a slow leak, but not that a holder has never been emptied."""
+    rate, total = _rate_of(seen, holder), seen.growth.bytes_per_s
+    since_start = rate * seen.age_s
+    was_never_emptied = max(_MIN_HIDDEN_BYTES, 0.7 * since_start) <= holder.bytes <= 3 * since_start
+    return not holder.is_bounded and (rate >= _MIN_SHARE * total > 0 or was_never_emptied)
+
+
+def _likeliest(report: MemoryReport) -> Holder | None:
+    """Of those whose size cannot be measured."""
+    gaining = [each for each in report.holders if each.kind == "growing"]
+    candidates = (
+        *(each for each in gaining if each.has_graph),
+        *(each for each in report.holders if each.kind == "cycles"),
+        *(each for each in report.holders if each.kind == "carried"),
+        *(each for each in gaining if each.opaque),
+    )
+    return next(iter(candidates), None)
+
+
+def _leak(seen: Evidence, holder: Holder, rate: float | None = None) -> Leak:
+    """Without a rate, it is the holder's own."""
+    name, subject = sanitize(holder.name), _subject(holder)
+    if holder.kind == "cycles":
+        kind, text = "cycles", f"Objects of class {name} are in cycles that wait for a collection."
+        advice = "Break the cycle or use a weakref, or call `gc.collect()` every few steps."
+    elif holder.kind == "carried":
+        kind, advice = "graph", _GRAPH_ADVICE
+        text = f"{subject} is computed from itself, so it probably holds every step's graph."
+    elif holder.length:
+        kind, advice = "graph" if holder.has_graph else "container", _BOUND_ADVICE
+        items = f"{holder.opaque} objects" if rate and holder.opaque else holder.items
+        if holder.has_graph:
+            items, advice = "tensors with their graphs", _GRAPH_ADVICE
+        text = (
+            f"{subject} is {_a(holder.type)} that keeps gaining {items}, and has "
+            f"{holder.length:,} items."
+        )
+    else:
+        kind, advice = "buffer", _GRAPH_ADVICE if holder.has_graph else _BOUND_ADVICE
+        text = f"{subject} is {_a(holder.type)} that keeps getting larger."
+    fields = {"holder": name, "where": sanitize(holder.where), "description": sanitize(text)}
+    return _with_rate(seen, rate or _rate_of(seen, holder), kind=kind, advice=advice, **fields)
+
+
+def _copy_on_write(seen: Evidence) -> Iterator[Leak]:
+    large = [each for each in seen.report.holders if each.kind == "large"]
+    holder = max(large, key=lambda each: each.bytes, default=None)
+    if holder is not None and seen.copied.bytes_per_s and holder.bytes >= seen.copied.gain / 2:
+        text = (
+            f"{_subject(holder)} is {_a(holder.type)} of {holder.length:,} Python "
+            "objects. Reading one "
+            "changes its reference count, so each worker comes to copy all of their pages."
+        )
+        yield _with_rate(
+            seen,
+            seen.copied.bytes_per_s,
+            kind="copy_on_write",
+            holder=sanitize(holder.name),
+            where=sanitize(holder.where),
+            description=sanitize(text),
+            advice="Keep that data in a numpy array, a tensor or an Arrow table.",
+        )
+
+
+def _a(noun: str) -> str:
+    return f"{'an' if noun[:1].lower() in 'aeio' else 'a'} {noun}"
+
+
+def _subject(holder: Holder) -> str:
+    return f"`{holder.name}`" + f" of {holder.owner}" * holder.name.startswith("self.")
+
+
+def _with_rate(seen: Evidence, rate: float, **fields: str) -> Leak:
+    per_step = rate / seen.steps_per_s if seen.steps_per_s else None
+    return Leak(pid=seen.pid, bytes_per_s=rate, bytes_per_step=per_step, **fields)

@@ -1,0 +1,69 @@
+"""The values that describe what holds a process's memory."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from profd.model._records import Process
+
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class TensorBytes(Struct, frozen=True, kw_only=True):
+    parameters: int | None = None
+    gradients: int | None = None
+    optimizer: int | None = None
+
+
+class Leak(Struct, frozen=True, kw_only=True):
+    pid: int = 0
+    kind: str = ""
+    where: str = ""
+    holder: str = ""
+    bytes_per_step: float | None = None
+    bytes_per_s: float = 0.0
+    description: str = ""
+    advice: str = ""
+
+
+class DeviceMemory(Struct, frozen=True, kw_only=True):
+    device: _Count = 0
+    reserved_bytes: _Count = 0
+    allocated_bytes: _Count = 0
+    fragmented_bytes: _Count = 0
+    largest_free_bytes: _Count = 0
+    segments: _Count = 0
+    failed_bytes: _Count = 0
+
+
+class MemorySite(Struct, frozen=True, kw_only=True):
+    where: str = ""
+    bytes: _Count = 0
+    blocks: _Count = 0
+    grown_bytes: _Count = 0
+
+
+class MemorySnapshot(Struct, frozen=True, kw_only=True):
+    """The state of CUDA's caching allocator."""
+
+    devices: tuple[DeviceMemory, ...] = ()
+    sites: tuple[MemorySite, ...] = ()
+    allocations: _Count = 0
+
+
+class ProcessMemory(Struct, frozen=True, kw_only=True):
+    process: Process
+    bytes: int = 0
+    growth_bytes_per_step: float | None = None
+    growth_bytes_per_s: float | None = None
+    tensors: TensorBytes = TensorBytes()
+    step_peak_bytes: int = 0
+    other_bytes: int = 0
+    limit_bytes: int | None = None
+    seconds_to_limit: float | None = None
+    leaks: tuple[Leak, ...] = ()
+    finding: str = ""
+    notes: tuple[str, ...] = ()
+    snapshot: MemorySnapshot | None = None
