@@ -71,6 +71,10 @@ def one_capture(site, job, rng, tally, ring):
                 if capture is None:
                     if action > 0.9:
                         client.steps(job.pid), client.stacks(job.pid)
+                    if action > 0.97:
+                        [found, *_] = client.memory(job.pid, duration_s=0.5)
+                        assert not any("could not be read" in each for each in found.notes), found
+                        tally["looks at memory"] += 1
                     capture = client.trigger(job.pid, options)
                     if action < 0.2:
                         time.sleep(rng.random() / 10)

@@ -94,6 +94,30 @@ def hang(lab):
 
 
 @experiment
+def leak(lab):
+    job, client = lab.job("leaking"), lab.site.client
+    eventually(lambda: any(p.step > 400 for p in client.processes()))
+    [found] = client.memory(job.pid, snapshot=True)
+    named = [(each.holder, round(each.bytes_per_step / 2**20, 1)) for each in found.leaks]
+    yield check("The holder and its rate are named", named == [("kept", 1.0)], found.finding)
+    if lab.on_gpu:
+        gauges = {gauge.name: gauge.value for gauge in found.process.gauges}
+        yield check(
+            "The allocator's gauges are read",
+            gauges.get("device_allocated_bytes", 0) > 400 << 20,
+            str(gauges),
+        )
+        lines = [each.where for each in (found.snapshot.sites if found.snapshot else ())]
+        yield check(
+            "A snapshot has the line", any("leaking" in each for each in lines), str(lines[:3])
+        )
+        yield check("The history is off again", not job.ask("history"), "")
+    else:
+        yield skip("A snapshot has the line", "needs a GPU")
+    yield lab.exits(job)
+
+
+@experiment
 def profiler_first(lab):
     job = lab.job("eager")
     yield _own_sessions(lab, job, "torch.profiler, once", 1)

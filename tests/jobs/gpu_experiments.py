@@ -152,6 +152,16 @@ def ddp(device, placement):
         step()
 
 
+def leaking(device):
+    step, _ = trainer(network(device), device)
+    kept = []
+    has_history = getattr(torch._C, "_cuda_isHistoryEnabled", bool)
+    for _ in loop(0.02, history=has_history):
+        step()
+        kept.append(torch.ones(1 << 18, device=device))
+        assert len(kept) < 3000
+
+
 def fsdp2(device):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -338,6 +338,39 @@ def million():
         assert step < 10**5
 
 
+def on_a_device(history):
+    """Its agent believes in CUDA's allocator, with the second of two devices in use."""
+    from profd.agent._process.pytorch import allocator
+
+    def statistics(size):
+        counters = {"all": {"current": size, "peak": size, "allocated": size}}
+        return {"reserved_bytes": counters, "allocated_bytes": counters, "num_alloc_retries": 2}
+
+    def snapshot():
+        calls.append("snapshot")
+        stack = [{"name": "forward", "filename": "model.py", "line": 7}]
+        block = {"size": 4096, "state": "active_allocated", "frames": stack}
+        return {"segments": [{"device": 1, "total_size": 4096, "blocks": [block]}]}
+
+    fake, calls = allocator.ALLOCATOR, []
+    fake.statistics, fake.capacity = lambda: [statistics(0), statistics(4096)], lambda _: 1 << 30
+    fake.has_history, fake.record_stacks = lambda: history == "on", calls.append
+    fake.snapshot, fake.is_in_use = snapshot, lambda: True
+    model, optimizer = kit.small()
+    for _ in kit.loop(pause=0.01, calls=lambda: calls):
+        kit.train_step(model, optimizer)
+
+
+def peak():
+    def widen():
+        return torch.ones(1024 * KB)
+
+    def narrow():
+        return torch.ones(128 * KB)
+
+    train(lambda step, model: (narrow(), widen(), narrow()))
+
+
 def several(*names):
     """Forks one job for each name, so that torch is imported once. Each says its name and pid."""
     kit.load_optimizers()

@@ -166,7 +166,7 @@ def _forgiving(breakdown: Breakdown) -> Any:
     def on_step_end() -> None:
         try:
             breakdown.on_step()
-        except (RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:
             if guard.raised_by_signal_handler(error):
                 raise
 

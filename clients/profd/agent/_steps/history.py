@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from profd.agent._link.protocol import MAX_VALUES
 from profd.agent._process import gc_timing, stacks
 from profd.agent._process.guard import uncompiled
+from profd.agent._process.pytorch import allocator
 from profd.agent._process.threads import get_ident
 from profd.agent._steps import gauges, input_wait
 from profd.agent._steps.memory_curve import MemoryCurve
@@ -53,6 +54,7 @@ class History:
         self._marks: deque[_Mark] = deque(maxlen=KEPT_STEPS + 1)
         self._gauges: dict[str, float] = {}  # replaced and never changed, since marks share it
         self._gauges_read_at, self._gauges_are_of_steps = 0, False
+        self._device_is_due = False
 
     @uncompiled
     def advance(self) -> None:
@@ -65,6 +67,9 @@ class History:
             on_step(count)
         if (on_step_end := self.on_step_end) is not None:
             on_step_end()
+        if self._device_is_due:
+            self._device_is_due = False
+            allocator.read()
         if input_wait.open_waits:
             input_wait.open_waits.clear()
         if stacks.current_greenlet:
@@ -122,6 +127,8 @@ class History:
             self._gauges_read_at, self._gauges_are_of_steps = monotonic_ns(), bool(self.count)
             self._gauges = {**self._gauges, **gauges.read_all()}
             self.memory.add(self.count, self._gauges)
+            with suppress(Exception):  # torch may be half imported
+                self._device_is_due = allocator.ALLOCATOR.is_in_use()
 
     @property
     def readings(self) -> dict[str, float]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from time import monotonic
+from contextlib import suppress
 from typing import Any
 
-_FRESH_S = 0.5
+from profd.agent._process import guard
 
 
 class Allocator:
@@ -41,24 +41,25 @@ class Allocator:
 
 
 ALLOCATOR = Allocator()
-_last: tuple[float, dict[int, dict[str, Any]]] = (-_FRESH_S, {})
+_used: dict[int, dict[str, Any]] = {}
+"""The last statistics of the devices that the job has used."""
+
+
+@guard.shield
+def read() -> None:
+    """On the training thread. Another would wait for the allocator's lock with the GIL held."""
+    global _used
+    with suppress(RuntimeError, KeyError):  # a CUDA error is the job's, and it will meet it itself
+        every = enumerate(ALLOCATOR.statistics())
+        _used = {at: each for at, each in every if each["reserved_bytes"]["all"]["allocated"]}
 
 
 def total(name: str, part: str = "") -> int | None:
     """One statistic, over the devices that the job has used. None if there are none."""
-    found = [each[name]["all"][part] if part else each[name] for each in _used().values()]
+    devices = _used.values() if ALLOCATOR.is_in_use() else ()
+    found = [each[name]["all"][part] if part else each[name] for each in devices]
     return sum(found) if found else None
 
 
 def capacity() -> int:
-    return sum(map(ALLOCATOR.capacity, _used()))
-
-
-def _used() -> dict[int, dict[str, Any]]:
-    global _last
-    if not ALLOCATOR.is_in_use():
-        return {}
-    if monotonic() - _last[0] >= _FRESH_S:
-        every = enumerate(ALLOCATOR.statistics())
-        _last = monotonic(), {at: s for at, s in every if s["reserved_bytes"]["all"]["allocated"]}
-    return _last[1]
+    return sum(map(ALLOCATOR.capacity, _used)) if ALLOCATOR.is_in_use() else 0

@@ -1,0 +1,50 @@
+"""Starts the jobs of tests/jobs/leaks.py, and knows the truth about each."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.site import JOBS, eventually
+
+BYTES_PER_STEP = 128 << 10
+# With it, a freed block leaves the process at once, and a job grows by just what it keeps.
+EXACT = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+LEAKS = {
+    "graphs": ("graph", "self.history"),
+    "tensors": ("container", "outputs"),
+    "views": ("container", "firsts"),
+    "arrays": ("container", "Evaluator.predictions['logits']"),
+    "objects": ("container", "log"),
+    "cache": ("container", "positions"),
+    "concatenated": ("buffer", "self.features"),
+    "running_total": ("graph", "total"),
+    "cycles": ("cycles", "Node"),
+    "hooks": ("container", "model.1._forward_hooks"),
+    "worker_cache": ("container", "self.decoded"),
+    "copy_on_write": ("copy_on_write", "self.texts"),
+    "native": ("unknown", ""),
+}
+STEADY = ("plain", "small_log", "window", "filling_window", "bounded_cache", "own_lru", "warm_up")
+STEADY += ("sawtooth", "collected_cycles", "varying_shapes", "epochs", "mapped_file")
+
+
+def start(site, names, steps=420):
+    """Their pids by name, once each has taken this many steps."""
+    site.client.info()
+    server = site.job("leaks.several", *names, ready=False, env=EXACT)
+    pids = dict(server.expect("started") for _ in names)
+
+    def are_ready():
+        return {p.pid for p in site.client.processes() if p.step >= steps} >= set(pids.values())
+
+    eventually(are_ready)
+    return server, pids
+
+
+def explained(site, pids):
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(pids, pool.map(site.client.memory, pids.values()), strict=True))
+
+
+def line_of(name):
+    """The line that has the job's name as its comment."""
+    lines = (JOBS / "leaks.py").read_text().splitlines()
+    return next((at for at, line in enumerate(lines, 1) if line.endswith(f"  # {name}")), None)
