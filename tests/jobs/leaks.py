@@ -123,6 +123,24 @@ def running_total():
         assert step < 8000
 
 
+def average():
+    means = {"loss": 0.0}
+
+    def update(step, model):
+        loss = (torch.ones(32 * KB) * model[2].bias).sum()
+        means["loss"] = 0.9 * means["loss"] + 0.1 * loss  # average
+
+    train(update)
+
+
+def tensor_hooks():
+    def add_hook(step, model):
+        weight, mask = model[0].weight, torch.ones(32 * KB)
+        weight.register_hook(lambda grad, mask=mask: None)  # tensor_hooks
+
+    train(add_hook)
+
+
 class Node:
     def __init__(self):
         self.value, self.root = torch.ones(32 * KB), self
@@ -177,6 +195,10 @@ def copy_on_write():
 
 
 def native():
+    """With some garbage that explains nothing."""
+    gc.disable()
+    for _ in range(50):
+        (cycle := []).append(cycle)
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     train(lambda step, model: ctypes.memset(libc.malloc(128 * KB), 1, 128 * KB))
@@ -207,6 +229,16 @@ def filling_window():
 def bounded_cache():
     lookup = functools.lru_cache(maxsize=64)(lambda key: torch.ones(64 * KB))
     train(lambda step, model: lookup(step))
+
+
+def filling_cache():
+    lookup = functools.lru_cache(maxsize=5000)(lambda key: torch.ones(32 * KB))
+    train(lambda step, model: lookup(step))
+
+
+def replay_buffer():
+    ring = np.zeros((4000, 16 * KB))
+    train(lambda step, model: ring[step % 4000].fill(1))
 
 
 def own_lru():

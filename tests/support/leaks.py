@@ -16,6 +16,8 @@ LEAKS = {
     "cache": ("container", "positions"),
     "concatenated": ("buffer", "self.features"),
     "running_total": ("graph", "total"),
+    "average": ("graph", "means['loss']"),
+    "tensor_hooks": ("container", "model.0.weight._backward_hooks"),
     "cycles": ("cycles", "Node"),
     "hooks": ("container", "model.1._forward_hooks"),
     "worker_cache": ("container", "self.decoded"),
@@ -24,6 +26,7 @@ LEAKS = {
 }
 STEADY = ("plain", "small_log", "window", "filling_window", "bounded_cache", "own_lru", "warm_up")
 STEADY += ("sawtooth", "collected_cycles", "varying_shapes", "epochs", "mapped_file")
+STEADY += ("filling_cache", "replay_buffer")
 
 
 def start(site, names, steps=420):

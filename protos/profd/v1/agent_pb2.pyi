@@ -809,6 +809,7 @@ class MemoryReport(google.protobuf.message.Message):
     DEVICE_CAPACITY_BYTES_FIELD_NUMBER: builtins.int
     CURVE_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
     TENSORS_FIELD_NUMBER: builtins.int
     HOST_TENSOR_BYTES_FIELD_NUMBER: builtins.int
     STEP_PEAK_BYTES_FIELD_NUMBER: builtins.int
@@ -822,6 +823,7 @@ class MemoryReport(google.protobuf.message.Message):
     device_capacity_bytes: builtins.int
     seconds: builtins.float
     """For how long it was watched."""
+    steps: builtins.int
     host_tensor_bytes: builtins.int
     """Of those, the ones that are on the host."""
     step_peak_bytes: builtins.int
@@ -845,6 +847,7 @@ class MemoryReport(google.protobuf.message.Message):
         device_capacity_bytes: builtins.int = ...,
         curve: global___MemoryCurve | None = ...,
         seconds: builtins.float = ...,
+        steps: builtins.int = ...,
         tensors: profd.v1.memory_pb2.TensorBytes | None = ...,
         host_tensor_bytes: builtins.int = ...,
         step_peak_bytes: builtins.int = ...,
@@ -854,7 +857,7 @@ class MemoryReport(google.protobuf.message.Message):
         snapshot: profd.v1.memory_pb2.MemorySnapshot | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "room_bytes", b"room_bytes", "snapshot", b"snapshot", "tensors", b"tensors"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "device_capacity_bytes", b"device_capacity_bytes", "holders", b"holders", "host_tensor_bytes", b"host_tensor_bytes", "is_partial", b"is_partial", "problem", b"problem", "resident_bytes", b"resident_bytes", "room_bytes", b"room_bytes", "seconds", b"seconds", "snapshot", b"snapshot", "step_peak_bytes", b"step_peak_bytes", "tensors", b"tensors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "device_capacity_bytes", b"device_capacity_bytes", "holders", b"holders", "host_tensor_bytes", b"host_tensor_bytes", "is_partial", b"is_partial", "problem", b"problem", "resident_bytes", b"resident_bytes", "room_bytes", b"room_bytes", "seconds", b"seconds", "snapshot", b"snapshot", "step_peak_bytes", b"step_peak_bytes", "steps", b"steps", "tensors", b"tensors"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_room_bytes", b"_room_bytes"]) -> typing.Literal["room_bytes"] | None: ...
 
 global___MemoryReport = MemoryReport

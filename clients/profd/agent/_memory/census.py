@@ -20,6 +20,7 @@ _MAX_HOLDERS = 12
 _MAX_WEIGHED = 100
 _ITEMS_WEIGHED = 32
 _MIN_LARGE = 10_000
+_MIN_UNTOUCHED = 16 << 20
 _MAX_TEXT = 300
 
 Holder = dict[str, Any]
@@ -30,6 +31,7 @@ class _Reading(NamedTuple):
     amount: int
     step: int
     time: float
+    is_preallocated: bool
 
 
 class Census:
@@ -44,7 +46,9 @@ class Census:
         self._walks.append(readings := {})
 
         def visit(place: Place, value: Any, amount: int) -> None:
-            readings[place.path] = _Reading(amount, self._history.count, monotonic())
+            touched = sizes.touched_bytes(value) if amount >= _MIN_UNTOUCHED else None
+            reading = _Reading(touched or amount, self._history.count, monotonic(), bool(touched))
+            readings[place.path] = reading
             if is_last and all(place.path in walk for walk in self._walks):
                 self._examine(place, value, [walk[place.path] for walk in self._walks])
 
@@ -62,10 +66,9 @@ class Census:
                 if where or kind != "carried":
                     names = {"name": place.name[-_MAX_TEXT:], "owner": place.owner[:_MAX_TEXT]}
                     yield {**holder, **names, "where": where[-_MAX_TEXT:]}
-        name, count = garbage.commonest(self._pace) if with_garbage else ("", 0)
-        if name:
-            where = lines.reading(name, "")[-_MAX_TEXT:]
-            yield {"kind": "cycles", "name": name[:_MAX_TEXT], "length": count, "where": where}
+        for holder in garbage.commonest(self._pace) if with_garbage else ():
+            where = lines.reading(name := holder["name"], "")[-_MAX_TEXT:]
+            yield {**holder, "kind": "cycles", "name": name[:_MAX_TEXT], "where": where}
 
     def _examine(self, place: Place, value: Any, readings: list[_Reading]) -> None:
         first, last = readings[0], readings[-1]
@@ -84,6 +87,7 @@ class Census:
         elif not (is_growing or holder["has_graph"]):
             return
         if is_growing:
+            holder.setdefault("is_bounded", first.is_preallocated)
             gained, steps = gain * holder["bytes"] / last.amount, last.step - first.step
             holder["bytes_per_s"] = gained / (last.time - first.time)
             holder["bytes_per_step"] = gained / steps if steps else 0
@@ -110,7 +114,7 @@ class Census:
         return {
             **fields,
             "bytes": round(size * length + base.__sizeof__(container)),
-            "items": next((kind for kind, _ in scale.by_kind.most_common(1)), ""),
+            "items": max(scale.by_kind, key=scale.by_kind.__getitem__, default="") if items else "",
             "has_graph": scale.has_graph,
             "opaque": scale.opaque[:_MAX_TEXT],
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import chain, compress
@@ -20,12 +20,13 @@ _MAX_BLOCKS = 2_000_000
 """Listing a generation holds the GIL, for about 15 ms in a heap of this many objects."""
 _MAX_LENGTH = 1000
 _MIN_COUNT = 5
+_MAX_CLASSES = 4
 
 
-def commonest(pace: Callable[[], None]) -> tuple[str, int]:
-    """The name of the class with the most objects in such cycles, the job's own first."""
+def commonest(pace: Callable[[], None]) -> list[dict[str, Any]]:
+    """Fields of a `Holder` for the classes with the most such objects, the job's own first."""
     if sys.getallocatedblocks() > _MAX_BLOCKS:
-        return "", 0
+        return []
     found: list[Any] = []
     try:
         for generation in range(3):
@@ -36,17 +37,29 @@ def commonest(pace: Callable[[], None]) -> tuple[str, int]:
         found.clear()  # it is among the newest objects itself, and would wait for a collection
 
 
-def _commonest_of(found: list[Any], pace: Callable[[], None]) -> tuple[str, int]:
+def _commonest_of(found: list[Any], pace: Callable[[], None]) -> list[dict[str, Any]]:
     found[:] = {id(each): each for each in found if each is not found}.values()
     found.append(object())  # only we refer to this one
     *counted, ours = map(sys.getrefcount, found)
     index = {id(each): at for at, each in enumerate(found[:-1])}
     edges = [[index[key] for key in _referents(each, pace) if key in index] for each in found[:-1]]
     dead = (found[at] for at in _in_cycles([count - ours for count in counted], edges, pace))
-    counts = Counter((objects.is_own_class(type(each)), objects.type_name(each)) for each in dead)
-    common = [(own, count, name) for (own, name), count in counts.items() if count >= _MIN_COUNT]
-    _, count, name = max(common, default=(False, 0, ""))
-    return name, count
+    by_class: dict[tuple[bool, str], list[Any]] = defaultdict(list)
+    for each in dead:
+        by_class[objects.is_own_class(type(each)), objects.type_name(each)].append(each)
+    holders = []
+    likeliest = sorted(by_class, key=lambda key: (key[0], len(by_class[key])), reverse=True)
+    for key in likeliest[:_MAX_CLASSES]:
+        older, *members = by_class[key]
+        if len(members) >= _MIN_COUNT:
+            (scale := sizes.Scale(pace)).weigh([older])  # it takes what they all share
+            size = (
+                sum(scale.weigh([each]) for each in members[:_MIN_COUNT])
+                / _MIN_COUNT
+                * len(members)
+            )
+            holders.append({"name": key[1], "length": len(members) + 1, "bytes": round(size)})
+    return holders
 
 
 def _in_cycles(counts: list[int], edges: list[list[int]], pace: Callable[[], None]) -> set[int]:

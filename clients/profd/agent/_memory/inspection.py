@@ -103,13 +103,13 @@ class _Inspection:
         report: dict[str, Any] = {}
         with sizes.plain_torch(), self._snapshot_into(report):
             self._watch(_SETTLE_S)
-            began, floors = monotonic(), []
+            began, step, floors = monotonic(), history.count, []
             for number in range(3):
                 census.look(self._lasting(), is_last=number == 2)
                 if number < 2:
                     floors.append(self._watch(half_s))
             gain = (gauges.anonymous_bytes() or 0) - floors[0]
-            report["seconds"] = monotonic() - began
+            report.update(seconds=monotonic() - began, steps=history.count - step)
             running = {code for _, code in self._on_stack}
             # Listing objects writes to each, which in a worker would copy all of their pages.
             with_garbage = gain >= _MIN_GAIN and identity.worker_id() is None

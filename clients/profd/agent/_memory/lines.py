@@ -28,6 +28,8 @@ class _Use(NamedTuple):
     adds: bool
     carries: bool
     """It assigns the name from its own value, and nothing in the same loop starts it anew."""
+    carries_item: bool
+    """It assigns an item of it from an item of it."""
 
 
 class Lines:
@@ -45,6 +47,8 @@ class Lines:
     def adding_to(self, holder: str, owner: str) -> str:
         """A library's object is added to by any call, so its only use will do."""
         names = re.findall(r"(?:^|\.)(\w+)", re.sub(r"\[[^]]*\]", "", holder))
+        if names and names[-1].endswith("_hooks"):  # torch's, which only these functions add to
+            names += ["register_hook"] * ("backward" in names[-1]) + [f"register{names[-1][:-1]}"]
         uses = [self._uses(name, owner) for name in reversed(names) if name != "self"]
         for found in uses:
             is_itself = found is uses[0]
@@ -55,8 +59,10 @@ class Lines:
 
     def carrying(self, holder: str, owner: str) -> str:
         name = re.sub(r"\[[^]]*\]", "", holder).rpartition(".")[2]
-        found = (use for use in self._uses(name, owner) if use.carries and use.is_in_owner)
-        return next((use.where for use in found), "")
+        uses = self._uses(name, owner)
+        if holder.endswith("]"):
+            return next((use.where for use in uses if use.carries_item), "")
+        return next((use.where for use in uses if use.carries and use.is_in_owner), "")
 
     def reading(self, holder: str, owner: str) -> str:
         """Where a loader worker is likeliest to use it."""
@@ -100,7 +106,7 @@ class Lines:
         lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
         loads: dict[int, int] = {}
         stores: dict[int, int] = {}
-        adding, loops = set(), []
+        adding, assigning, rereading, loops = set(), set(), set(), []
         for each in dis.get_instructions(code):
             self._pace()
             line = lines.get(each.offset) or 0
@@ -108,11 +114,17 @@ class Lines:
                 loops.append(range(each.argval, each.offset))
             for verb, used in _names_in(each):
                 if used == name:
+                    if verb == "LOAD" and line in loads:
+                        rereading.add(line)
                     (loads if verb == "LOAD" else stores).setdefault(line, each.offset)
-            if each.opname == "STORE_SUBSCR" or (
-                each.opname in _ATTRIBUTES and _ADDS.match(each.argval)
-            ):
+            if each.opname == "STORE_SUBSCR":
+                assigning.add(line)
+            elif each.opname in _ATTRIBUTES and _ADDS.match(each.argval):
                 adding.add(line)
+            elif each.opname.startswith("INPLACE_") or (
+                each.opname == "BINARY_OP" and "=" in each.argrepr
+            ):
+                rereading.add(line)
         for line, offset in loads.items():
             loop = min((each for each in loops if offset in each), key=len, default=None)
             resets = (at for other, at in stores.items() if other not in loads)
@@ -121,7 +133,14 @@ class Lines:
             where = describe(
                 ((getattr(code, "co_qualname", code.co_name), code.co_filename, line),)
             )
-            yield _Use(where, is_in_owner, is_setup, line in adding, carries)
+            yield _Use(
+                where,
+                is_in_owner,
+                is_setup,
+                line in adding or line in assigning,
+                carries,
+                line in assigning & rereading,
+            )
 
 
 def _names_in(instruction: dis.Instruction) -> Iterable[tuple[str, object]]:

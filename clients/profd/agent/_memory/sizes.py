@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +21,7 @@ Storage = tuple[int, int, bool]
 _TENSOR_BYTES = 400
 """What torch keeps of a tensor beside its values."""
 _SAMPLED = 24
+_MAX_PAGES = 8 << 20
 _OBJECTS_OF_AN_ITEM = 400
 _SHARED = (type, ModuleType, CodeType, BuiltinFunctionType)
 _NUMBERS = (int, float, complex, type(None))
@@ -50,6 +53,32 @@ def storages(tensor: object) -> Iterator[Storage]:
         with suppress(RuntimeError):  # one of functorch's has none to show
             storage = tensor_field(tensor, "untyped_storage")()
             yield storage._cdata, storage.nbytes(), tensor_field(tensor, "is_cpu")
+
+
+def touched_bytes(value: Any) -> int | None:
+    """Of an array or a tensor that is not yet all in memory, as a new replay buffer is not."""
+    if base := base_of(value, types_of("numpy", "ndarray")):
+        address, size = (
+            base.__array_interface__.__get__(value)["data"][0],
+            base.nbytes.__get__(value),
+        )
+    elif base_of(value, types_of("torch._C", "TensorBase")) and _has_own_pages(value):
+        storage = tensor_field(value, "untyped_storage")()
+        address, size = storage.data_ptr(), storage.nbytes()
+    else:
+        return None
+    if size > _MAX_PAGES * (page := os.sysconf("SC_PAGE_SIZE")):
+        return None
+    flags = ctypes.create_string_buffer(count := size // page)
+    start, length = ctypes.c_void_p(address - address % page), ctypes.c_size_t(count * page)
+    absent = 0 if ctypes.CDLL(None).mincore(start, length, flags) else flags.raw.count(0)
+    return size - absent * page if absent else None
+
+
+def _has_own_pages(tensor: object) -> bool:
+    """Asking a lazy clone for its address would copy it."""
+    is_plain = tensor_field(tensor, "is_cpu") and not tensor_field(tensor, "_python_dispatch")
+    return bool(is_plain and not sys.modules["torch"]._C._is_cow_tensor(tensor))
 
 
 class Scale:
@@ -98,7 +127,11 @@ class Scale:
         else:
             size = object.__sizeof__(value)
             is_function = type(value) is FunctionType
-            inner = [value.__closure__] if is_function else gc.get_referents(value)[: _SAMPLED * 4]
+            inner = (
+                [value.__closure__, value.__defaults__]
+                if is_function
+                else gc.get_referents(value)[: _SAMPLED * 4]
+            )
             self.opaque = self.opaque if gc.is_tracked(value) else objects.type_name(value)
         self.by_kind[kind] += round(weight * (-(-size // 16) + gc.is_tracked(value)) * 16)
         return inner, factor

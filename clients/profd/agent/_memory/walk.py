@@ -19,6 +19,7 @@ _ENTERED = {dict: 300, list: 64, tuple: 64, deque: 16}
 """A longer container is only counted."""
 _MIN_BUFFER = 4096
 _MAX_KEY = 40
+_HOOKS = "_backward_hooks"
 _SIMPLE = frozenset(map(id, (int, float, bool, type(None), CodeType, range)))
 _MODULE_FIELDS = ("._modules", "._parameters", "._buffers")
 
@@ -84,6 +85,8 @@ class Walk:
                 self.parameters.update((each[0], each) for each in found)
             else:
                 self._visit(place, value, sum(each[1] for each in found))
+            path, name = f"{place.path}.{_HOOKS}", f"{place.name}.{_HOOKS}"
+            self._add(place._replace(path=path, name=name), sizes.tensor_field(value, _HOOKS))
         elif base := base_of(value, self._buffers):
             if (size := base.__sizeof__(value)) >= _MIN_BUFFER:
                 self._visit(place, value, size)

@@ -71,7 +71,7 @@ def _print_leaks(leaks: list[Leak]) -> None:
     for leak in sorted(leaks, key=lambda leak: -leak.bytes_per_s):
         alike.setdefault((leak.kind, leak.holder, leak.where), []).append(leak)
     for number, (leak, *others) in enumerate(list(alike.values())[:_LEAKS_SHOWN], 1):
-        whose = f"pid {leak.pid}" + f" and {len(others)} more" * bool(others)
+        whose = f"each of {len(others) + 1} processes" if others else f"pid {leak.pid}"
         rate = _rate(leak.bytes_per_step, leak.bytes_per_s)
         click.echo(
             f"\nLeak {number}: {styled(safe(leak.holder or 'unknown'), bold=True)}, "

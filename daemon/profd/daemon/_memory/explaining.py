@@ -61,6 +61,10 @@ async def explain(
     together = growths[0]
     steps_per_s = _pace(curve, max(each or Growth() for each in growths).seconds or _PACE_S)
     own = _of_process(agent, report, steps_per_s)
+    pace_now = report.steps / report.seconds if sanitize(report.seconds) else 0
+    for each in others if pace_now else ():
+        for holder in () if isinstance(each, str) else each.holders:  # a worker takes no steps
+            holder.bytes_per_step = holder.bytes_per_s / pace_now
     found = [
         _of_worker(child, each, list(workers.curves.get(child, ())), steps_per_s, together)
         for child, each in zip(children, others, strict=False)
@@ -178,6 +182,7 @@ def _with_finding(
     else:
         where = "Its workers'" if of_workers.bytes_per_s > rate / 2 else "Its"
         sentences = [f"{'Its device' if on_device > on_host else where} memory grows by {pace}."]
+        left = {} if _filling(report) and not leaks else left
         for name in sorted(left, key=left.__getitem__)[:1]:
             sentences.append(f"At that rate it reaches {name} in {rough_duration(left[name])}.")
         sentences.append(leaks[0].description if leaks else _no_leak(report))
@@ -185,11 +190,15 @@ def _with_finding(
     return replace(own, limit_bytes=limit, seconds_to_limit=seconds, finding=" ".join(sentences))
 
 
+def _filling(report: MemoryReport) -> str:
+    return next(
+        (sanitize(each.name) for each in report.holders if each.is_bounded and each.bytes_per_s), ""
+    )
+
+
 def _no_leak(report: MemoryReport) -> str:
-    if bounded := next(
-        (each for each in report.holders if each.is_bounded and each.bytes_per_s), None
-    ):
-        return f"`{sanitize(bounded.name)}` is still filling, but it has a limit."
+    if name := _filling(report):
+        return f"`{name}` is still filling, and will stop at its own fixed size."
     return "No holder was found, and it may only be settling. Look again in a minute."
 
 

@@ -42,10 +42,12 @@ def find_leaks(seen: Evidence) -> list[Leak]:
     left = rate - sum(_rate_of(seen, each) for each in gaining)
     found = {id(each): _leak(seen, each) for each in gaining if _is_leaking(seen, each)}
     # A holder with a limit whose items cannot be measured may account for the rest.
-    is_filling = any(each.is_bounded and (each.has_graph or not each.items) for each in gaining)
+    is_filling = any(
+        each.is_bounded and (each.has_graph or (each.length and not each.items)) for each in gaining
+    )
     if seen.is_still_growing and left > (1 - _EXPLAINED_SHARE) * rate and not is_filling:
         seconds = seen.growth.seconds
-        if (holder := _likeliest(seen.report)) is not None:
+        if (holder := _likeliest(seen.report, left)) is not None:
             found[id(holder)] = _leak(seen, holder, left + _rate_of(seen, holder))
         elif left * seconds >= _MIN_UNEXPLAINED_BYTES and seconds >= _MIN_UNEXPLAINED_S:
             text = "No Python object that profd can reach explains it."
@@ -68,12 +70,13 @@ def _is_leaking(seen: Evidence, holder: Holder) -> bool:
     return not holder.is_bounded and (rate >= _MIN_SHARE * total > 0 or was_never_emptied)
 
 
-def _likeliest(report: MemoryReport) -> Holder | None:
-    """Of those whose size cannot be measured."""
+def _likeliest(report: MemoryReport, rate: float) -> Holder | None:
+    """Of those whose rate cannot be measured. Any job has some garbage, so that must be heavy."""
+    gain = rate * report.seconds
     gaining = [each for each in report.holders if each.kind == "growing"]
     candidates = (
         *(each for each in gaining if each.has_graph),
-        *(each for each in report.holders if each.kind == "cycles"),
+        *(each for each in report.holders if each.kind == "cycles" and each.bytes >= gain / 2),
         *(each for each in report.holders if each.kind == "carried"),
         *(each for each in gaining if each.opaque),
     )

@@ -16,8 +16,8 @@ from profd.model import Role
 from profd.model._growth import Point
 
 _INTERVAL_S = 1.0
-_BUDGET = 0.01
-"""The share of the time for which workers' page tables are walked. Their mmap calls wait for it."""
+_BUDGET, _WORKER_BUDGET = 0.1, 0.01
+"""Shares of the time: for walking all page tables, and one worker's, whose mmap calls then wait."""
 _KEPT = 120
 _MIN_SHARED = 8 << 20
 
@@ -45,7 +45,8 @@ class Workers:
                 found, cost = await asyncio.to_thread(_read, jobs) if jobs else ({}, 0.0)
                 for trainer, (shared, own) in found.items():
                     self._note(trainer, shared, own)
-            await asyncio.sleep(max(_INTERVAL_S, cost / _BUDGET))
+            each_s = cost / max(sum(map(len, jobs.values())), 1)
+            await asyncio.sleep(max(_INTERVAL_S, cost / _BUDGET, each_s / _WORKER_BUDGET))
 
     def _note(self, trainer: Agent, shared: int, own: dict[Agent, int]) -> None:
         for worker, size in own.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from profd.model._growth import Growth, lasting_growth, points_of
+from profd.model._growth import Growth, Point, lasting_growth, points_of
 from profd.model._text import size
 from profd.trace._analysis.rank import RankTime
 from profd.trace._findings.evidence import Candidate
@@ -12,6 +12,7 @@ from profd.trace._findings.evidence import Candidate
 # Nothing here confirms it with a holder, so it must be well beyond a heap that settles.
 _MIN_GAIN = 32 << 20
 _MIN_SECONDS = 6.0
+_STILL_S = 3.0
 _MAX_READINGS = 400
 
 
@@ -32,7 +33,7 @@ def _growing(rank: RankTime, among_others: bool) -> Iterator[tuple[Growth, Candi
     ):
         points = points_of(ages, curve.step, sizes)
         found = lasting_growth(points) or Growth()
-        if found.gain < _MIN_GAIN or found.seconds < _MIN_SECONDS or points[-1][1] <= points[-3][1]:
+        if found.gain < _MIN_GAIN or found.seconds < _MIN_SECONDS or not _is_rising(points, found):
             continue
         pace = (steps[-1][1] - steps[0][1]) / (points[-1][0] - points[0][0])
         each = f", or {size(found.bytes_per_s / pace)} a step" if pace > 0 else ""
@@ -50,7 +51,14 @@ def _growing(rank: RankTime, among_others: bool) -> Iterator[tuple[Growth, Candi
                 rank=rank.rank.number if among_others else None,
                 evidence=(
                     f"It has gained {size(found.bytes_per_s)} a second{each}, for the last "
-                    f"{found.seconds:,.0f} s, and has reached {size(points[-1][1])}.",
+                    f"{found.seconds:,.0f} s.",
+                    "That is a leak, unless a cache or a buffer is still filling.",
                 ),
             ),
         )
+
+
+def _is_rising(points: Sequence[Point], found: Growth) -> bool:
+    """Whether it has not just levelled off."""
+    since = points[-1][0] - max(found.seconds / 8, _STILL_S)
+    return points[-1][1] > next(size for time, size in points if time >= since)
