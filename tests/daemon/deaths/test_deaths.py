@@ -9,7 +9,10 @@ import pytest
 from profd.client import Rule
 from profd.model import State
 from tests.support.cluster import TORCHRUN, launch
+from tests.support.kernel import needs_status
 from tests.support.site import JOBS, eventually
+
+pytestmark = needs_status
 
 
 class Trainers:

@@ -11,10 +11,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import structlog
 from msgspec.structs import replace
 
+from profd import host
 from profd.daemon._agents import exits, queries
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
@@ -215,8 +217,12 @@ class Deaths:
 
     async def _wait_for_pending(self) -> None:
         await asyncio.sleep(0)  # first see the exits that came with this request
-        if self._pending:
-            await asyncio.wait(self._pending, timeout=PENDING_WAIT_S)
+        # With no pidfd, an exit is seen only at the next poll.
+        left = (each for each in self._watches if each.disconnected and not each.has_exited)
+        unseen = [self._watches[o][1] for o in left if not host.is_alive(o.agent.pid)]
+        pending: list[asyncio.Future[Any]] = [*self._pending, *unseen]
+        if pending:
+            await asyncio.wait(pending, timeout=PENDING_WAIT_S)
 
     async def _read_vitals(self) -> None:
         while self._observed:
