@@ -7,10 +7,12 @@ from profd.client import diagnose_hang
 from profd.model import Selector
 from tests.support.site import eventually
 
+ENV = {"PROFD_JOB": "bert", "TORCH_FR_BUFFER_SIZE": "2000"}  # the default only in later versions
+
 
 def start(site, **env):
     site.client.info()
-    jobs = site.ranks("deaths.waiting", env={"PROFD_JOB": "bert", **env})
+    jobs = site.ranks("deaths.waiting", env={**ENV, **env})
     return jobs, Selector(jobs=("bert",))
 
 
@@ -42,7 +44,7 @@ def test_a_reading_imports_nothing_and_the_collective_then_finishes(site):
 )
 def test_a_rank_that_is_stuck_in_its_exit_is_not_said_to_hold_the_gil(site, how, words):
     site.client.info()
-    site.ranks("deaths.lingering", how, env={"PROFD_JOB": "bert"})
+    site.ranks("deaths.lingering", how, env=ENV)
     who = Selector(jobs=("bert",))
     found = eventually(lambda: (each := diagnose_hang(site.client, who)).waits and each)
     assert found.culprits == (1,) and words in found.finding and "GIL" not in found.finding
