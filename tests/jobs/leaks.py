@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import os
+import random
 import resource
 import sys
 import tempfile
@@ -348,13 +349,14 @@ def touchy():
         assert step < 8000
 
 
-def million():
-    """It notes its longest pause, with a million objects that the collector tracks."""
-    with kit.uncollected():
-        records = [[at] for at in range(10**6)]
-    gc.unfreeze()
-    gc.disable()
+def large(blocks):
+    """It leaks, has a heap of this many blocks, and notes its longest step."""
     model, optimizer = kit.small()
+    gc.disable()
+    records = [[] for _ in range(int(blocks) - sys.getallocatedblocks())]
+    random.Random(0).shuffle(records)
+    gc.unfreeze()
+    gc.collect()
     pauses, last = [], time.monotonic()
 
     def longest():

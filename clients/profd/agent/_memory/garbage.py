@@ -16,8 +16,8 @@ from profd.agent._memory.objects import CONTAINERS, base_of
 from profd.agent._process.threads import atomically, once
 
 _NEWEST = 4000
-_MAX_BLOCKS = 2_000_000
-"""Listing a generation holds the GIL, for about 15 ms in a heap of this many objects."""
+# Listing a generation holds the GIL, for about 40 ms at these sizes.
+_MAX_BLOCKS, _MAX_YOUNG = 1_300_000, 500_000
 _MAX_LENGTH = 1000
 _MIN_COUNT = 5
 _MAX_CLASSES = 4
@@ -25,11 +25,16 @@ _MAX_CLASSES = 4
 
 def commonest(pace: Callable[[], None]) -> list[dict[str, Any]]:
     """Fields of a `Holder` for the classes with the most such objects, the job's own first."""
-    if sys.getallocatedblocks() > _MAX_BLOCKS:
-        return []
+    (young, collections, _), threshold = gc.get_count(), gc.get_threshold()[0]
+    is_small = sys.getallocatedblocks() <= _MAX_BLOCKS
+    are_short = (
+        young <= _MAX_YOUNG,
+        collections * threshold <= _MAX_YOUNG and gc.isenabled(),
+        False,
+    )
     found: list[Any] = []
     try:
-        for generation in range(3):
+        for generation in (at for at in range(3) if is_small or are_short[at]):
             pace()
             _add_newest(found, generation)
         return _commonest_of(found, pace)

@@ -17,8 +17,8 @@ _MIN_HIDDEN_BYTES = 16 << 20
 _GRAPH_ADVICE = "Keep `.item()` or `.detach()` of it, or compute it under `torch.no_grad()`."
 _BOUND_ADVICE = "Empty it from time to time, give it a limit, or keep only a running total."
 _UNKNOWN_ADVICE = (
-    "Native code or a library's own cache may hold it, or the heap may be fragmented. Try "
-    "MALLOC_ARENA_MAX=2 or jemalloc, and memray with --native."
+    "Native code, a library's own cache or old cycles may hold it, or the heap may be fragmented. "
+    "Try `gc.collect()` every few steps, MALLOC_ARENA_MAX=2 or jemalloc, and memray with --native."
 )
 
 
