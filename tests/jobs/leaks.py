@@ -366,10 +366,10 @@ def large(blocks):
 
     for step in kit.loop(pause=0.002, longest=longest):
         kit.train_step(model, optimizer)
-        records.append(bytes([step % 256]) * 8 * KB)
+        (cycle := [bytes([step % 256]) * 8 * KB]).append(cycle)
         pauses.append(time.monotonic() - last)
         last = time.monotonic()
-        assert step < 10**5
+        assert step < 10**5 and records
 
 
 def on_a_device(history):

@@ -55,6 +55,10 @@ class Census:
         (walk := Walk(visit, self._pace)).run(lasting)
         self.parameters, self.is_whole = walk.parameters, walk.is_whole
 
+    @property
+    def measured_bytes_per_s(self) -> float:
+        return float(sum(holder.get("bytes_per_s", 0) for _, holder in self._found))
+
     def holders(self, running: Collection[CodeType], with_garbage: bool) -> Iterator[Holder]:
         """Of each kind, those that gain or hold the most."""
         lines = Lines(running, self._pace)

@@ -17,7 +17,7 @@ from profd.agent._process.threads import atomically, once
 
 _NEWEST = 4000
 # Listing a generation holds the GIL, for about 40 ms at these sizes.
-_MAX_BLOCKS, _MAX_YOUNG = 1_300_000, 500_000
+_MAX_BLOCKS, _MAX_YOUNG = 1_100_000, 300_000
 _MAX_LENGTH = 1000
 _MIN_COUNT = 5
 _MAX_CLASSES = 4

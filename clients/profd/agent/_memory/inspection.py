@@ -112,7 +112,10 @@ class _Inspection:
             report.update(seconds=monotonic() - began, steps=history.count - step)
             running = {code for _, code in self._on_stack}
             # Listing objects writes to each, which in a worker would copy all of their pages.
-            with_garbage = gain >= _MIN_GAIN and identity.worker_id() is None
+            is_unexplained = gain >= max(
+                _MIN_GAIN, 2 * census.measured_bytes_per_s * report["seconds"]
+            )
+            with_garbage = is_unexplained and identity.worker_id() is None
             report["holders"] = list(census.holders(running, with_garbage))
         report.update(breakdown.fields(census.parameters))
         return {**report, "step_peak_bytes": self._swing, "is_partial": not census.is_whole}
