@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -96,3 +97,14 @@ def test_a_trainer_does_not_leak(site):
     eventually(lambda: any(p.step >= 40 for p in site.client.processes()))
     [found] = site.client.memory(job.pid)
     assert found.leaks == () and found.tensors.optimizer >= 2 * found.tensors.gradients > 0
+
+
+def test_it_works_across_hosts_and_says_why_it_cannot_look(cluster):
+    host = cluster.host()
+    code = "from profd import agent; agent.step(); input()"
+    job = host.start([sys.executable, "-c", code], env={"PROFD_JOB": "bert"})
+    eventually(lambda: [p.step for p in host.client.processes()] == [1])
+    answer = cluster.home.json("memory", "--hosts", host.address, "--job", "bert")
+    [found] = answer["processes"]
+    assert (found["pid"], found["host"], answer["leaks"]) == (job.pid, host.address, [])
+    assert found["bytes"] > 1 << 20 and "has not imported torch" in found["notes"][0]

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from profd.daemon._agents.queries import ANSWER_TIMEOUT_S
 from profd.daemon._agents.registry import Agent
-from profd.daemon._memory.explaining import explain, used_bytes
+from profd.daemon._memory.curves import used_bytes
+from profd.daemon._memory.explaining import explain
 from profd.daemon._memory.workers import Workers
 from profd.model import Incident, Rule
 from profd.model._text import size

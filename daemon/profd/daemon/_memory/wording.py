@@ -1,0 +1,73 @@
+"""Says how fast a job's memory grows, and how long it has left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from profd.daemon._agents.sanitizing import sanitize
+from profd.daemon._memory.curves import MIN_TOLD_BYTES, growth_in, used_bytes
+from profd.model import ProcessMemory
+from profd.model._growth import Growth
+from profd.model._text import rough_duration, size
+from profd.v1.agent_pb2 import MemoryReport
+
+
+def with_finding(
+    own: ProcessMemory,
+    workers: list[ProcessMemory],
+    report: MemoryReport,
+    of_workers: Growth,
+    steps_per_s: float,
+) -> ProcessMemory:
+    leaks = sorted(
+        (leak for each in (own, *workers) for leak in each.leaks),
+        key=lambda leak: -leak.bytes_per_s,
+    )
+    if not any(each.leaks for each in workers) and of_workers.gain < MIN_TOLD_BYTES:
+        of_workers = Growth()
+    on_host = (own.growth_bytes_per_s or 0) + of_workers.bytes_per_s
+    on_device = (growth_in(report.curve, report.curve.device_bytes) or Growth()).bytes_per_s
+    has_room = report.HasField("room_bytes")
+    limit = min(used_bytes(report) + report.room_bytes, 1 << 63) if has_room else None
+    left = {}
+    if on_host and has_room:
+        left[f"its limit of {size(limit or 0)}"] = report.room_bytes / on_host
+    if on_device and (capacity := report.device_capacity_bytes):
+        room = max(capacity - report.curve.device_bytes[-1], 0)
+        left[f"the device's {size(capacity)}"] = room / on_device
+    rate = max(on_host, on_device) or sum(leak.bytes_per_s for leak in leaks)
+    pace = f"{size(rate / steps_per_s)} a step" if steps_per_s else f"{size(rate)} a second"
+    if own.growth_bytes_per_s is None:
+        sentences = ["It has run too briefly to tell growth from warm-up. Try again in a moment."]
+    elif not rate:
+        sentences = ["Its memory is not growing."]
+    else:
+        where = "Its workers'" if of_workers.bytes_per_s > rate / 2 else "Its"
+        sentences = [f"{'Its device' if on_device > on_host else where} memory grows by {pace}."]
+        left = {} if _filling(report) and not leaks else left
+        for name in sorted(left, key=left.__getitem__)[:1]:
+            sentences.append(f"At that rate it reaches {name} in {rough_duration(left[name])}.")
+        sentences.append(leaks[0].description if leaks else _no_leak(report))
+    seconds = min(left.values(), default=None)
+    return replace(own, limit_bytes=limit, seconds_to_limit=seconds, finding=" ".join(sentences))
+
+
+def _filling(report: MemoryReport) -> str:
+    return next(
+        (sanitize(each.name) for each in report.holders if each.is_bounded and each.bytes_per_s), ""
+    )
+
+
+def _no_leak(report: MemoryReport) -> str:
+    if name := _filling(report):
+        return f"`{name}` is still filling, and will stop at its own fixed size."
+    return "No holder was found, and it may only be settling. Look again in a minute."
+
+
+def notes_on(report: MemoryReport) -> Iterator[str]:
+    if report.problem:
+        yield f"What holds its memory is unknown, as {sanitize(report.problem)}."
+    elif report.is_partial:
+        yield "It has so many objects that only those nearest to its variables were looked at."
