@@ -17,7 +17,7 @@ INTRODUCTION = """\
 <!-- `make docs` writes this page from the commands' own help. -->
 
 Each command also takes `-h` or `--help`. A default is in square brackets.
-[The shell](shell.md) covers completion, pipes and exit statuses.
+[The shell](api.md#the-shell) covers completion, pipes and exit statuses.
 """
 
 

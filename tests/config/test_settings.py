@@ -16,7 +16,7 @@ def test_the_manual_lists_every_variable_that_the_source_names():
     source = "".join(file.read_text() for name in folders for file in (ROOT / name).rglob("*.py"))
     keys = {f"PROFD_{key.upper()}" for key in SettingsFile.__struct_fields__ if key != "rules"}
     variable = re.compile(r"\bPROFD_[A-Z_]+")
-    documented = set(variable.findall((ROOT / "docs/daemon.md").read_text()))
+    documented = set(variable.findall((ROOT / "docs/deploying.md").read_text()))
     assert keys | set(variable.findall(source)) == documented
 
 

@@ -32,7 +32,8 @@ def test_the_example_package_works_as_soon_as_it_is_installed(site, source, out)
 
 def test_the_guides_plugins_conform(tmp_path):
     namespace = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S):
+    guide = (ROOT / "docs/exporting.md").read_text().partition("## Writing a plugin")[2]
+    for code in re.findall(r"```python\n(.*?)```", guide, re.S):
         exec(code, namespace)
     namespace["test_plugins_conform"](tmp_path)
 

@@ -25,7 +25,7 @@ class Shell:
     def __init__(self, name, site):
         self._name, (flags, first) = name, SHELLS[name]
         self._command = [shutil.which(name) or pytest.skip(f"{name} is not installed"), *flags]
-        row = re.search(rf"^\| {name}.*`(.*)` \|$", (ROOT / "docs/shell.md").read_text(), re.M)
+        row = re.search(rf"^\| {name}.*`(.*)` \|$", (ROOT / "docs/api.md").read_text(), re.M)
         self._setup = first + row[1].replace("\\|", "|")
         path = os.pathsep.join((str(Path(sys.executable).parent), site.env["PATH"]))
         env = {**site.env, "PATH": path, "HOME": str(site.root), "TERM": "dumb"}

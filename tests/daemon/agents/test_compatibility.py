@@ -91,6 +91,6 @@ def test_the_daemon_upgrades_both_answers_and_results(site):
 
 
 def test_the_manual_lists_every_reason_code():
-    section = (ROOT / "docs/store.md").read_text().partition("## Reason codes")[2]
+    section = (ROOT / "docs/troubleshooting.md").read_text().partition("## Reason codes")[2]
     codes = [value for name, value in vars(reasons).items() if name.isupper()]
     assert codes and [code for code in codes if f"`{code}`" not in section] == []
