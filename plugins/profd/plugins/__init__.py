@@ -1,6 +1,6 @@
 """The contracts of exporters and time converters, and the code that runs plugins safely.
 
-Importing this package loads neither numpy nor any plugin. docs/plugins.md is the author's guide.
+Importing this package loads neither numpy nor any plugin. docs/exporting.md has the guide.
 """
 
 from profd.plugins._catalog import installed as installed  # for profctl, and not public

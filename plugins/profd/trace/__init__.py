@@ -5,7 +5,7 @@
     for op in summary.ops[:5]:
         print(op.name, op.self_us)
 
-docs/exporting.md describes the model, and docs/summary.md the analysis.
+docs/python.md describes the model, and docs/slow.md the analysis.
 """
 
 from profd.trace._check import check as check  # for the daemon, and not public

@@ -483,8 +483,8 @@ class Target(google.protobuf.message.Message):
     start_step: builtins.int
     """The step at which the target was asked to start, to record the same steps as the others."""
     reason_code: builtins.str
-    """The reason as a code for programs, such as "timeout" or "memory_budget". docs/store.md lists
-    the codes, and later versions may add more. It is set whenever reason is, except in targets
+    """The reason as a code for programs, such as "timeout". docs/troubleshooting.md
+    lists them, and later versions may add more. It is set whenever reason is, except in targets
     that come from a daemon or a client of release 0.1.0.
     """
     recorder: builtins.str

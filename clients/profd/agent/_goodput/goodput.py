@@ -1,4 +1,4 @@
-"""Where the wall time has gone since the agent started. docs/goodput.md gives the rules."""
+"""Where the wall time has gone since the agent started. docs/stalls.md gives the rules."""
 
 from __future__ import annotations
 

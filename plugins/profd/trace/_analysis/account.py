@@ -1,4 +1,4 @@
-"""Gives every moment of a rank's steps to a line and a state. docs/findings.md has the method.
+"""Gives every moment of a rank's steps to a line and a state. docs/slow.md has the method.
 
 The trace divides the time exactly into a few parts, such as large operators and long gaps. The
 stack samples that fall in a part share its time, and say whose it is.

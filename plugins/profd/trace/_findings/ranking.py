@@ -1,4 +1,4 @@
-"""Ranks the findings, and has the verdict tell of the first. docs/findings.md has the rules."""
+"""Ranks the findings, and has the verdict tell of the first. docs/slow.md has the rules."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Weighs the possible causes, and gives the verdict. docs/summary.md states the rules."""
+"""Weighs the possible causes, and gives the verdict. docs/slow.md states the rules."""
 
 from __future__ import annotations
 

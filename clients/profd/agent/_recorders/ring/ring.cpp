@@ -2,7 +2,7 @@
 //
 // It includes no header of torch or Python, so one binary serves every version of both. native.py
 // passes the addresses of torch's functions, and probes the layouts that are assumed here.
-// layout.py describes the shared memory for its readers, and docs/recorder.md explains the design.
+// layout.py describes the shared memory for its readers. docs/architecture.md explains the design.
 //
 // A callback takes no lock and never waits. The exported functions are called with the GIL held.
 
