@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from profd.client import diagnose_death
 from profd.model import Death, Frame, Postmortem, Step
-from profd.model._deaths import belongs, merged
+from profd.model._deaths.order import belongs, merged
 
 LOST = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed"
 REDUCE = (Frame(function="all_reduce", file="/torch/distributed/distributed_c10d.py", line=1),)

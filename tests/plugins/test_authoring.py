@@ -7,7 +7,8 @@ import pytest
 
 from profd.model import Invalid
 from profd.plugins import Conversion, export, plan_exports
-from profd.plugins.testing import check_converter, check_exporter
+from profd.plugins.testing import check_converter, check_exporter, sample_trace
+from profd.trace import summarize
 from tests.support.sources import ROOT
 
 EXAMPLE = ROOT / "examples/profd-example-plugin"
@@ -44,12 +45,20 @@ def test_the_guides_plugins_conform(tmp_path):
         (lambda self, trace, destination: None, "not a list"),
         (lambda self, trace, destination: [destination], "wrote set"),
         (lambda self, trace, destination: trace.events.start.fill(0) or [], "changed the trace"),
+        (lambda self, trace, destination: [], "wrote nothing"),
+        (lambda self, trace, destination: destination.touch() or [destination], "wrote nothing"),
     ],
 )
 def test_the_conformance_check_finds_a_faulty_exporter(tmp_path, export_method, problem):
     exporter = type("Faulty", (), {"__doc__": "Text.", "suffix": ".x", "export": export_method})
     with pytest.raises(AssertionError, match=problem):
         check_exporter(exporter, tmp_path)
+
+
+def test_the_sample_has_stack_samples_and_memory_events():
+    trace = sample_trace()
+    assert [sample.site.line for sample in trace.samples[:3]] == [12, 14, 30]
+    assert [rank.memory[0].peak_bytes for rank in summarize(trace).ranks] == [4096, 4096]
 
 
 def test_the_conformance_check_finds_a_faulty_converter():

@@ -1,17 +1,38 @@
-"""The job that `profctl demo` runs: an ordinary training loop that does not import profd."""
+"""The job that `profctl demo` runs. It does not import profd, and has three ordinary mistakes."""
 
+import gc
 import select
 import sys
+import time
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset
+
+
+def normalize(image: torch.Tensor) -> torch.Tensor:
+    pixels = [(value - 0.5) / 0.25 for value in image.flatten().tolist() * 4]
+    return torch.tensor(pixels[: image.numel()]).view_as(image)
+
+
+class Images(Dataset[tuple[torch.Tensor, int]]):  # type: ignore[misc]
+    def __len__(self) -> int:
+        return 50_000
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return normalize(torch.rand(3, 32, 32)), index % 10
+
+
+def upload_metrics(loss: float) -> None:
+    time.sleep(0.07)  # stands for a request to a server
+
+
+def free_memory() -> None:
+    gc.collect()
 
 
 def train() -> None:
     torch.set_num_threads(1)
-    images, labels = torch.randn(512, 3, 32, 32), torch.randint(10, (512,))
-    loader = DataLoader(TensorDataset(images, labels), batch_size=32, shuffle=True)
     model = nn.Sequential(
         *(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
@@ -20,11 +41,14 @@ def train() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     steps = 0
     while True:
-        for inputs, targets in loader:
+        for inputs, targets in DataLoader(Images(), batch_size=64):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs), targets).backward()
+            loss = nn.functional.cross_entropy(model(inputs), targets)
+            loss.backward()
             optimizer.step()
-            if (steps := steps + 1) == 10:
+            upload_metrics(loss.item())
+            free_memory()
+            if (steps := steps + 1) == 5:
                 print("training", flush=True)
             if select.select([sys.stdin], [], [], 0)[0]:
                 return

@@ -40,13 +40,13 @@ _MODULES = {
     "AttachResult": "_outside.attach",
     "Check": "_diagnose.doctor",
     "Client": "_client",
-    "DeathDiagnosis": "_postmortem.diagnosis",
+    "DeathDiagnosis": "_postmortem",
     "HangDiagnosis": "_diagnose.hang_diagnosis",
     "ProcessSnapshot": "_diagnose.hang_diagnosis",
     "StepStatistics": "_diagnose.steps",
     "attach": "_outside.attach",
-    "diagnose_death": "_postmortem.diagnosis",
-    "diagnose_dumps": "_postmortem.diagnosis",
+    "diagnose_death": "_postmortem",
+    "diagnose_dumps": "_postmortem",
     "diagnose_hang": "_diagnose.stacks",
     "doctor": "_diagnose.doctor",
     "make_certificates": "_certificates",
@@ -64,7 +64,7 @@ if TYPE_CHECKING:
     from profd.client._diagnose.steps import StepStatistics, step_statistics
     from profd.client._outside.attach import AttachResult, attach
     from profd.client._outside.sample import sample
-    from profd.client._postmortem.diagnosis import DeathDiagnosis, diagnose_death, diagnose_dumps
+    from profd.client._postmortem import DeathDiagnosis, diagnose_death, diagnose_dumps
     from profd.client._snapshots import read_snapshot
 else:
 

@@ -19,6 +19,7 @@ from profd.client._transfer import download
 from profd.config import Address, Settings, ensure_daemon, load_settings, parse_address
 from profd.model import (
     MANIFEST,
+    STORE_FORMAT,
     Capture,
     DaemonInfo,
     Event,
@@ -44,7 +45,8 @@ from profd.model import (
     wire,
 )
 from profd.model._checks import check_arguments, check_watch_time
-from profd.model._deaths import merged
+from profd.model._deaths.captures import POSTMORTEM_FILE, StoredPostmortem, dead_targets, explains
+from profd.model._deaths.order import merged
 from profd.model._records import is_past
 from profd.model.summary import Summary
 from profd.v1 import daemon_pb2 as pb
@@ -200,7 +202,17 @@ class Client:
         for artifact in capture.artifacts:
             download(self._channel, capture.id, artifact, folder / Path(artifact.file).name)
         (folder / MANIFEST).write_bytes(msgspec.json.encode(Manifest(capture=capture)))
+        if postmortem := self._postmortem_of(capture):
+            stored = StoredPostmortem(STORE_FORMAT, postmortem)
+            (folder / POSTMORTEM_FILE).write_bytes(msgspec.json.encode(stored))
         return capture
+
+    def _postmortem_of(self, capture: Capture) -> Postmortem | None:
+        if pids := tuple(target.pid for target in dead_targets(capture)):
+            with suppress(ProfdError):  # an older daemon keeps none
+                found = self.postmortems(Selector(pids=pids))
+                return next((each for each in found if explains(each, capture)), None)
+        return None
 
     def events(self) -> Iterator[Event]:
         """The daemon's events, from the return of this call until the daemon stops."""

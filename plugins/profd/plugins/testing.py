@@ -41,29 +41,53 @@ _SPANS = (
     (AWKWARD_NAME, "user_annotation", 400, 400),
     ("Optimizer.step#SGD.step", "user_annotation", 700, 1000),
 )
+# Microseconds from the start of each step, and the innermost frame.
+_SAMPLES = (
+    (100, ("forward", "/job/model.py", 12)),
+    (500, ("forward", "/job/model.py", 14)),
+    (900, ("step", "/venv/lib/python3.11/site-packages/torch/optim/sgd.py", 120)),
+)
+_TENSOR_BYTES = 4096
 
 
 def write_sample_capture(folder: Path, delegate_events: Iterable[str] = ("conv",)) -> Path:
     """Write a made-up capture of two ranks and two 1 ms steps into `folder`, and return it.
 
-    In each step the back end `npu` reports each of `delegate_events`, 100,000 ticks long.
+    Each step has spans, three stack samples, and the allocation and freeing of a tensor. In
+    each, the back end `npu` reports each of `delegate_events`, 100,000 ticks long.
     """
     folder.mkdir(parents=True, exist_ok=True)
     names = list(delegate_events)
     targets = []
     for rank, pid in enumerate((4100, 4200)):
         lines = "".join(json.dumps(line) + "\n" for line in _lines(pid, names))
-        content = zstandard.compress(lines.encode())
-        file = f"{pid}.spans.zst"
-        (folder / file).write_bytes(content)
-        digest = hashlib.sha256(content).hexdigest()
-        artifact = Artifact(kind="spans", file=file, pid=pid, size=len(content), sha256=digest)
+        kineto = {"baseTimeNanoseconds": _START_NS, "traceEvents": list(_memory_events(pid))}
+        artifacts = (
+            _store(folder, pid, "spans", lines),
+            _store(folder, pid, "kineto", json.dumps(kineto)),
+        )
         targets.append(
-            Target(pid=pid, rank=rank, world_size=2, state=State.COMPLETE, artifacts=(artifact,))
+            Target(pid=pid, rank=rank, world_size=2, state=State.COMPLETE, artifacts=artifacts)
         )
     capture = Capture(id="sample", state=State.COMPLETE, targets=tuple(targets))
     (folder / MANIFEST).write_bytes(msgspec.json.encode(Manifest(capture=capture)))
     return folder
+
+
+def _store(folder: Path, pid: int, kind: str, text: str) -> Artifact:
+    content, file = zstandard.compress(text.encode()), f"{pid}.{kind}.zst"
+    (folder / file).write_bytes(content)
+    digest = hashlib.sha256(content).hexdigest()
+    return Artifact(kind=kind, file=file, pid=pid, size=len(content), sha256=digest)
+
+
+def _memory_events(pid: int) -> Iterable[dict[str, Any]]:
+    event = {"ph": "i", "cat": "cpu_instant_event", "s": "t", "name": "[memory]"}
+    tensor = {"Device Type": 0, "Device Id": -1, "Addr": 1 << 40, "Total Reserved": 0}
+    for step in range(2):
+        for time, change in ((60, _TENSOR_BYTES), (800, -_TENSOR_BYTES)):
+            args = {**tensor, "Bytes": change, "Total Allocated": max(change, 0)}
+            yield {**event, "pid": pid, "tid": pid, "ts": step * 1000 + time, "args": args}
 
 
 def _lines(pid: int, delegate_events: list[str]) -> Iterable[dict[str, Any]]:
@@ -71,12 +95,16 @@ def _lines(pid: int, delegate_events: list[str]) -> Iterable[dict[str, Any]]:
     for number, (name, category, _, _) in enumerate(_SPANS):
         args = {"layer": number, "label": name}
         yield {"t": "name", "id": number, "name": name, "cat": category, "args": args}
+    for number, (_, frame) in enumerate(_SAMPLES):
+        yield {"t": "stack", "id": number, "frames": [("train", "/job/train.py", 30), frame]}
     for step in range(2):
         origin = _START_NS + step * _STEP_NS
         yield {"t": "step", "n": step, "start": origin, "end": origin + _STEP_NS}
         for number, (_, _, start, end) in enumerate(_SPANS):
             times = {"start": origin + start * 1000, "end": origin + end * 1000}
             yield {"t": "span", "name": number, "tid": pid, **times}
+        for number, (time, _) in enumerate(_SAMPLES):
+            yield {"t": "sample", "stack": number, "tid": pid, "time": origin + time * 1000}
         for number, name in enumerate(delegate_events, 1):
             ticks = {"start": number * 100_000, "end": (number + 1) * 100_000}
             where = {"backend": "npu", "tid": pid, "time": origin + 500_000}
@@ -101,6 +129,7 @@ def check_exporter(exporter: Any, folder: Path, **options: Value) -> list[Path]:
     _require(set(map(Path, files)) == written, f"export wrote {written} but returned {files}")
     unchanged = map(np.array_equal, before, astuple(trace.events))
     _require(all(unchanged), "export changed the trace")
+    _require(any(path.stat().st_size for path in written), "export wrote nothing")
     return list(map(Path, files))
 
 

@@ -14,7 +14,7 @@ from profd.model.summary import Summary
 from profd.trace._analysis.device.unseen import unseen_devices
 from profd.trace._analysis.rank import step_details
 from profd.trace._clocks import Clocks
-from profd.trace._model import FLOWS, METADATA, Kind, Trace, printable
+from profd.trace._model import Kind, Trace, event_counts, printable
 from profd.trace._readers.capture.folder import read_capture
 from profd.trace._summary import summarize
 
@@ -32,10 +32,8 @@ class Checked(Struct, frozen=True, kw_only=True):
 def check(folder: str | PathLike[str]) -> Checked:
     """Read and summarise a capture. Only a bad manifest raises TraceError."""
     trace, results = read_capture(Path(folder), Clocks(), for_summary=True)
-    is_step = trace.kinds == Kind.STEP
-    is_event = ~is_step & ~np.isin(trace.events.phase, (METADATA, *FLOWS))
-    steps = np.bincount(trace.event_ranks[is_step], minlength=len(trace.ranks))
-    events = np.bincount(trace.event_ranks[is_event], minlength=len(trace.ranks))
+    steps = np.bincount(trace.event_ranks[trace.kinds == Kind.STEP], minlength=len(trace.ranks))
+    events = event_counts(trace)
     bare, _ = step_details(trace)
     missing = [
         device.runtime if device and device.requested else "" for device in unseen_devices(trace)

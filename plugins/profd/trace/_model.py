@@ -37,6 +37,10 @@ DEVICE_KEY = "profdDevice"
 """The key of `Rank.metadata` that says that the job uses a device. Exports keep it."""
 FACTS_KEY = "profdFacts"
 """The key of `Rank.metadata` for what the agent noted about the job. See docs/store.md."""
+COMMAND_KEY = "profdCommand"
+"""The key of `Rank.metadata` for a captured process's command line."""
+POSTMORTEM_KEY = "profdPostmortem"
+"""The key of the first rank's metadata that explains the end of a job that died in the capture."""
 _STEP = re.compile(STEP_PREFIX + r"([0-9]{1,18})")
 _SERVER_STEPS = (
     re.compile(r"step\[[A-Z_]+\b.*\]"),  # SGLang
@@ -346,6 +350,12 @@ class Trace:
                 self.args(row),
             )
 
+    def to_pandas(self, *kinds: Kind) -> Any:
+        """A `pandas.DataFrame` with a row for each span of these kinds, or for every span."""
+        from profd.trace._span_table import span_frame
+
+        return span_frame(self, self.rows(*kinds))
+
     def raw_args(self, row: int) -> bytes:
         """An event's arguments as JSON; empty if it has none."""
         at = int(self.events.args_at[row])
@@ -382,6 +392,12 @@ def correlation_ids(events: Events, arguments: bytearray, rows: Ints) -> list[in
     places = zip(events.args_at[rows].tolist(), events.args_size[rows].tolist(), strict=True)
     found = (_CORRELATION.search(arguments, at, at + size) for at, size in places)
     return [int(match[1]) if match else -1 for match in found]
+
+
+def event_counts(trace: Trace) -> Ints:
+    """What each rank has recorded. Steps, flows and the names of threads do not count."""
+    counted = (trace.kinds != Kind.STEP) & ~np.isin(trace.events.phase, (METADATA, *FLOWS))
+    return np.bincount(trace.event_ranks[counted], minlength=len(trace.ranks))
 
 
 def rows_by(column: NDArray[np.int32], chosen: Mask | None = None) -> dict[int, Ints]:

@@ -13,7 +13,7 @@ from profd.trace._analysis.device.unknown import describe, unknown_spans
 from profd.trace._analysis.memory import peak_memory
 from profd.trace._analysis.rank import RankTime, rank_times
 from profd.trace._analysis.rates.collectives import collectives
-from profd.trace._analysis.rates.peaks import given_peak
+from profd.trace._analysis.rates.peaks import Peak, given_peak
 from profd.trace._analysis.rates.shapes import Shapes
 from profd.trace._analysis.roles import OP_KINDS, Role
 from profd.trace._analysis.sampled_rank import (
@@ -35,11 +35,16 @@ def summarize(
     trace: Trace, *, peak_flops_per_s: float | None = None, peak_bytes_per_s: float | None = None
 ) -> Summary:
     """Why the job is slow, and where its time goes. Given peaks replace the published ones."""
+    return analyse(trace, given_peak(peak_flops_per_s, peak_bytes_per_s))[0]
+
+
+def analyse(trace: Trace, peak: Peak | None = None) -> tuple[Summary, list[RankTime]]:
+    """The summary, and the measurements behind it. Ranks that were only sampled have none."""
     if sampled := sampled_ranks(trace):
-        return _summarize_samples(trace, sampled)
+        return _summarize_samples(trace, sampled), []
     callees, calls, by_rank = read_calls(trace)
     ranks = rank_times(trace, callees, by_rank)
-    shapes = Shapes(ranks, given_peak(peak_flops_per_s, peak_bytes_per_s))
+    shapes = Shapes(ranks, peak or given_peak(None, None))
     warnings = [*trace.warnings, *device_warnings(ranks), *operator_warnings(ranks)]
     if len(unknown := unknown_spans(trace)):
         warnings.append(f"{describe(trace, unknown)} are left out of the figures")
@@ -53,7 +58,7 @@ def summarize(
         warnings.append(
             f"the shapes of {shapes.unreadable:,} calls cannot be read, and give no rate"
         )
-    return Summary(
+    summary = Summary(
         **answer(ranks)._asdict(),
         ranks=tuple(map(_rank_summary, ranks, peak_memory(trace, ranks), shapes.utilization)),
         ops=_ops(callees, calls, shapes.product_totals(), ranks),
@@ -62,6 +67,7 @@ def summarize(
         hotspots=_hotspots(ranks),
         warnings=tuple(map(printable, warnings)),
     )
+    return summary, ranks
 
 
 def _step_times(rank: RankTime, operators: bool) -> tuple[StepTime, ...]:

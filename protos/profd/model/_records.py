@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from enum import Enum
 
@@ -11,6 +12,8 @@ from profd.agent._steps.stall import stall_threshold_s
 
 STORE_FORMAT = 1
 MANIFEST = "manifest.json"
+ID_OR_LAST = re.compile(r"[0-9a-f]{1,8}|last")
+"""How a user names a capture or a post-mortem."""
 INCIDENT_CALLER, POSTMORTEM_CALLER = AUTOMATIC_CALLERS = ("incident", "postmortem")
 """The `caller` of a capture that nobody asked for."""
 

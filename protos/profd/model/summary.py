@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from profd.model._errors import Invalid
 from profd.model._memory import MemorySite
+from profd.model._notebook import summary_html
+from profd.model._tables import data_frame
+from profd.model._text import plural
 
 OpKind = Literal["operator", "scope", "module", "data", "gc", "runtime", "kernel", "delegate"]
 VerdictKind = Literal[
@@ -183,7 +187,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     """One cause of a slow step, with what fixing it would save."""
 
     cause: str
-    """A short name, such as "too-few-workers". docs/findings.md lists them."""
+    """A short name, such as "too-few-workers". docs/slow.md lists them."""
     headline: str
     where: str | None = None
     """`function (file:line)`, or else a span's name. None if the cause has no place."""
@@ -202,7 +206,7 @@ class Line(Struct, frozen=True, kw_only=True):
     """`function (file:line)`. None for time in which no stack was sampled."""
     step_ms: float
     states: dict[str, float]
-    """Milliseconds by what the thread was doing, largest first. docs/findings.md lists those."""
+    """Milliseconds by what the thread was doing, largest first. docs/slow.md lists those."""
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -223,3 +227,35 @@ class Summary(Struct, frozen=True, kw_only=True):
     """Of the operators that take the most time, longest first. Those on a device come first."""
     collectives: tuple[Collective, ...] = ()
     """Longest first."""
+
+    def __repr__(self) -> str:
+        counts = f"{plural(len(self.ranks), 'rank')}, {plural(len(self.findings), 'finding')}"
+        return f"<Summary of {counts}; {self.verdict.kind}: {self.verdict.headline[:120]!r}>"
+
+    def _repr_html_(self) -> str:
+        return summary_html(self)
+
+    def to_pandas(self, table: str = "ops") -> Any:
+        """One table as a `pandas.DataFrame`.
+
+        It is `ops`, `findings`, `lines`, `hotspots`, `shapes`, `collectives`, `ranks` or `steps`.
+        """
+        if table == "steps":
+            frame = data_frame((step for rank in self.ranks for step in rank.steps), StepTime)
+            for column in ("label", "rank"):
+                frame.insert(0, column, [getattr(r, column) for r in self.ranks for _ in r.steps])
+            return frame
+        if not (isinstance(table, str) and table in _TABLES):
+            raise Invalid(f"A summary has no table {table!r}. Give {', '.join(_TABLES)} or steps.")
+        return data_frame(getattr(self, table), _TABLES[table])
+
+
+_TABLES = {
+    "ops": Op,
+    "findings": Finding,
+    "lines": Line,
+    "hotspots": Hotspot,
+    "shapes": Shape,
+    "collectives": Collective,
+    "ranks": RankSummary,
+}

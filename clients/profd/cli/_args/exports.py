@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +15,6 @@ from profd.cli._terminal.output import COMPLETE, FAILURE, PARTIAL, note, safe
 from profd.model import Invalid
 
 if TYPE_CHECKING:
-    from profd.client import Client
     from profd.plugins import ExportResult
 
 export_options = together(
@@ -88,11 +85,3 @@ class Exports:
                 note(f"Error: the {result.name} export failed: {result.error.rstrip('.')}.")
             for file in () if quiet else result.files:
                 click.echo(f"Wrote {safe(str(file))}")
-
-
-@contextmanager
-def downloaded(client: Client, capture_id: str) -> Iterator[Path]:
-    """A temporary folder that holds a copy of the capture."""
-    with tempfile.TemporaryDirectory(prefix="profd-capture-") as folder:
-        client.download(capture_id, folder)
-        yield Path(folder)

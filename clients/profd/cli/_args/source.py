@@ -10,14 +10,14 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from profd.cli._args.exports import downloaded
 from profd.cli._args.options import converter_flags
+from profd.client._stored import downloaded, find_capture
 from profd.model import NotFound
+from profd.model._records import ID_OR_LAST
 
 if TYPE_CHECKING:
     from profd.trace import Trace
 
-_CAPTURE_ID = re.compile(r"[0-9a-f]{1,8}|last")
 _SUFFIXES = re.compile(r"(\.(pt|trace|json|etdump|etdp|gz|zst))+$", re.IGNORECASE)
 
 
@@ -34,14 +34,14 @@ def opened(text: str) -> Iterator[Source]:
         path = Path(text)
         yield Source(path, f"profd-{_SUFFIXES.sub('', path.resolve().name)}")
         return
-    if not _CAPTURE_ID.fullmatch(text):
+    if not ID_OR_LAST.fullmatch(text):
         raise NotFound(
             f"There is no file, folder or capture {text!r}. `profctl captures` lists the captures."
         )
     from profd.client import Client
 
     with Client() as client:
-        capture_id = client.capture(text).id
+        capture_id = find_capture(client, text)
         with downloaded(client, capture_id) as folder:
             yield Source(folder, f"profd-{capture_id}")
 

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,12 +13,12 @@ from profd.cli._render.postmortems import diagnosis_json, print_diagnosis, print
 from profd.cli._terminal.output import PARTIAL, note, print_json
 from profd.client import Client, diagnose_death, diagnose_dumps
 from profd.model import Invalid, NotFound, Postmortem, Selector, check_selector
+from profd.model._records import ID_OR_LAST
 
 if TYPE_CHECKING:
     from profd.client.fleet import Fleet
 
 _LISTED = 20
-_ID = re.compile(r"[0-9a-f]{1,8}|last")
 
 
 @click.command("postmortem")
@@ -46,7 +45,7 @@ def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> No
     if selector != Selector():
         check_selector(selector)
     is_dumps = source is not None and os.path.exists(source)
-    if source is not None and not (is_dumps or _ID.fullmatch(source)):
+    if source is not None and not (is_dumps or ID_OR_LAST.fullmatch(source)):
         raise _not_found(source)
     if source is not None and (selector != Selector() or (is_dumps and fleet is not None)):
         raise Invalid(f"{source[:100]!r} already says what to explain. Leave the other flags out.")

@@ -17,7 +17,7 @@ from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
 from profd.client import DeathDiagnosis
 from profd.model import Death, Postmortem
-from profd.model._deaths import describe_end, lost_its_peers, signal_name
+from profd.model._deaths.order import describe_end, lost_its_peers, signal_name
 from profd.model._postmortems import CLEAN, LAUNCHER
 from profd.model._text import duration, plural, size
 

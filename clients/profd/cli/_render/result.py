@@ -7,12 +7,13 @@ from typing import Any
 import click
 import msgspec
 
-from profd.cli._args.exports import Exports, downloaded
+from profd.cli._args.exports import Exports
 from profd.cli._render.summary import print_summary
 from profd.cli._terminal.output import COMPLETE, FAILURE, PARTIAL, note, print_json, safe, styled
 from profd.client import Client
 from profd.client._diagnose.local import is_this_host
 from profd.client._outside.checks import SAMPLED
+from profd.client._stored import downloaded
 from profd.model import Capture, NotFound, ProfdError, State, Target, jobs
 from profd.model._text import duration, plural
 
@@ -26,7 +27,11 @@ def report(client: Client, capture: Capture, as_json: bool, exports: Exports | N
     """Print the capture and its summary, and run the exports. Returns the exit status."""
     status = _STATUS.get(capture.state, COMPLETE)
     if not as_json:
-        _print_capture(client, capture)
+        try:
+            _print_capture(client, capture)
+        except BrokenPipeError:  # as after `| head`, which is no reason to go without the files
+            _export(client, capture, exports)
+            raise
     _print_reasons(capture)
     document: dict[str, Any] = {**msgspec.to_builtins(capture), "files": []}
     if as_json and capture.state.has_result:
@@ -36,19 +41,27 @@ def report(client: Client, capture: Capture, as_json: bool, exports: Exports | N
             pass
         except ProfdError as error:
             note(str(error))
-    if exports is not None and exports.wanted and capture.state.has_result:
-        with downloaded(client, capture.id) as folder:
-            exports.run(folder, f"profd-{capture.id}")
+    if exports is not None and _export(client, capture, exports):
         exports.report(quiet=as_json)
         document.update(files=exports.files, exports=exports.results)
         if exports.status != COMPLETE:
             note(f"The capture is in the store: `profctl export {capture.id}` tries again.")
             status = PARTIAL
     elif capture.state.has_result and not as_json:
+        click.echo(f"For the report: profctl open {capture.id}")
         click.echo(f"For the whole trace: profctl export {capture.id} -o trace.json.gz")
     if as_json:
         print_json(document)
     return status
+
+
+def _export(client: Client, capture: Capture, exports: Exports | None) -> bool:
+    """Returns whether there was anything to do."""
+    if exports is None or not (exports.wanted and capture.state.has_result):
+        return False
+    with downloaded(client, capture.id) as folder:
+        exports.run(folder, f"profd-{capture.id}")
+    return True
 
 
 def _print_capture(client: Client, capture: Capture) -> None:

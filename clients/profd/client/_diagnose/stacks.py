@@ -35,7 +35,7 @@ from profd.model import (
     Thread,
 )
 from profd.model._checks import as_type
-from profd.model._deaths import describe_end, with_the_dead
+from profd.model._deaths.order import describe_end, with_the_dead
 from profd.model._hangs.explanation import Hang, explain_hang
 from profd.model._hangs.frames import describe_stack
 from profd.model._hangs.ranks import GIL_HELD, MISSING, STOPPED, Rank

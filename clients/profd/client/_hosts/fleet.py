@@ -37,7 +37,7 @@ from profd.model import (
     jobs,
 )
 from profd.model._checks import check_arguments, check_watch_time
-from profd.model._deaths import merged
+from profd.model._deaths.order import merged
 
 T = TypeVar("T")
 PerProcess = TypeVar("PerProcess", ProcessGoodput, ProcessStacks, ProcessSteps, ProcessMemory)

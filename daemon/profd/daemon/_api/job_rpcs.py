@@ -29,7 +29,7 @@ from profd.model import (
     wire,
 )
 from profd.model._checks import check_watch_time
-from profd.model._deaths import describe_end
+from profd.model._deaths.order import describe_end
 from profd.v1 import daemon_pb2 as pb
 
 _ANSWER_TIMEOUT_S = 5.0

@@ -22,7 +22,7 @@ from profd.daemon._deaths import last_moments
 from profd.daemon._deaths.vitals import Monitor, Vitals
 from profd.model import Death, Frame, ProcessStacks, Role, _postmortems, jobs, wire
 from profd.model._collectives import Collectives
-from profd.model._deaths import is_peer_error
+from profd.model._deaths.order import is_peer_error
 from profd.model._hangs.frames import describe_stack
 from profd.model._postmortems import MemoryReading
 from profd.v1.agent_pb2 import ExitNote

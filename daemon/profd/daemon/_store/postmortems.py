@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from profd.daemon._store import files
 from profd.daemon._store.incidents import matches
 from profd.model import MANIFEST, STORE_FORMAT, Death, Postmortem, Selector
+from profd.model._deaths.captures import POSTMORTEM_FOLDER, StoredPostmortem
 from profd.v1 import postmortem_pb2
 
 MAX_POSTMORTEMS = 1000
@@ -29,15 +30,10 @@ _REMOVED = "The capture of its last steps has since been removed."
 log = structlog.get_logger()
 
 
-class _Stored(msgspec.Struct, frozen=True):
-    format: int
-    postmortem: Postmortem
-
-
 class PostmortemStore:
     def __init__(self, store: Path) -> None:
         self._store = store
-        self._folder = store / "postmortems"
+        self._folder = store / POSTMORTEM_FOLDER
         self._logged: set[str] = set()
         """The files that the log has named as unreadable."""
 
@@ -48,7 +44,7 @@ class PostmortemStore:
         command = hashlib.sha256(first.command.encode(errors="replace")).hexdigest()[:8]
         earlier = next((m[0] for m in self._names() if m["id"] == postmortem.id), None)
         name = earlier or f"{int(first.time * 1e6):016}-{postmortem.id}-{command}.json"
-        content = msgspec.json.encode(_Stored(STORE_FORMAT, postmortem))
+        content = msgspec.json.encode(StoredPostmortem(STORE_FORMAT, postmortem))
         files.write_atomically(self._folder / name, [content])
         if earlier is None:
             self._prune()
@@ -60,7 +56,7 @@ class PostmortemStore:
     def _read(self, selector: Selector, prefix: str) -> Iterator[Postmortem]:
         for name in (match[0] for match in self._names() if match["id"].startswith(prefix)):
             try:
-                stored = files.decode(files.read(self._folder / name), _Stored)
+                stored = files.decode(files.read(self._folder / name), StoredPostmortem)
                 deaths = stored.postmortem.processes
                 if stored.format > STORE_FORMAT or not any(matches(selector, d) for d in deaths):
                     continue

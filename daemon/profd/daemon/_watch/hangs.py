@@ -11,7 +11,7 @@ from profd import host
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._deaths.deaths import Deaths
 from profd.model import Incident, ProcessStacks
-from profd.model._deaths import with_the_dead
+from profd.model._deaths.order import with_the_dead
 from profd.model._hangs.explanation import Hang, explain_hang
 from profd.model._hangs.ranks import GIL_HELD, STOPPED, Rank
 

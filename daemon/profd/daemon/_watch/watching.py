@@ -26,7 +26,7 @@ from profd.daemon._watch.hangs import Hangs
 from profd.daemon._watch.incident_capture import IncidentCapture
 from profd.daemon._watch.rules import Rules
 from profd.model import Incident, Role, Rule, Selector, Unreachable, jobs, wire
-from profd.model._deaths import describe_end
+from profd.model._deaths.order import describe_end
 from profd.v1.agent_pb2 import AgentMessage, Caught
 
 INCIDENT_KINDS = ("slow", "gc", "paused", "slowdown", "hang", "recompile", "blocked")

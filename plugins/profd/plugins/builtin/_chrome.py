@@ -18,12 +18,12 @@ from profd.plugins.builtin._tracks import (
     ViewerThread,
     batches,
     group_rows,
-    sorted_by_time,
     viewer_threads,
 )
 from profd.trace import Trace, lay_out, printable
 from profd.trace._exported import KEY, MERGED_KEY, ExportedRank, ExportedSample
 from profd.trace._model import METADATA, SPAN, Frame, Ints, Sample, distributed_info, finite_or_text
+from profd.trace._span_table import sorted_by_time
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SUFFIX = re.compile(r"(\.json)?(\.gz)?$", re.IGNORECASE)

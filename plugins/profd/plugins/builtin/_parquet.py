@@ -2,53 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from profd.plugins.builtin._tracks import batches, group_rows, sorted_by_time
-from profd.trace import Kind, Trace, lay_out, printable
+from profd.plugins.builtin._tracks import batches
+from profd.trace import Trace
 from profd.trace._model import Ints
+from profd.trace._span_table import sorted_by_time, span_columns
 
 
 def write(trace: Trace, destination: Path) -> None:
-    events, spans = trace.events, sorted_by_time(trace, trace.rows())
-    parent = lay_out(trace).parent
-    nested = parent >= 0
-    self_time = events.duration.copy()
-    np.subtract.at(self_time, parent[nested], events.duration[nested])
-    step = _step_numbers(trace)
-    names = _string_array(trace.names)
-    kinds = _string_array(kind.name.lower() for kind in Kind)
-    by_track = {
-        "rank": pa.array([trace.ranks[t.rank].number for t in trace.tracks], pa.int32()),
-        "pid": _string_array(str(track.pid) for track in trace.tracks),
-        "tid": _string_array(str(track.tid) for track in trace.tracks),
-        "process": _string_array(track.process_name for track in trace.tracks),
-        "thread": _string_array(track.name for track in trace.tracks),
+    spans, columns = sorted_by_time(trace, trace.rows()), span_columns(trace)
+    texts = {
+        name: pa.array(column.texts, pa.string())
+        for name, column in columns.items()
+        if column.texts is not None
     }
 
+    def array(name: str, rows: Ints) -> Any:
+        values = columns[name].values[rows]
+        if name in texts:
+            return texts[name].take(values)
+        return pa.array(values, mask=values < 0 if columns[name].optional else None)
+
     def table(rows: Ints) -> Any:
-        return pa.table(
-            {
-                "id": rows,
-                "parent": pa.array(parent[rows], mask=~nested[rows]),
-                "name": names.take(events.name[rows]),
-                "category": names.take(events.category[rows]),
-                "kind": kinds.take(trace.kinds[rows]),
-                **{key: column.take(events.track[rows]) for key, column in by_track.items()},
-                "step": pa.array(step[rows], mask=step[rows] < 0),
-                "start_ns": events.start[rows],
-                "duration_ns": events.duration[rows],
-                "self_ns": self_time[rows],
-                "args": pa.array([trace.raw_args(row) or None for row in rows], pa.string()),
-            }
-        )
+        args = pa.array([trace.raw_args(row) or None for row in rows], pa.string())
+        return pa.table({**{name: array(name, rows) for name in columns}, "args": args})
 
     # An open file, because pyarrow takes a name with a colon for a URI.
     with (
@@ -57,20 +39,3 @@ def write(trace: Trace, destination: Path) -> None:
     ):
         for batch in batches(len(spans)):
             writer.write_table(table(spans[batch]))
-
-
-def _string_array(values: Iterable[str]) -> Any:
-    return pa.array([printable(value) for value in values], pa.string())
-
-
-def _step_numbers(trace: Trace) -> Ints:
-    """For each event, the number of its rank's step in which it starts, or -1."""
-    numbers = np.full(len(trace.events), -1, np.int64)
-    by_rank = group_rows(np.arange(len(numbers)), trace.event_ranks, len(trace.ranks))
-    for rank, steps in groupby(trace.steps, lambda step: step.rank):
-        number, start, duration = np.array([step[1:] for step in steps], np.int64).T
-        rows = by_rank[rank]
-        time = trace.events.start[rows]
-        at = np.searchsorted(start, time, "right") - 1
-        numbers[rows] = np.where((at >= 0) & (time < (start + duration)[at]), number[at], -1)
-    return numbers

@@ -18,11 +18,11 @@ from profd.plugins.builtin._tracks import (
     ViewerThread,
     batches,
     open_and_close_events,
-    sorted_by_time,
     viewer_threads,
 )
 from profd.trace import Layout, Trace, lay_out
 from profd.trace._model import COUNTER, FLOWS, Ints
+from profd.trace._span_table import sorted_by_time
 
 # Field numbers, from the messages of the same names in Perfetto's protos/perfetto/trace.
 _TRACE_PACKET = 1

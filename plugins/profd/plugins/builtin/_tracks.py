@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from profd.trace import Kind, Layout, Trace
 from profd.trace._model import Ints
+from profd.trace._span_table import sorted_by_time
 
 BATCH_ROWS = 1 << 15
 # Made-up pids and tids start here: above Linux's ids, and above those of delegates' tracks.
@@ -78,14 +79,6 @@ def group_rows(rows: Ints, keys: NDArray[np.integer[Any]], count: int) -> list[I
     """Split `rows` by their `keys`, into one array for each key from 0 to `count` - 1."""
     ends = np.cumsum(np.bincount(keys, minlength=count))
     return np.split(rows[np.argsort(keys, kind="stable")], ends)[:count]
-
-
-def sorted_by_time(trace: Trace, rows: Ints) -> Ints:
-    """Sort rows by start, with outer spans before those inside them."""
-    events = trace.events
-    return rows[
-        np.lexsort((trace.kinds[rows] != Kind.STEP, -events.duration[rows], events.start[rows]))
-    ]
 
 
 def open_and_close_events(trace: Trace, spans: Ints) -> tuple[Ints, NDArray[np.bool_], Ints]:

@@ -32,18 +32,20 @@ class Chrome:
 
 @dataclass(frozen=True)
 class Html:
-    """A report in one file that works offline: the verdict, charts, tables and a timeline."""
+    """A report in one file that works offline: findings, charts, tables and a timeline."""
 
     suffix: ClassVar[str] = ".html"
     other_suffixes: ClassVar[tuple[str, ...]] = (".htm",)
 
     full_trace: bool = True
     """Include the whole trace, which "Save trace" and "Open in Perfetto" need."""
+    source: bool = True
+    """Quote the lines of code around each finding, if their files are on this host."""
 
     def export(self, trace: Trace, destination: Path) -> list[Path]:
         from profd.plugins.builtin._html import write
 
-        write(trace, destination, self.full_trace)
+        write(trace, destination, self.full_trace, self.source)
         return [destination]
 
 

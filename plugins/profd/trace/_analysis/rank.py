@@ -165,6 +165,13 @@ class RankTime:
         return bool(self.rank.metadata.get(CLOCK_STEPS_KEY))
 
     @cached_property
+    def is_etdump(self) -> bool:
+        """Whether ExecuTorch's runtime recorded all of it, so that torch's options do not apply."""
+        callees = (self.callees[at] for at in np.unique(self.calls.callee).tolist())
+        categories = {callee.category for callee in callees}
+        return self.rank.options is None and {"executorch"} == categories - {"delegate"}
+
+    @cached_property
     def thinned(self) -> bool:
         """Whether many kernels are missing, or operators, which torch numbers without gaps."""
         if self.device and self.device.lacks_kernels:

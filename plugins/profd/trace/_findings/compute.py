@@ -25,6 +25,11 @@ _MIN_CALLER_SAMPLES = 5
 
 
 def _less_arithmetic(rank: RankTime) -> str:
+    if rank.is_etdump:
+        return (
+            "To go faster, quantize the model, or lower more of it to a delegate that suits the "
+            "hardware."
+        )
     ways = ["lower precision with torch.autocast"] * (not rank.facts.low_precision)
     ways += ["torch.compile"] * (not is_compiled(rank))
     listed = ", ".join([*ways, "or faster hardware"] if ways else ["use faster hardware"])
@@ -32,6 +37,8 @@ def _less_arithmetic(rank: RankTime) -> str:
 
 
 def fewer_calls(rank: RankTime) -> str:
+    if rank.is_etdump:
+        return "Lower more of the model to a delegate, which runs many operators in one call"
     ways = ["use a larger batch", "replace Python loops with tensor operations"]
     optimizers = rank.facts.optimizers
     if not optimizers or any(each.can_fuse and not each.fused for each in optimizers):

@@ -49,6 +49,8 @@ class Wording(NamedTuple):
 
 def how_to_record(rank: RankTime, wanted: str) -> str:
     """Advice on how to record `wanted`, for whichever profiler recorded this rank."""
+    if rank.is_etdump:
+        return "Record more runs in the ETDump"
     return _HOW_TO_RECORD[wanted][rank.rank.options is None]
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from profd.model import MANIFEST
+from profd.model import MANIFEST, ProfdError
+from profd.model._records import ID_OR_LAST
 from profd.trace._clocks import Clocks, ConversionError
 from profd.trace._errors import NotATrace, TraceError
 from profd.trace._model import Trace
@@ -25,11 +27,28 @@ _SUFFIXES = (".json", ".gz", ".zst", ".etdump", ".etdp")
 def load(path: str | PathLike[str], clocks: Clocks | None = None) -> Trace:
     """Read a capture's folder, a Kineto or Chrome JSON trace, an ETDump, or a folder of those.
 
+    A string that is not a path may be a capture's id, or "last", which the daemon is asked for.
     `clocks` says how to turn the ticks of delegates and ETDumps into time.
     """
     with suppress(MemoryError):  # leaving this block frees what was read
+        if isinstance(path, str) and ID_OR_LAST.fullmatch(path) and not os.path.exists(path):
+            return _load_stored(path, clocks or Clocks())
         return _load(Path(path), clocks or Clocks())
     raise TraceError(f"{path} does not fit in memory. Give fewer ranks, or record fewer steps.")
+
+
+def _load_stored(text: str, clocks: Clocks) -> Trace:
+    """The daemon's store may be another user's, so this is the one reader that needs the client."""
+    from profd.client import Client
+    from profd.client._stored import downloaded, find_capture
+
+    try:
+        with Client() as client, downloaded(client, find_capture(client, text)) as folder:
+            return _load(folder, clocks)
+    except TraceError:
+        raise
+    except ProfdError as error:
+        raise TraceError(f"{text!r} is no file or folder. {error}") from None
 
 
 def _load(source: Path, clocks: Clocks) -> Trace:

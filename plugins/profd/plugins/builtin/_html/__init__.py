@@ -1,4 +1,4 @@
-"""Writes the HTML report: report.html, with its styles, scripts and data inlined."""
+"""Writes the HTML report: page/report.html, with its styles, scripts and data inlined."""
 
 from __future__ import annotations
 
@@ -10,32 +10,38 @@ import tempfile
 from importlib.resources import files
 from pathlib import Path
 from string import Template
+from typing import Any
 
 import msgspec
 
-from profd.model.summary import PHASE_TITLES
+from profd.model.summary import PHASE_TITLES, Summary
 from profd.plugins.builtin._chrome import write_merged
-from profd.plugins.builtin._html._timeline_data import timeline
-from profd.trace import Trace, summarize
+from profd.plugins.builtin._html import _job
+from profd.plugins.builtin._html._flames import flames
+from profd.plugins.builtin._html._moments import Moments, parse_place
+from profd.plugins.builtin._html._samples import sampled_threads
+from profd.plugins.builtin._html._source import excerpt
+from profd.plugins.builtin._html._timeline import Drawn, timeline
+from profd.trace import Frame, Trace
+from profd.trace._model import event_counts, line_label
+from profd.trace._summary import analyse
 
-_SCRIPTS = ("page.js", "charts.js", "tables.js", "timeline.js", "perfetto.js", "report.js")
+_SCRIPTS = (
+    *("page", "charts", "steps", "curves", "findings", "postmortem", "flame", "tables", "perfetto"),
+    *("timeline", "painting", "gestures", "search", "details", "report"),
+)
 # This many events make a page of about 20 MB. A larger trace is better exported on its own.
 _MAX_EMBEDDED_EVENTS = 1_000_000
+_MAX_LINKED_HOTSPOTS = 200
 
 
-def write(trace: Trace, destination: Path, full_trace: bool) -> None:
+def write(trace: Trace, destination: Path, full_trace: bool, source: bool) -> None:
     def asset(name: str) -> str:
-        return files(__name__).joinpath(name).read_text("utf-8")
+        return files(__name__).joinpath("page").joinpath(name).read_text("utf-8")
 
-    report = {
-        "summary": msgspec.to_builtins(summarize(trace)),
-        "phases": PHASE_TITLES,
-        "timeline": timeline(trace),
-        "events": len(trace.events),
-        "name": destination.stem,
-    }
+    report = {**_report(trace, source), "name": destination.stem}
     embed = full_trace and len(trace.events) <= _MAX_EMBEDDED_EVENTS
-    script = "\n".join(map(asset, _SCRIPTS))
+    script = "\n".join(asset(f"{name}.js") for name in _SCRIPTS)
     # All data from the trace enters the page as base64, so no name can be mistaken for markup.
     page = Template(asset("report.html")).substitute(
         style=asset("report.css"),
@@ -45,6 +51,39 @@ def write(trace: Trace, destination: Path, full_trace: bool) -> None:
         trace=_base64(_as_chrome(trace, destination.parent)) if embed else "",
     )
     destination.write_text(page, "utf-8")
+
+
+def _report(trace: Trace, source: bool) -> dict[str, Any]:
+    drawn, sampled = Drawn(trace), sampled_threads(trace)
+    summary, ranks = analyse(trace)
+    moments, started = Moments(trace, drawn, sampled), _job.job_start(trace, drawn.origin)
+
+    def place(where: str | None, rank: int | None) -> dict[str, Any]:
+        frame = parse_place(where) if where and source else None
+        return {
+            "moment": where and moments.find(where, rank),
+            "source": frame and excerpt(frame, started),
+        }
+
+    return {
+        "summary": msgspec.to_builtins(summary),
+        "places": [place(each.where, each.rank) for each in summary.findings or [summary.verdict]],
+        "moments": [(where, moments.find(where)) for where in _lines_in_tables(summary)],
+        "phases": PHASE_TITLES,
+        "timeline": timeline(trace, ranks, drawn, sampled),
+        "flames": list(flames(trace, drawn, sampled)),
+        "histories": _job.histories(trace, drawn.origin),
+        "postmortem": _job.postmortem(trace),
+        "command": _job.command(trace),
+        "time": _job.unix_time(drawn.origin),
+        "events": int(event_counts(trace).sum()),
+    }
+
+
+def _lines_in_tables(summary: Summary) -> list[str]:
+    spots = summary.hotspots[:_MAX_LINKED_HOTSPOTS]
+    lines = [line_label(Frame(spot.function, spot.file, spot.line)) for spot in spots]
+    return list(dict.fromkeys([*lines, *(line.where for line in summary.lines if line.where)]))
 
 
 def _as_chrome(trace: Trace, folder: Path) -> bytes:

@@ -32,12 +32,18 @@ class SourceLines:
 
     def at(self, times: Ints) -> Ints:
         """An index into `labels` for each time. The first label is None."""
+        found: Ints = self._owners[
+            np.searchsorted(self._edges, self.in_forward(times), "right") - 1
+        ]
+        return found
+
+    def in_forward(self, times: Ints) -> Ints:
+        """Each time, or for one in backward, the time at which its node was made."""
         backward = self._backward.find(times) >= 0
         if backward.any() and self._graph:
             times = times.copy()
             times[backward] = self._graph.made_at(times[backward])
-        found: Ints = self._owners[np.searchsorted(self._edges, times, "right") - 1]
-        return found
+        return times
 
     def totals(self, times: Ints, weights: Ints) -> np.ndarray:
         return np.bincount(self.at(times), weights, len(self.labels))

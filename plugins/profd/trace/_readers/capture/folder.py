@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ import msgspec
 from profd.model import MANIFEST, STORE_FORMAT, Capture, Manifest, Target
 from profd.trace._clocks import Clocks, ConversionError
 from profd.trace._errors import TraceError
-from profd.trace._model import Trace
+from profd.trace._model import POSTMORTEM_KEY, Trace
 from profd.trace._readers import limits
 from profd.trace._readers.builder import Builder
 from profd.trace._readers.capture.artifacts import read_artifacts
+from profd.trace._readers.capture.postmortem import read_postmortem
 from profd.trace._readers.capture.recording import Recording
 from profd.trace._readers.capture.target import TargetMerger
 from profd.trace._readers.delegates.align import warn_of_unused_converters
@@ -61,6 +63,9 @@ def read_capture(
         damage = (tuple(recording.warnings), recording.cut_short, recording.overwritten)
         results.append(TargetResult(target, rank, problem, *damage))
     warn_of_unused_converters(builder, clocks)
+    if builder.ranks and not for_summary and (postmortem := read_postmortem(folder, capture)):
+        first = builder.ranks[0]
+        builder.ranks[0] = replace(first, metadata={**first.metadata, POSTMORTEM_KEY: postmortem})
     return builder.finish(), results
 
 

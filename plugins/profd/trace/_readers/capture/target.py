@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from profd.agent._process.paths import starts_agent_threads
 from profd.model import Options, Target
 from profd.trace._clocks import Clocks
 from profd.trace._errors import TraceError
 from profd.trace._model import (
     CLOCK_STEPS_KEY,
+    COMMAND_KEY,
     DEVICE_KEY,
     FACTS_KEY,
     METADATA,
@@ -118,6 +120,8 @@ class TargetMerger:
     ) -> None:
         builder, target = self._builder, self._target
         samples = [s for pid in processes for s, _ in self._samples(processes[pid], pid, None)]
+        ours = {s.track for s in samples if s.stack and starts_agent_threads(s.stack[0].file)}
+        samples = [sample for sample in samples if sample.track not in ours]
         events = builder.table(list(spans_from_samples(samples, interval)))
         events = self._name_tracks(events, processes, {sample.track for sample in samples})
         builder.samples += samples
@@ -132,6 +136,8 @@ class TargetMerger:
         if self._recording.spans[self._target.pid].ring and not self._recording.has_kineto:
             metadata.update(schemaVersion=1, deviceProperties=[], displayTimeUnit="ms")
             metadata["host_name"] = self._target.host
+        if command := self._target.command:
+            metadata[COMMAND_KEY] = command
         if self._target.step_source == "clock":
             metadata[CLOCK_STEPS_KEY] = True
         if world_size is not None:

@@ -10,14 +10,19 @@ const OP_TABLES = {
   Delegates: ["delegate"],
 };
 
-/** The tables that have rows. Each has a title, rows, a column to sort by, and columns of [heading, value, format]. */
-function tablesOf(summary) {
+/**
+ * The tables that have rows. Each has a title, rows, a column to sort by, columns of
+ * [heading, value, format], and a function that shows a row on the timeline.
+ */
+function tablesOf({ summary, moments }, timeline) {
+  const placeOf = (spot) => `${spot.function} (${spot.file}:${spot.line})`;
   const tables = Object.entries(OP_TABLES).map(([title, kinds]) => ({
     title,
     rows: summary.ops.filter((op) => kinds.includes(op.kind)),
     sort: 2,
+    show: (op) => timeline.showName(op.name),
     columns: [
-      ["Name", (op) => op.name, String],
+      ["Name", (op) => op.name, title === "Kernels" ? shortKernel : String],
       ["Calls", (op) => op.calls, count],
       ["Self", (op) => op.self_us, time],
       ["Total", (op) => op.total_us, time],
@@ -30,14 +35,16 @@ function tablesOf(summary) {
     title: summary.ranks.some((rank) => rank.samples) ? "Hottest lines" : "Host code",
     rows: summary.hotspots,
     sort: 1,
+    show: (spot) => (moments.get(placeOf(spot)) ? timeline.showMoment(moments.get(placeOf(spot))) : timeline.showText(spot.function)),
     columns: [
-      ["Function", (spot) => `${spot.function} (${spot.file}:${spot.line})`, String],
+      ["Function", placeOf, shortPlace],
       [summary.ranks.some((rank) => rank.steps.length) ? "In a step" : "Time", (spot) => spot.step_ms * 1e3, time],
     ],
   }, {
     title: "Devices",
     rows: summary.ranks.filter((rank) => rank.device),
     sort: 2,
+    show: (rank) => timeline.showWholeRank(summary.ranks.indexOf(rank)),
     columns: [
       ["Rank", (rank) => rank.label, String],
       ...["Span", "Busy", "Idle", "Compute", "Comm"].map((title) =>
@@ -48,6 +55,7 @@ function tablesOf(summary) {
     title: "Shapes",
     rows: summary.shapes,
     sort: 2,
+    show: (shape) => timeline.showName(shape.name),
     columns: [
       ["Operator", (shape) => `${shape.name} ${shape.inputs}`, String],
       ["Calls", (shape) => shape.calls, count],
@@ -61,6 +69,7 @@ function tablesOf(summary) {
     title: "Collectives",
     rows: summary.collectives,
     sort: 2,
+    show: (each) => timeline.showText(each.operation),
     columns: [
       ["Collective", ({ operation, group }) => (group ? `${operation}, group ${group}` : operation), String],
       ["Calls", (each) => each.calls, count],
@@ -99,12 +108,14 @@ function drawTable(table, limit = FIRST_ROWS) {
     return heading;
   });
   const lines = rows.slice(0, limit).map((row) => {
-    const cells = table.columns.map(([, value, format]) =>
-      element("td", {}, value(row) === null ? "" : format(value(row))));
-    cells[0].title = name(row);
-    return element("tr", { style: { "--share": `${maximum && (100 * key(row)) / maximum}%` } }, ...cells);
+    const [label, ...figures] = table.columns.map(([, value, format]) => (value(row) === null ? "" : format(value(row))));
+    const first = element("td", { title: name(row) }, link(null, element("span", {}, label)));
+    const onclick = () => getSelection().isCollapsed && table.show(row);
+    const style = { "--share": `${maximum && (100 * key(row)) / maximum}%` };
+    return element("tr", { style, onclick }, first, ...figures.map((figure) => element("td", {}, figure)));
   });
-  $("table").replaceChildren(element("thead", {}, element("tr", {}, ...headings)), element("tbody", {}, ...lines));
+  $("#table").replaceChildren(element("thead", {}, element("tr", {}, ...headings)), element("tbody", {}, ...lines));
+  $("#no-rows").textContent = rows.length ? "" : `No row of ${table.title} matches “${$("#filter").value}”.`;
   Object.assign($("#more"), {
     hidden: rows.length <= limit,
     textContent: `Show more (${count(rows.length - limit)} left)`,
@@ -113,8 +124,8 @@ function drawTable(table, limit = FIRST_ROWS) {
   $("#filter").oninput = () => drawTable(table);
 }
 
-function drawTables({ summary }) {
-  const tabs = tablesOf(summary).map((table) => {
+function drawTables(report, timeline) {
+  const tabs = tablesOf(report, timeline).map((table) => {
     const tab = element("button", {}, table.title);
     tab.setAttribute("role", "tab");
     tab.onclick = () => {

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from statistics import median
 
 from msgspec import Struct
 
 from profd.agent._steps.stall import stall_threshold_s
-from profd.client._postmortem.dumps import read_dumps
-from profd.model import Death, Invalid, Postmortem
 from profd.model._checks import MAX_RANKS, as_type
-from profd.model._deaths import (
+from profd.model._deaths.order import (
     dead_ranks,
     describe_end,
     first_failures,
@@ -23,12 +19,22 @@ from profd.model._deaths import (
     one_line,
     signal_name,
 )
+from profd.model._errors import Invalid
 from profd.model._hangs import roots
 from profd.model._hangs.departures import minority
 from profd.model._hangs.explanation import Hang, Waiting, explain_hang, name_ranks
 from profd.model._hangs.frames import collective_in, may_wait_for_ranks
 from profd.model._hangs.ranks import MISSING, Rank
-from profd.model._postmortems import CAUSES, CLEAN, LAUNCHER, OUT_OF_MEMORY, UNKNOWN, WORKER
+from profd.model._postmortems import (
+    CAUSES,
+    CLEAN,
+    LAUNCHER,
+    OUT_OF_MEMORY,
+    UNKNOWN,
+    WORKER,
+    Death,
+    Postmortem,
+)
 from profd.model._text import duration, size
 
 _DESCRIBED = 3
@@ -89,40 +95,6 @@ def diagnose_death(postmortem: Postmortem) -> DeathDiagnosis:
         id=postmortem.id,
         processes=ordered,
         waits=hang.waits,
-    )
-
-
-def diagnose_dumps(folder: str | os.PathLike[str]) -> DeathDiagnosis:
-    """Explain a hang from the files that torch's flight recorder of collectives has dumped."""
-    ranks, notes = read_dumps(Path(as_type("folder", folder, str | os.PathLike)))
-    hang = explain_hang(ranks)
-    unread = [rank for rank in ranks if not rank.is_read]
-    damaged = [rank for rank in unread if "unusable" in rank.detail]
-    notes += [f"Rank {rank.number} is left out: {rank.detail}." for rank in damaged[:_DESCRIBED]]
-    if rest := [rank.number for rank in damaged[_DESCRIBED:]]:
-        notes.append(f"The dumps of {name_ranks(rest)} are unusable too.")
-    if absent := sorted({rank.number for rank in unread} - {rank.number for rank in damaged}):
-        notes.append(f"There is no dump of {name_ranks(absent)}.")
-    finding = hang.finding or "No rank was waiting in a collective when these dumps were written."
-    if unread and hang.kind != roots.UNREAD:
-        finding += f" Nothing is known of {name_ranks([rank.number for rank in unread])}."
-    first = set(hang.culprits)
-    return DeathDiagnosis(
-        finding=finding,
-        culprits=hang.culprits,
-        kind=hang.kind,
-        processes=tuple(map(_from_dump, sorted(ranks, key=lambda r: r.number not in first))),
-        waits=hang.waits,
-        notes=tuple(notes),
-    )
-
-
-def _from_dump(rank: Rank) -> Death:
-    call = rank.blocked_in or next(reversed(rank.record.calls), None)
-    operators = (f"{call.backend}:{call.name}",) if call and not call.finished else ()
-    notes = (f"{rank.detail[:1].upper()}{rank.detail[1:]}.",) if rank.detail else ()
-    return Death(
-        rank=rank.number, where=call.where if call else "", operators=operators, notes=notes
     )
 
 

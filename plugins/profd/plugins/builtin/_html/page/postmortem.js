@@ -1,0 +1,44 @@
+// The card that says why the job ended, if the source is a capture of a process that died.
+
+const MAX_FRAMES = 8;
+const MAX_PROCESSES = 16;
+
+function lastStack({ frames, where_age_s: age }) {
+  if (!frames.length) return [];
+  const title = age === null ? "Traceback" : `Stack, ${seconds(Math.max(age, 0))} before the end`;
+  const rows = frames.slice(-MAX_FRAMES).map(({ function: name, file, line }) =>
+    element("div", { title: file }, `${name} (${file.split("/").at(-1)}:${line})`));
+  return [element("dt", {}, title), element("dd", {}, element("pre", { className: "source" }, ...rows))];
+}
+
+function processList(processes) {
+  if (processes.length < 2) return [];
+  const began = Math.min(...processes.map((death) => death.time));
+  const items = processes.slice(0, MAX_PROCESSES).map(({ label, end, where, time: ended }) =>
+    element("li", {}, element("b", {}, label), ` ${end}${where ? `, in ${shortPlace(where)}` : ""} (+${(ended - began).toFixed(2)} s)`));
+  if (processes.length > MAX_PROCESSES) items.push(element("li", {}, `and ${count(processes.length - MAX_PROCESSES)} more`));
+  return [element("dt", {}, "Processes that ended"), element("dd", {}, element("ul", {}, ...items))];
+}
+
+function drawPostmortem({ postmortem }, timeline) {
+  if (!postmortem) return;
+  const { id, finding, processes } = postmortem;
+  const [first] = processes;
+  const [headline, ...sentences] = finding.split(/(?<=\.) (?=[A-Z`])/);
+  const facts = element("dl", {}, ...processList(processes));
+  if (first.operators.length) facts.append(element("dt", {}, "Open at the end"), element("dd", {}, element("code", {}, first.operators.join(" > "))));
+  const why = element("div", {},
+    element("div", { className: "tags" }, element("span", { className: "tag" }, `post-mortem ${id}`)),
+    element("h1", {}, headline),
+    element("ul", {}, ...[...sentences, ...postmortem.notes, ...first.notes].map((text) => element("li", {}, ...prose(text)))),
+    facts);
+  const place = element("div", {}, element("dl", {}, ...lastStack(first)));
+  if (first.memory.length > 1) {
+    const curve = { name: first.label, x: first.memory.map(({ age_s: age }) => -age), y: first.memory.map((reading) => reading.bytes) };
+    place.append(memoryChart("Memory until the end", [curve], (x) => (x > -0.5 ? "the end" : ago(x)), first.memory_limit_bytes));
+  }
+  place.append(link(() => timeline.showEnd(), "Show its last moments on the timeline"));
+  $("#postmortem").append(why, place);
+  $("#postmortem").hidden = false;
+  $("#findings").append(element("h2", {}, "Its last steps"));
+}

@@ -1,0 +1,1 @@
+"""Works out from the deaths of a job's processes which failed first, and words it."""
