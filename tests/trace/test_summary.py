@@ -13,7 +13,7 @@ from profd.plugins.testing import sample_trace
 from profd.trace import diff, load, summarize
 from profd.trace._analysis.intervals import Intervals
 from tests.support.scenes import LOADER, NODE, Scene, repeat
-from tests.support.sources import PUBLISHED, kineto, needs_published_traces, op
+from tests.support.sources import PID, PUBLISHED, kineto, needs_published_traces, ns, op
 
 JOB = """
 import json, sys, torch
@@ -192,3 +192,12 @@ def test_a_closure_inside_the_optimizers_step_is_not_the_optimizers_time(tmp_pat
     times = phases.forward_ms, phases.backward_ms, phases.optimizer_ms, phases.other_ms
     assert times == pytest.approx((3, 6, 1.1, 20))
     assert summary.verdict.where == "log_metrics (/job/train.py:7)"
+
+
+def test_sparse_samples_stand_for_the_stalls_that_they_missed(tmp_path):
+    scene = repeat(lambda s, _: s.wait(10_000).train(), times=100)
+    scene.lines.append({"t": "stack", "id": 0, "frames": [["log", "/job/train.py", 7]]})
+    times = (ns(5_000 + 200_000 * at) for at in range(10))
+    scene.lines += [{"t": "sample", "stack": 0, "tid": PID, "time": time} for time in times]
+    [spot] = scene.summarize_as_capture(tmp_path).hotspots
+    assert (spot.function, spot.step_ms) == ("log", pytest.approx(10))

@@ -8,8 +8,6 @@ from msgspec import Struct
 
 from profd.model._errors import Invalid
 from profd.model._memory import MemorySite
-from profd.model._notebook import summary_html
-from profd.model._tables import data_frame
 from profd.model._text import plural
 
 OpKind = Literal["operator", "scope", "module", "data", "gc", "runtime", "kernel", "delegate"]
@@ -233,6 +231,8 @@ class Summary(Struct, frozen=True, kw_only=True):
         return f"<Summary of {counts}; {self.verdict.kind}: {self.verdict.headline[:120]!r}>"
 
     def _repr_html_(self) -> str:
+        from profd.model._notebook import summary_html
+
         return summary_html(self)
 
     def to_pandas(self, table: str = "ops") -> Any:
@@ -240,6 +240,8 @@ class Summary(Struct, frozen=True, kw_only=True):
 
         It is `ops`, `findings`, `lines`, `hotspots`, `shapes`, `collectives`, `ranks` or `steps`.
         """
+        from profd.model._tables import data_frame
+
         if table == "steps":
             frame = data_frame((step for rank in self.ranks for step in rank.steps), StepTime)
             for column in ("label", "rank"):

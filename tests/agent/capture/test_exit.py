@@ -54,15 +54,15 @@ def test_an_exception_prints_only_its_own_traceback(site, phase):
 
 
 @pytest.mark.parametrize(
-    ("phase", "recorder"), [(State.RECORDING, "off"), (State.FINISHING, "auto")]
+    ("phase", "always_on"), [(State.RECORDING, "off"), (State.FINISHING, "auto")]
 )
-def test_sigterm_kills_at_once_and_the_capture_says_so(site, phase, recorder):
-    env = {"TMPDIR": str(site.root), "PROFD_RECORDER": recorder}
+def test_sigterm_kills_at_once_and_the_capture_says_so(site, phase, always_on):
+    env = {"TMPDIR": str(site.root), "PROFD_RECORDER": always_on}
     job = site.job("hazards.anything", "dense", env=env)
     capture = in_phase(site, job, phase)
     job.process.terminate()
     job.wait(-signal.SIGTERM)
-    if recorder == "off":
+    if always_on == "off":
         reason = site.result(capture, State.FAILED).targets[0].reason
         assert "process ended while recording" in reason
     else:

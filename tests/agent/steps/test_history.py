@@ -34,7 +34,7 @@ def test_the_pace_follows_a_change_but_no_stall_and_no_earlier_capture(
 
 
 def test_one_row_in_the_table_gives_a_gauge_its_status_and_its_series(clock, monkeypatch):
-    readings = iter([None, float("nan"), 0.25, "it raises", 0.5])
+    readings = iter([None, None, float("nan"), 0.25, "it raises", 0.5])
     monkeypatch.setitem(gauges.GAUGES, "full_ratio", gauges.Gauge("", lambda: next(readings)))
     history = History()
     take_steps(history, clock, [1] * 6)

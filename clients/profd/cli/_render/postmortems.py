@@ -76,7 +76,10 @@ def print_diagnosis(
     if diagnosis.capture_id:
         owner = next(d for d in diagnosis.processes if d.capture_id == diagnosis.capture_id)
         host = f" (on {safe(owner.host)})" * (len({d.host for d in diagnosis.processes}) > 1)
-        click.echo(f"Its last steps: profctl show {safe(diagnosis.capture_id)}{host}")
+        shown = safe(diagnosis.capture_id)
+        click.echo(
+            f"Its last steps: profctl show {shown}, or profctl open {shown} for the report{host}"
+        )
     if earlier:
         ids = ", ".join(each.id for each in earlier[-5:]) + ", …" * (len(earlier) > 5)
         print_paragraph(f"It has {plural(len(earlier), 'earlier post-mortem')}: {ids}.")

@@ -26,7 +26,7 @@ MAX_STEPS = 10_000
 _ALL_PAGES_TIMEOUT_S = 4.0
 
 ANSWER_TIMEOUT_S = 2.0
-_STALE_TIMEOUT_S = 1.0
+_STALE_TIMEOUT_S = 0.6
 """The shorter wait for an agent that did not answer the previous request either."""
 
 

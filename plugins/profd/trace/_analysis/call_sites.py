@@ -44,16 +44,20 @@ def samples_during(samples: Sequence[Sample], during: Intervals) -> list[Sample]
     return [samples[at] for at in np.flatnonzero(inside).tolist()]
 
 
-def by_time(samples: Sequence[Sample], during: Intervals) -> list[Site]:
+def by_time(samples: Sequence[Sample], during: Intervals, sparse: bool = False) -> list[Site]:
     """The sites in `during`, longest first, weighted in nanoseconds.
 
     The samples in one interval share that interval's length, which is known exactly. Counting
-    samples would mislead, since they land only where a thread releases the GIL.
+    samples would mislead, since they land only where a thread releases the GIL. If they are
+    `sparse`, an interval that is shorter than their spacing stands also for those that they missed.
     """
-    index = during.find(sample_times(samples))
+    times = sample_times(samples)
+    index = during.find(times)
     inside = np.flatnonzero(index >= 0)
     index = index[inside]
-    weights = during.lengths[index] / np.bincount(index)[index]
+    spacing = float(np.median(np.diff(np.sort(times)))) if sparse and len(times) > 1 else 0.0
+    weights = np.maximum(during.lengths[index], spacing) / np.bincount(index)[index]
+    weights *= min(during.total / max(weights.sum(), 1), 1)
     return _sites([samples[at] for at in inside.tolist()], weights.tolist())
 
 

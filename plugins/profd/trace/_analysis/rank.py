@@ -224,7 +224,8 @@ class RankTime:
         sites = call_sites.by_time(self.samples, during)
         if 2 * sum(site.total for site in sites) >= during.total:
             return sites
-        return call_sites.from_python_spans(self.trace, self.python_rows, during) or sites
+        exact = call_sites.from_python_spans(self.trace, self.python_rows, during)
+        return exact or call_sites.by_time(self.samples, during, sparse=True)
 
     def samples_at_work(self, calls: Calls) -> list[Sample]:
         """The training thread's samples or, for a pool, each thread's inside its own `calls`."""
