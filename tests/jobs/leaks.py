@@ -65,6 +65,23 @@ def tensors():
     train(keep_output)
 
 
+def decode():
+    raw = np.ones(128 * KB, np.uint8)
+    raise ValueError(len(raw))
+
+
+def exceptions():
+    errors = []
+
+    def try_to_decode(step, model):
+        try:
+            decode()
+        except ValueError as error:
+            errors.append(error)  # exceptions
+
+    train(try_to_decode)
+
+
 def views():
     firsts = {}
 

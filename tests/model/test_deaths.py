@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from profd.client import diagnose_death
 from profd.model import Death, Frame, Postmortem, Step
 from profd.model._deaths.order import belongs, merged
+from profd.model._postmortems import MemoryReading
 
 LOST = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed"
 REDUCE = (Frame(function="all_reduce", file="/torch/distributed/distributed_c10d.py", line=1),)
@@ -124,3 +125,18 @@ def test_the_parts_of_two_hosts_are_joined_and_restarts_are_kept_apart():
     ]
     found = [(each.id, [d.host for d in each.processes]) for each in merged(parts)]
     assert found == [("a0", ["a", "b"]), ("a1", ["a", "b"])]
+
+
+@pytest.mark.parametrize(("rate", "advice"), [(10 << 20, "10 MB a second"), (0, "--memory")])
+def test_a_job_that_ran_out_of_memory_is_told_what_to_run_next(rate, advice):
+    curve = tuple(MemoryReading(age_s=60 - at, bytes=(1 << 30) + rate * at) for at in range(60))
+    for exception, is_told in (("RuntimeError: can't allocate memory", True), ("KeyError", False)):
+        ended = death(0, 100, exception=exception, memory=curve, step=900, world_size=1)
+        finding = diagnose_death(Postmortem(id="a", processes=(ended,))).finding
+        assert (advice in finding) == is_told
+
+
+def test_two_ranks_that_were_stopped_in_different_calls_are_both_shown():
+    ranks = (stalled(0, REDUCE, signal.SIGTERM), stalled(1, BARRIER, signal.SIGTERM))
+    finding = diagnose_death(Postmortem(id="a", processes=ranks)).finding
+    assert "rank 0 in all_reduce, rank 1 in barrier" in finding

@@ -11,6 +11,7 @@ LEAKS = {
     "graphs": ("graph", "self.history"),
     "tensors": ("container", "outputs"),
     "views": ("container", "firsts"),
+    "exceptions": ("container", "errors"),
     "arrays": ("container", "Evaluator.predictions['logits']"),
     "objects": ("container", "log"),
     "cache": ("container", "positions"),

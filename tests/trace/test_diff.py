@@ -115,3 +115,13 @@ def test_a_finding_remains_though_its_line_or_folder_has_changed(noisy, capsys):
     ]
     print_diff(replace(diff(noisy(0), noisy(1)), findings=changes), "ab", 3)
     assert "Gone:    About gc." in capsys.readouterr().out
+
+
+def test_usual_steps_that_have_halved_are_a_change_though_evaluations_widen_the_spread(tmp_path):
+    def run(name, step):
+        scene = repeat(lambda s, n: s.train(forward=step * (7 if n % 10 == 0 else 1)), times=22)
+        return load(scene.write(tmp_path / name))
+
+    before = run("a.json", 280_000)
+    assert diff(before, run("b.json", 130_000)).step.significance == "change"
+    assert diff(before, run("c.json", 260_000)).step.significance == "noise"

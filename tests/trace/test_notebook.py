@@ -9,7 +9,7 @@ import pytest
 from profd.model import Invalid, ProfdError
 from profd.model.summary import Summary
 from profd.plugins.testing import sample_trace
-from profd.trace import Kind, summarize
+from profd.trace import Kind, diff, summarize
 from tests.support.report import HOSTILE
 from tests.support.scenes import repeat
 
@@ -56,6 +56,12 @@ def test_spans_are_a_data_frame_that_agrees_with_the_summary():
     assert linear["args"].iloc[0]["layer"] == 1
     assert list(trace.to_pandas(Kind.STEP)["parent"].isna()) == [True] * 4
     assert list(trace.to_pandas(Kind.DEVICE)) == list(spans)
+
+
+def test_text_in_the_place_of_a_trace_or_a_kind_is_refused():
+    for call in (summarize, sample_trace().to_pandas, lambda text: diff(text, text)):
+        with pytest.raises(Invalid, match=r"`load` gives one|Kind\.STEP"):
+            call("step")
 
 
 def test_pandas_is_needed_only_by_those_calls(monkeypatch):

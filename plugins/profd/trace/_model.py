@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profd.agent._process.paths import is_library
-from profd.model import Options
+from profd.model import Invalid, Options
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -31,6 +31,8 @@ STEP_OPERATORS = "operators"
 """A step's argument, false if the flight recorder kept only its scopes and samples."""
 STEP_THREAD = "ended_by_thread"
 """A step's argument: the id of the thread that ended it, if that is not the step's own track."""
+STEP_ENDED = "ended"
+"""A step's argument, false for the one in which the process died."""
 CLOCK_STEPS_KEY = "profdClockSteps"
 """The key of `Rank.metadata` that says that its steps are only stretches of time."""
 DEVICE_KEY = "profdDevice"
@@ -334,6 +336,8 @@ class Trace:
 
     def rows(self, *kinds: Kind) -> Ints:
         """The indices of the events of these kinds; with none given, of every span."""
+        if wrong := [kind for kind in kinds if isinstance(kind, str)]:
+            raise Invalid(f"{wrong[0]!r} is text. Give a profd.trace.Kind, such as Kind.STEP.")
         return np.flatnonzero(np.isin(self.kinds, kinds) if kinds else self.kinds != Kind.OTHER)
 
     def spans(self, *kinds: Kind) -> Iterator[Event]:
@@ -363,6 +367,13 @@ class Trace:
 
     def args(self, row: int) -> dict[str, Any]:
         return parse_args(self.raw_args(row))
+
+
+def loaded(trace: Trace) -> Trace:
+    """Refuses an id or a path in the place of a trace."""
+    if not isinstance(trace, Trace):
+        raise Invalid(f"That is a {type(trace).__name__}, and not a Trace. `load` gives one.")
+    return trace
 
 
 def parse_args(raw: bytes | bytearray) -> dict[str, Any]:

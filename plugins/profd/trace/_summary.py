@@ -11,7 +11,7 @@ from profd.trace._analysis.calls import Callee, Calls, read_calls
 from profd.trace._analysis.device.account import device_summary
 from profd.trace._analysis.device.unknown import describe, unknown_spans
 from profd.trace._analysis.memory import peak_memory
-from profd.trace._analysis.rank import RankTime, rank_times
+from profd.trace._analysis.rank import RankTime, rank_times, unfinished_steps
 from profd.trace._analysis.rates.collectives import collectives
 from profd.trace._analysis.rates.peaks import Peak, given_peak
 from profd.trace._analysis.rates.shapes import Shapes
@@ -26,7 +26,7 @@ from profd.trace._findings.ranking import answer
 from profd.trace._findings.sampled import judge_samples
 from profd.trace._findings.unrecorded_steps import operator_warnings
 from profd.trace._findings.unseen_device import device_warnings
-from profd.trace._model import Frame, Trace, printable
+from profd.trace._model import Frame, Trace, loaded, printable
 
 _MAX_SAMPLED_HOTSPOTS = 200
 
@@ -35,7 +35,7 @@ def summarize(
     trace: Trace, *, peak_flops_per_s: float | None = None, peak_bytes_per_s: float | None = None
 ) -> Summary:
     """Why the job is slow, and where its time goes. Given peaks replace the published ones."""
-    return analyse(trace, given_peak(peak_flops_per_s, peak_bytes_per_s))[0]
+    return analyse(loaded(trace), given_peak(peak_flops_per_s, peak_bytes_per_s))[0]
 
 
 def analyse(trace: Trace, peak: Peak | None = None) -> tuple[Summary, list[RankTime]]:
@@ -58,13 +58,20 @@ def analyse(trace: Trace, peak: Peak | None = None) -> tuple[Summary, list[RankT
         warnings.append(
             f"the shapes of {shapes.unreadable:,} calls cannot be read, and give no rate"
         )
+    judged = ranks
+    if unfinished := unfinished_steps(trace):  # it lasts until the death was noticed
+        judged = rank_times(trace, callees, by_rank, unfinished)
+        warnings.append(
+            f"the process died in step {unfinished[0].number}, so the verdict is of the steps "
+            "before that. `profctl postmortem` says why it died"
+        )
     summary = Summary(
-        **answer(ranks)._asdict(),
+        **answer(judged)._asdict(),
         ranks=tuple(map(_rank_summary, ranks, peak_memory(trace, ranks), shapes.utilization)),
         ops=_ops(callees, calls, shapes.product_totals(), ranks),
         shapes=shapes.largest(),
         collectives=collectives(ranks),
-        hotspots=_hotspots(ranks),
+        hotspots=_hotspots(judged),
         warnings=tuple(map(printable, warnings)),
     )
     return summary, ranks

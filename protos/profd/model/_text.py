@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 
 def duration(milliseconds: float | None) -> str:
     if milliseconds is None:
@@ -30,6 +32,11 @@ def size(byte_count: float) -> str:
 
 def percent(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.0%}"
+
+
+def without_folders(where: str) -> str:
+    """Of a place such as "train (/job/train.py:12)"."""
+    return re.sub(r"(?<= \().*/", "", where)
 
 
 def plural(count: int, noun: str) -> str:

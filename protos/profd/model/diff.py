@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from profd.model._text import duration, plural
 from profd.model.summary import Finding, Verdict
 
 Significance = Literal["change", "noise", "unknown"]
@@ -82,3 +83,8 @@ class Diff(Struct, frozen=True, kw_only=True):
     """It is `unknown` if one side has spikes that the other lacks, but too few to tell by."""
     memory: tuple[MemoryChange, ...] = ()
     findings: tuple[FindingChange, ...] = ()
+
+    def __repr__(self) -> str:
+        step, changed = self.step, sum(each.significance == "change" for each in self.changes)
+        times = f"{duration(step.a_ms)} → {duration(step.b_ms)} ({step.significance})"
+        return f"<Diff of the step: {times}; {plural(changed, 'change')} above the noise>"

@@ -13,7 +13,7 @@ from tests.support.perfetto import assert_loads_cleanly
 from tests.support.report import HOSTILE, PHONE, point_at
 from tests.support.scenes import Scene, repeat
 from tests.support.site import ROOT, spans_of
-from tests.support.sources import ETDUMPS, PUBLISHED, needs_published_traces
+from tests.support.sources import ETDUMPS, PUBLISHED, kineto, needs_published_traces, op
 
 # Perfetto's side of https://perfetto.dev/docs/visualization/deep-linking-to-perfetto-ui
 VIEWER = """<script>onmessage = ({source, data}) => {
@@ -260,3 +260,9 @@ def test_a_post_mortem_leads_the_report_of_its_capture_and_of_that_ones_export(
         expect(card.locator("h1")).to_contain_text("Rank 1 (pid 20831) failed first")
         for text in ("Fused.backward (train.py:13)", "FusedBackward", "rank 0 (pid 20830) raised"):
             expect(card).to_contain_text(text)
+
+
+def test_a_thread_for_each_request_shares_a_lane_with_the_others(open_report, tmp_path):
+    requests = [op("aten::mm", 100 * n, 100 * n + 150, tid=1000 + n) for n in range(200)]
+    (path := tmp_path / "server.json").write_bytes(kineto(requests))
+    expect(open_report(path).locator(".lane")).to_have_text(["100 short-lived threads"] * 2)

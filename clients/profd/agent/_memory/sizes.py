@@ -24,6 +24,7 @@ _SAMPLED = 24
 _MAX_PAGES = 8 << 20
 _OBJECTS_OF_AN_ITEM = 400
 _SHARED = (type, ModuleType, CodeType, BuiltinFunctionType)
+_BASIC_SIZE = vars(type)["__basicsize__"].__get__
 _NUMBERS = (int, float, complex, type(None))
 
 
@@ -125,7 +126,8 @@ class Scale:
         elif base := base_of(value, (*BUFFERS, *_NUMBERS)):
             size = base.__sizeof__(value)
         else:
-            size = object.__sizeof__(value)
+            # `object.__sizeof__` would take a pointer for the length of a frame or a generator.
+            size = _BASIC_SIZE(type(value))
             is_function = type(value) is FunctionType
             inner = (
                 [value.__closure__, value.__defaults__]

@@ -15,6 +15,9 @@ BOOT_FOLDER = os.path.abspath(os.path.join(AGENT_FILES, "_boot"))
 LOADER_FETCH = "/data/_utils/fetch.py"
 """A stack that is inside this file is loading a batch."""
 
+GO_BETWEEN = r"<|(^|\.)(_|on_)\w*$"
+"""A library's private functions, hooks and wrappers mostly pass a call on, and say little."""
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = r"-packages/|/lib/python[0-9.]+t?/|^<frozen"
 # Where `guard.spawn` is in this agent, and in that of release 0.1.0.

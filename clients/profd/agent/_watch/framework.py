@@ -11,15 +11,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from profd.agent._process import stacks
-from profd.agent._process.paths import is_library
+from profd.agent._process.paths import GO_BETWEEN, is_library
 from profd.agent._process.stacks import Stack
 from profd.agent._watch.sampler import Sample
 
 _ALWAYS = 0.95
 _RARELY = 0.25
 _PACKAGE = re.compile(r".*-packages/([^/]+)")
-# Private functions, hooks and decorators' wrappers mostly pass a call on, and say little.
-_GO_BETWEEN = re.compile(r"<|(^|\.)(_|on_)\w*$")
+_GO_BETWEEN = re.compile(GO_BETWEEN)
 
 
 def describe(stack: Stack, baseline: Sequence[Sample]) -> str:

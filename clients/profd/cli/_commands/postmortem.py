@@ -12,7 +12,7 @@ from profd.cli._render.hosts import failures_json, failures_of, note_failures
 from profd.cli._render.postmortems import diagnosis_json, print_diagnosis, print_list
 from profd.cli._terminal.output import PARTIAL, note, print_json
 from profd.client import Client, diagnose_death, diagnose_dumps
-from profd.model import Invalid, NotFound, Postmortem, Selector, check_selector
+from profd.model import Death, Invalid, NotFound, Postmortem, Selector, check_selector
 from profd.model._records import ID_OR_LAST
 
 if TYPE_CHECKING:
@@ -64,9 +64,17 @@ def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> No
                 print_json({**diagnosis_json(diagnosis), **ids, **failures_json(fleet)})
             else:
                 print_diagnosis(diagnosis, earlier, whole_stacks=stacks)
+                if isinstance(daemons, Client):
+                    _point_to_incidents(daemons, diagnosis.processes[0])
     note_failures(failures := failures_of(fleet))
     if failures:
         raise SystemExit(PARTIAL)
+
+
+def _point_to_incidents(client: Client, death: Death) -> None:
+    found = client.incidents(death.pid, limit=1) if death.pid else []
+    if found and death.started <= found[0].time <= death.ended:
+        click.echo(f"A watch had reported it before: profctl incidents --pid {death.pid}")
 
 
 def _not_found(source: str) -> NotFound:

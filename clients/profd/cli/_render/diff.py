@@ -28,7 +28,7 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         print_paragraph(sentence)
     click.echo()
     for finding in diff.findings:
-        print_paragraph(_describe_finding(finding), _STATUSES[finding.status])
+        print_paragraph(_describe_finding(finding, diff.changes), _STATUSES[finding.status])
     if diff.findings:
         click.echo()
     phases = [change for change in (diff.step, *diff.phases) if change.a_ms or change.b_ms]
@@ -111,13 +111,18 @@ def _describe_memory(memory: MemoryChange) -> str:
     return f"B uses {'more' if b > a else 'less'} memory ({memory.name}): {size(a)} → {size(b)}."
 
 
-def _describe_finding(change: FindingChange) -> str:
+def _describe_finding(change: FindingChange, changes: Sequence[Change]) -> str:
     sides = [side for side in (change.a, change.b) if side is not None]
     finding = sides[-1]
     facts = [finding.cause, finding.where, None if finding.rank is None else f"rank {finding.rank}"]
     if any(side.saves_ms for side in sides):
         facts.append(" → ".join(duration(side.saves_ms) for side in sides) + " a step")
-    return f"{finding.headline} [{', '.join(filter(None, facts))}]"
+    text = f"{finding.headline} [{', '.join(filter(None, facts))}]"
+    name = f"{(finding.where or '').partition(' (')[0]} ("
+    same = (c for c in changes if c.kind == "function" and c.name.startswith(name))
+    if not sides[1:] and any(abs(c.delta_ms) < min(c.a_ms, c.b_ms) / 4 for c in same):
+        text += " Its time has hardly changed, but its share of the step has."
+    return text
 
 
 def _headline(diff: Diff) -> str:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 import click
 
 from profd.cli._terminal.layout import line_width, print_paragraph
 from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
-from profd.model._text import duration
+from profd.model._text import duration, without_folders
 from profd.model.summary import Finding, Line, Summary, Verdict
 
-_FOLDERS = re.compile(r"(?<= \().*/")
 _MIN_STATE_SHARE = 0.15
 
 
@@ -46,7 +43,7 @@ def print_lines(summary: Summary, rows: int) -> None:
         ("Line", ">Per step", ">Share", "Mostly"),
         [
             (
-                _FOLDERS.sub("", line.where or "(not sampled)"),
+                without_folders(line.where or "(not sampled)"),
                 duration(line.step_ms),
                 f"{line.step_ms / whole:.0%}",
                 _main_states(line),

@@ -17,9 +17,10 @@ from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
 from profd.client import DeathDiagnosis
 from profd.model import Death, Postmortem
-from profd.model._deaths.order import describe_end, lost_its_peers, signal_name
+from profd.model._deaths.order import describe_end, lost_its_peers, one_line, signal_name
+from profd.model._hangs.frames import abridged
 from profd.model._postmortems import CLEAN, LAUNCHER
-from profd.model._text import duration, plural, size
+from profd.model._text import duration, plural, size, without_folders
 
 _FRAMES = 6
 _THREADS = 2
@@ -117,7 +118,9 @@ def _print_death(death: Death, whole_stacks: bool) -> None:
         click.echo(
             "  Traceback:" if age is None else f"  Stack, {duration(age * 1e3)} before the end:"
         )
-        print_frames(death.frames if whole_stacks else death.frames[-_FRAMES:], "    ")
+        print_frames(death.frames if whole_stacks else abridged(death.frames, _FRAMES), "    ")
+    if lost_its_peers(death) and death.exception:  # the finding quotes any other
+        print_paragraph(one_line(death.exception), "  Raised: ")
     others = [sample for sample in death.threads if not sample.thread.training]
     for sample in others if whole_stacks else others[:_THREADS]:
         name = shortened(sample.thread.name) or f"thread {sample.thread.tid}"
@@ -138,7 +141,7 @@ def _print_processes(deaths: Sequence[Death]) -> None:
             f"+{death.time - began:.2f} s",
             death.step or None,
             "lost its peers" if lost_its_peers(death) else describe_end(death).removeprefix("was "),
-            death.where,
+            without_folders(death.where),
         )
         for death in deaths[:_ROWS]
     ]

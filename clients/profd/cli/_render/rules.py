@@ -24,6 +24,8 @@ def describe_watch(rule: Rule, processes: Sequence[Process], one_job: bool) -> s
     now = f"{plural(count, 'trainer')} now" if count else "nothing there has taken a step yet"
     slow = rule.slow_factor or rule.slow_s
     also = " Recompiles and blocked event loops are reported too." if slow else ""
+    if slow and not count:
+        also += " A server with no event loop must call `agent.step()` after each request."
     who = "the job" if one_job and rule.selector == Selector() else _describe_selection(rule)
     return f"Watching {who} ({now}) for {_describe_conditions(rule)}.{also}"
 

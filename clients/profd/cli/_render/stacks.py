@@ -68,10 +68,11 @@ def print_waits(waits: Sequence[Waiting], culprits: Sequence[int]) -> None:
         click.echo(f"And {len(waits) - _WAITS_SHOWN:,} more: --json lists all.")
 
 
-def print_frames(frames: Sequence[Frame], indent: str) -> None:
+def print_frames(frames: Sequence[Frame | None], indent: str) -> None:
     """Prints the outermost frame first, as a traceback does. Library frames are dimmed."""
     for frame in frames:
-        click.echo(indent + styled(safe(str(frame)), dim=is_library(frame.file) or None))
+        is_dim = frame is None or is_library(frame.file)
+        click.echo(indent + styled(safe(str(frame or "...")), dim=is_dim or None))
 
 
 def _name_threads(threads: list[Thread], process_count: int) -> str:

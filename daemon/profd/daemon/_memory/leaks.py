@@ -13,6 +13,8 @@ from profd.v1.agent_pb2 import Holder, MemoryReport
 _MIN_SHARE = 0.1
 _EXPLAINED_SHARE = 0.6
 _MIN_UNEXPLAINED_BYTES, _MIN_UNEXPLAINED_S = 12 << 20, 6.0
+_MAX_GAPS = 1.5
+"""For each byte that is kept, malloc can lose about as much again, in gaps that it cannot reuse."""
 _MIN_HIDDEN_BYTES = 16 << 20
 _GRAPH_ADVICE = "Keep `.item()` or `.detach()` of it, or compute it under `torch.no_grad()`."
 _BOUND_ADVICE = "Empty it from time to time, give it a limit, or keep only a running total."
@@ -49,12 +51,17 @@ def find_leaks(seen: Evidence) -> list[Leak]:
         seconds = seen.growth.seconds
         if (holder := _likeliest(seen.report, left)) is not None:
             found[id(holder)] = _leak(seen, holder, left + _rate_of(seen, holder))
-        elif left * seconds >= _MIN_UNEXPLAINED_BYTES and seconds >= _MIN_UNEXPLAINED_S:
+        elif (
+            left * seconds >= _MIN_UNEXPLAINED_BYTES
+            and seconds >= _MIN_UNEXPLAINED_S
+            and left > _MAX_GAPS * sum(leak.bytes_per_s for leak in found.values())
+        ):
             text = "No Python object that profd can reach explains it."
             found[0] = _with_rate(
                 seen, left, kind="unknown", description=text, advice=_UNKNOWN_ADVICE
             )
-    return sorted([*found.values(), *_copy_on_write(seen)], key=lambda leak: -leak.bytes_per_s)
+    leaks = (*found.values(), *_copy_on_write(seen))
+    return sorted(leaks, key=lambda leak: (leak.kind == "unknown", -leak.bytes_per_s))
 
 
 def _rate_of(seen: Evidence, holder: Holder) -> float:
@@ -97,6 +104,8 @@ def _leak(seen: Evidence, holder: Holder, rate: float | None = None) -> Leak:
         items = f"{holder.opaque} objects" if rate and holder.opaque else holder.items
         if holder.has_graph:
             items, advice = "tensors with their graphs", _GRAPH_ADVICE
+            if 2 * _rate_of(seen, holder) >= (rate or 0):  # the values themselves are most of it
+                advice = f"{_BOUND_ADVICE} {advice}"
         text = (
             f"{subject} is {_a(holder.type)} that keeps gaining {items}, and has "
             f"{holder.length:,} items."

@@ -23,7 +23,7 @@ def with_finding(
 ) -> ProcessMemory:
     leaks = sorted(
         (leak for each in (own, *workers) for leak in each.leaks),
-        key=lambda leak: -leak.bytes_per_s,
+        key=lambda leak: (leak.kind == "unknown", -leak.bytes_per_s),
     )
     if not any(each.leaks for each in workers) and of_workers.gain < MIN_TOLD_BYTES:
         of_workers = Growth()
@@ -50,6 +50,12 @@ def with_finding(
         for name in sorted(left, key=left.__getitem__)[:1]:
             sentences.append(f"At that rate it reaches {name} in {rough_duration(left[name])}.")
         sentences.append(leaks[0].description if leaks else _no_leak(report))
+        explained = sum(leak.bytes_per_s for leak in leaks)
+        if on_host and 0.4 <= explained / on_host < 0.7 and not _filling(report):
+            sentences.append(
+                f"That explains {explained / on_host:.0%}. The rest is probably gaps in the heap, "
+                "between the blocks that it keeps."
+            )
     seconds = min(left.values(), default=None)
     return replace(own, limit_bytes=limit, seconds_to_limit=seconds, finding=" ".join(sentences))
 
@@ -63,6 +69,11 @@ def _filling(report: MemoryReport) -> str:
 def _no_leak(report: MemoryReport) -> str:
     if name := _filling(report):
         return f"`{name}` is still filling, and will stop at its own fixed size."
+    if report.problem:
+        return (
+            "Its objects could not be looked at. If it is short of room, run `profctl memory` "
+            "earlier in the next run, or give `watch` a lower --memory."
+        )
     return "No holder was found, and it may only be settling. Look again in a minute."
 
 

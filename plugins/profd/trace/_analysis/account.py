@@ -228,6 +228,8 @@ def _working_samples(rank: RankTime) -> list[tuple[Sample, str]]:
     found = []
     for together in by_time.values():
         found += [pair for pair in together if not places.is_waiting(pair[0].stack)] or together[:1]
+    if rank.serving:
+        found = sorted([*rank.serving.working, *rank.serving.idle], key=lambda pair: pair[0].time)
     if not found:
         window = Intervals.of(*rank.steps)
         found = [(s, "") for s in call_sites.python_probes(rank.trace, rank.python_rows, window)]

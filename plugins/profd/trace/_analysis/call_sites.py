@@ -55,7 +55,8 @@ def by_time(samples: Sequence[Sample], during: Intervals, sparse: bool = False) 
     index = during.find(times)
     inside = np.flatnonzero(index >= 0)
     index = index[inside]
-    spacing = float(np.median(np.diff(np.sort(times)))) if sparse and len(times) > 1 else 0.0
+    gaps = np.diff(np.sort(times)).astype(float)
+    spacing = sparse * (float(np.median(gaps)) if len(gaps) else during.total)
     weights = np.maximum(during.lengths[index], spacing) / np.bincount(index)[index]
     weights *= min(during.total / max(weights.sum(), 1), 1)
     return _sites([samples[at] for at in inside.tolist()], weights.tolist())

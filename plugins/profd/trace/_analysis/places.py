@@ -17,6 +17,8 @@ _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)_at_[0-9]+")
 _GENERATED = re.compile(r"<(eval_with_key|string)|.*/torchinductor_")
 _INSTALLED = re.compile(r"-packages/([^/]+)")
 _WAITING_FILES = re.compile(r"/(threading|queue|selectors|futures/(_base|thread))\.py$")
+_LISTENERS = re.compile(r"/(asyncio/|socketserver\.py$)")
+_SOCKETS = re.compile(r"/(socket|ssl)\.py$")
 _TRUNK_SHARE = 0.9
 
 
@@ -55,10 +57,11 @@ def is_waiting(stack: Stack) -> bool:
 
 
 def is_idle(stack: Stack) -> bool:
-    """Whether a thread is waiting to be given work, as in a pool or an event loop."""
+    """Whether a thread is waiting to be given work, as in a pool or a server's loop."""
     if stack and stack[-1].file.endswith("/selectors.py"):
-        return any("/asyncio/" in frame.file for frame in stack[-2:])
-    return is_waiting(stack) and not any(is_own(frame) or package_of(frame) for frame in stack)
+        return has_file(stack[-2:], _LISTENERS)
+    waits = is_waiting(stack) or has_file(stack[-1:], _SOCKETS)  # on a connection that stays open
+    return waits and not any(is_own(frame) or package_of(frame) for frame in stack)
 
 
 def function_of(frame: Frame) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
-from itertools import chain, compress, repeat
+from itertools import chain, compress, pairwise, repeat
 from operator import or_
 
 import numpy as np
@@ -22,8 +22,10 @@ from profd.trace._analysis.facts import Facts, read_facts
 from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES, StepBounds, split_into_phases
 from profd.trace._analysis.roles import ON_DEVICE, Role
+from profd.trace._analysis.serving import Serving
 from profd.trace._model import (
     CLOCK_STEPS_KEY,
+    STEP_ENDED,
     STEP_OPERATORS,
     STEP_THREAD,
     Ints,
@@ -126,6 +128,17 @@ class RankTime:
         self.phases, self.stalls, self.random_gaps = split_into_phases(
             self.host, self.on_training_threads, self.steps, exposed, self.samples
         )
+        self.serving = self._serving()
+        """Set if the rank does not train, and spends time waiting for requests."""
+        if self.serving:
+            self.stalls -= self.serving.idle_gaps(self.stalls)
+
+    def _serving(self) -> Serving | None:
+        if not self.all_samples or self.host.having(Role.BACKWARD, Role.OPTIMIZER).any():
+            return None
+        pairs = zip(self.all_samples, self.sample_states, strict=True)
+        own = [(s, state) for s, state in pairs if s.stack and not self.in_other_process[s.track]]
+        return Serving(own, set(self.host.track[self.host.role == Role.OPERATOR].tolist())) or None
 
     def per_step(self, time: Intervals) -> Ints:
         """How much of `time` lies in each step."""
@@ -221,11 +234,12 @@ class RankTime:
 
     def sites(self, during: Intervals) -> list[Site]:
         """What the training thread ran in this time. Samples are preferred: they know the line."""
-        sites = call_sites.by_time(self.samples, during)
+        samples = [sample for sample, _ in self.serving.working] if self.serving else self.samples
+        sites = call_sites.by_time(samples, during)
         if 2 * sum(site.total for site in sites) >= during.total:
             return sites
         exact = call_sites.from_python_spans(self.trace, self.python_rows, during)
-        return exact or call_sites.by_time(self.samples, during, sparse=True)
+        return exact or call_sites.by_time(samples, during, sparse=not self.serving)
 
     def samples_at_work(self, calls: Calls) -> list[Sample]:
         """The training thread's samples or, for a pool, each thread's inside its own `calls`."""
@@ -257,17 +271,25 @@ class RankTime:
         return (self.callees[sums.argmax()].name, float(sums.max())) if len(calls) else ("", 0.0)
 
 
-def rank_times(trace: Trace, callees: list[Callee], calls: list[Calls]) -> list[RankTime]:
+def rank_times(
+    trace: Trace, callees: list[Callee], calls: list[Calls], without: Collection[Step] = ()
+) -> list[RankTime]:
+    """The steps in `without` are left out, with their calls."""
     steps, samples, states = defaultdict(list), defaultdict(list), defaultdict(list)
     for step in trace.steps:
-        steps[step.rank].append(step)
+        if step not in without:
+            steps[step.rank].append(step)
+    if without:
+        calls = [_during(own, steps[index]) for index, own in enumerate(calls)]
     for sample, state in zip(trace.samples, chain(trace.sample_states, repeat("")), strict=False):
         samples[trace.tracks[sample.track].rank].append(sample)
         states[trace.tracks[sample.track].rank].append(state)
     unseen = unseen_devices(trace)
     bare, threads = step_details(trace)
     # Ranks are compared with each other, so all have steps with operators or none does.
-    none_recorded = any(len(starts) == len(steps[index]) for index, starts in bare.items())
+    none_recorded = any(
+        all(s.start in starts for s in steps[index]) for index, starts in bare.items()
+    )
 
     def rank_time(index: int, chosen: list[Step], own: Calls) -> RankTime:
         return RankTime(
@@ -294,6 +316,15 @@ def rank_times(trace: Trace, callees: list[Callee], calls: list[Calls]) -> list[
         return rank
 
     return [split(index, own) for index, own in enumerate(calls)]
+
+
+def unfinished_steps(trace: Trace) -> list[Step]:
+    """Those in which a process died, unless that was its only one."""
+    rows = trace.rows(Kind.STEP)
+    rows = rows[trace.events.args_size[rows] > len("{}")]
+    starts = {int(trace.events.start[r]) for r in rows if trace.args(r).get(STEP_ENDED) is False}
+    pairs = pairwise(trace.steps)
+    return [step for before, step in pairs if step.start in starts and step.rank == before.rank]
 
 
 def step_details(trace: Trace) -> tuple[dict[int, set[int]], dict[int, set[object]]]:

@@ -24,8 +24,7 @@ from profd.trace._findings.ranking import answer
 from profd.trace._findings.sampled import judge_samples
 from profd.trace._findings.unrecorded_steps import operator_warnings
 from profd.trace._findings.unseen_device import device_warnings
-from profd.trace._findings.verdict import judge
-from profd.trace._model import Trace, function_label, printable
+from profd.trace._model import Trace, function_label, loaded, printable
 from profd.trace._summary import summarize
 
 R = TypeVar("R", RankTime, SampledRank)
@@ -96,8 +95,7 @@ class _TracedSide:
                     np.bincount(step, site.weights)
                 )
             self._add_calls(rank)
-        shows_device = any(rank.device for rank in self.ranks)
-        self.verdict = answer(self.ranks).verdict if shows_device else judge(self.ranks)
+        self.verdict = answer(self.ranks).verdict
         self.lengths = tails.step_lengths(self.ranks)
 
     def _add_calls(self, rank: RankTime) -> None:
@@ -146,7 +144,7 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
 
     A rank is given by its number, or else its pid. Without one, the steps of all ranks are pooled.
     """
-    sampled_a, sampled_b = sampled_ranks(a), sampled_ranks(b)
+    sampled_a, sampled_b = sampled_ranks(loaded(a)), sampled_ranks(loaded(b))
     if bool(sampled_a) != bool(sampled_b):
         raise Invalid(
             "One side has only stack samples, and the other has operators, so their times do not "
@@ -157,7 +155,10 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
     keys = dict.fromkeys([*before.tallies, *after.tallies])
     step, *rest = (_compare(key, before, after) for key in keys)
     tail = tails.compare(before.lengths, after.lengths)
-    if tail and tail.significance == "change" and tails.explains(before.lengths, after.lengths):
+    by_tail = (
+        tail and tail.significance == "change" and tails.explains(before.lengths, after.lengths)
+    )
+    if by_tail or tails.have_shifted(before.lengths, after.lengths):
         step = _compare(("step", "step"), before, after, is_certain=True)
     if lopsided := _has_operators(before) != _has_operators(after):
         rest = [each for each in rest if each.kind == "phase" and each.name in _FROM_SCOPES]

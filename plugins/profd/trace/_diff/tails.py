@@ -21,6 +21,7 @@ _SPIKE_FACTOR = 3
 _SPIKE_EXCESS_MS = 25
 """More than a thread loses waiting for a core."""
 _SLOW_FACTOR = 2
+_SHIFT_FACTOR = 1.25
 # For each of the two kinds of evidence, how many slow steps the other side should have had.
 _FEW_EXPECTED = 1.5
 _MANY_EXPECTED = 10
@@ -70,6 +71,14 @@ def explains(a: Steps, b: Steps) -> bool:
     """Whether the steps above the median make up most of the difference between the means."""
     means, medians = b.mean() - a.mean(), np.median(b) - np.median(a)
     return bool((means - medians) * means > means**2 / 2)
+
+
+def have_shifted(a: Steps, b: Steps) -> bool:
+    """Whether the usual steps are clearly longer on the side with the longer mean."""
+    if min(len(a), len(b)) < _MIN_STEPS:
+        return False
+    faster, slower = sorted((a, b), key=lambda steps: float(steps.mean()))
+    return bool(np.quantile(slower, 0.25) > _SHIFT_FACTOR * np.quantile(faster, 0.75))
 
 
 def _spikes(steps: Steps) -> int:

@@ -29,6 +29,7 @@ from profd.trace._findings.detectors import ranks as across_ranks
 from profd.trace._findings.device import ranking as device
 from profd.trace._findings.evidence import FEW_SAMPLES, Candidate, Evidence, name_in
 from profd.trace._findings.from_verdict import from_verdict
+from profd.trace._findings.spikes import add_servers_spike, idle_verdict, with_spike
 from profd.trace._findings.unseen_device import with_caveat
 from profd.trace._findings.verdict import judge
 from profd.trace._findings.wording import how_to_record, time_text
@@ -121,9 +122,10 @@ def _about_time(ranks: list[RankTime]) -> Answer:
         checked = (*device.CHECKED, *between) * (bool(found) or verdict.kind != "unclear")
         return Answer(with_caveat(verdict, ranks), findings, shown.lines(), checked)
     if not _is_surveyed(rank):
-        has_stacks = rank.samples or len(rank.python_rows)
+        has_stacks = rank.samples or rank.serving or len(rank.python_rows)
         lines = Account(rank).lines() if has_stacks and not rank.without_operators else ()
-        findings = tuple(each.finding() for each in from_verdict(verdict, ranks))
+        verdict, found = with_spike(verdict, from_verdict(verdict, ranks), ranks)
+        findings = tuple(each.finding() for each in found)
         return Answer(
             verdict, findings, lines, (*_BY_PHASES, *between) * (verdict.kind != "unclear")
         )
@@ -131,6 +133,7 @@ def _about_time(ranks: list[RankTime]) -> Answer:
     on_device = bool(rank.device or rank.unseen_device)
     for detect in _WITH_DEVICE if on_device else DETECTORS:
         detect(seen)
+    add_servers_spike(seen)
     # The phases are exact, so they can show a stall that too few samples cannot.
     if not (seen.found or seen.once) and (on_device or seen.account.sample_count < FEW_SAMPLES):
         seen.found = from_verdict(verdict, ranks)
@@ -151,7 +154,7 @@ def _about_time(ranks: list[RankTime]) -> Answer:
 
 def _is_surveyed(rank: RankTime) -> bool:
     """Whether it has all that the account and the detectors read."""
-    noted = rank.facts.threads and rank.numbers and rank.samples
+    noted = rank.facts.threads and rank.numbers and (rank.samples or rank.serving)
     return bool(noted and rank.host.having(Role.OPERATOR).any() and not rank.without_operators)
 
 
@@ -185,11 +188,7 @@ def _without_findings(seen: Evidence, by_phases: Verdict) -> Verdict:
     if seen.once:
         verdict = _once(max(seen.once, key=lambda each: each.saves), rank)
     elif idle >= 0.5:
-        verdict = Verdict(
-            headline="The job mostly waits to be given work.",
-            evidence=(f"Its threads are idle for {seen.share_text(idle * seen.mean_step)}.",),
-            advice="Capture it under load, or catch a slow moment with `profctl watch`.",
-        )
+        verdict = idle_verdict(seen.share_text(idle * seen.mean_step))
     elif len(seen.pace.lengths) < MIN_STEPS and not rank.by_clock:
         verdict = Verdict(
             headline="No cause was found, but there are too few steps to rule one out.",

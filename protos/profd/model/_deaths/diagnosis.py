@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from profd.model._deaths.order import (
     signal_name,
 )
 from profd.model._errors import Invalid
+from profd.model._growth import lasting_growth
 from profd.model._hangs import roots
 from profd.model._hangs.departures import minority
 from profd.model._hangs.explanation import Hang, Waiting, explain_hang, name_ranks
@@ -38,6 +40,8 @@ from profd.model._postmortems import (
 from profd.model._text import duration, size
 
 _DESCRIBED = 3
+_NO_MEMORY = re.compile(r"MemoryError|out of memory|allocate memory|bad_alloc", re.IGNORECASE)
+_MIN_GROWTH_BYTES, _MIN_GROWTH_STEPS = 64 << 20, 20
 _NO_DEATH = "it has no post-mortem here, so it may still run, or be on another host (see --hosts)"
 _USE_DUMPS = (
     "If torch has dumped its flight recorder (TORCH_NCCL_DUMP_ON_TIMEOUT=1), give that folder to "
@@ -118,6 +122,7 @@ def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]
         where = f", in {death.first_where}" * bool(death.first_where)
         yield f"Behind that is {one_line(death.first_exception).rstrip('.')}{where}."
     yield from _advice(death)
+    yield from _about_memory(death)
 
 
 def _place(death: Death) -> Iterator[str]:
@@ -154,6 +159,21 @@ def _advice(death: Death) -> Iterator[str]:
             yield "PYTHONFAULTHANDLER=1 prints the exact line next time."
     elif death.cause == UNKNOWN:
         yield "Python did not shut down, so that was a signal or `os._exit`."
+
+
+def _about_memory(death: Death) -> Iterator[str]:
+    """The allocation that fails is seldom the one at fault."""
+    ran_out = death.cause == OUT_OF_MEMORY or _NO_MEMORY.search(death.exception)
+    if not (ran_out or death.signal == signal.SIGKILL):
+        return
+    growth = lasting_growth(sorted((-each.age_s, each.bytes) for each in death.memory))
+    if growth and growth.gain >= _MIN_GROWTH_BYTES and (death.step or 0) > _MIN_GROWTH_STEPS:
+        yield (
+            f"Its memory had grown by {size(growth.bytes_per_s)} a second for the last "
+            f"{growth.seconds:,.0f} s. In the next run, `profctl memory` names what holds it."
+        )
+    elif ran_out:
+        yield "In the next run, `profctl trigger --memory` gives a step's peak by line."
 
 
 def _followers(first: list[Death], rest: list[Death]) -> Iterator[str]:
@@ -205,6 +225,13 @@ def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[in
     sentences = [f"The whole job was stopped from outside: {_fates(ranks)}, with no rank first."]
     if all(_was_stalled(death) and may_wait_for_ranks(death.frames) for death in ranks):
         sentences.append("It may have been hung, as every rank was waiting for others.")
+        places: dict[str, list[int]] = defaultdict(list)
+        for death in ranks:
+            places[death.where].append(death.rank or 0)
+        if len(places) > 1:
+            listed = [f"{name_ranks(own)} in {where}" for where, own in places.items()]
+            sentences.append(f"They were in different calls: {', '.join(listed[:_DESCRIBED])}.")
+            return ranks[0].cause, [], sentences
     return ranks[0].cause, [], [*sentences, *_place(ranks[0])]
 
 

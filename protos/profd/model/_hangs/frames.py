@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from profd.agent._process.paths import is_library
 from profd.agent._process.stacks import describe
 from profd.model._watching import Frame
 
@@ -13,6 +14,14 @@ _BACKWARD = ("_engine_run_backward", "backward")
 
 def describe_stack(frames: Sequence[Frame]) -> str:
     return describe(tuple((frame.function, frame.file, frame.line) for frame in frames))
+
+
+def abridged(frames: Sequence[Frame], count: int) -> list[Frame | None]:
+    """The innermost frames, and the job's own line even if it is above those. None is a gap."""
+    own = max((at for at, frame in enumerate(frames) if not is_library(frame.file)), default=-1)
+    if 0 <= own < len(frames) - count:
+        return [*[None] * bool(own), frames[own], None, *frames[2 - count :]]
+    return [*[None] * (len(frames) > count), *frames[-count:]]
 
 
 def may_wait_for_ranks(frames: Sequence[Frame]) -> bool:

@@ -18,6 +18,7 @@ from profd.model.summary import PHASE_TITLES, Summary
 from profd.plugins.builtin._chrome import write_merged
 from profd.plugins.builtin._html import _job
 from profd.plugins.builtin._html._flames import flames
+from profd.plugins.builtin._html._lanes import shared_lanes
 from profd.plugins.builtin._html._moments import Moments, parse_place
 from profd.plugins.builtin._html._samples import sampled_threads
 from profd.plugins.builtin._html._source import excerpt
@@ -54,8 +55,9 @@ def write(trace: Trace, destination: Path, full_trace: bool, source: bool) -> No
 
 
 def _report(trace: Trace, source: bool) -> dict[str, Any]:
-    drawn, sampled = Drawn(trace), sampled_threads(trace)
     summary, ranks = analyse(trace)
+    trace, home = shared_lanes(trace)
+    drawn, sampled = Drawn(trace), sampled_threads(trace, home)
     moments, started = Moments(trace, drawn, sampled), _job.job_start(trace, drawn.origin)
 
     def place(where: str | None, rank: int | None) -> dict[str, Any]:

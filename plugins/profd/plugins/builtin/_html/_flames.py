@@ -10,7 +10,7 @@ import numpy as np
 from profd.plugins.builtin._html._samples import SampledThread, is_own_call
 from profd.plugins.builtin._html._timeline import Drawn
 from profd.trace import Kind, Trace, printable
-from profd.trace._analysis.places import is_module_call, is_own
+from profd.trace._analysis.places import is_module_call, is_own, is_waiting
 from profd.trace._model import Ints, function_label, rows_by
 
 _MIN_SHARE = 0.0005
@@ -51,7 +51,9 @@ def flames(
     trace: Trace, drawn: Drawn, sampled: dict[int, SampledThread]
 ) -> Iterator[dict[str, Any]]:
     for track, thread in sampled.items():
-        yield {"track": track, "of": "samples", "nodes": _of_samples(thread)}
+        counts = zip(thread.stacks, np.bincount(thread.stack).tolist(), strict=True)
+        busy = sum(count for stack, count in counts if not is_waiting(stack))
+        yield {"track": track, "of": "samples", "nodes": _of_samples(thread), "busy": busy}
     node = np.zeros(len(trace.events) + 1, np.int32)  # by row. The last is for "no parent"
     for title, kinds in _SPAN_KINDS.items():
         chosen = np.isin(trace.kinds[drawn.rows], kinds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,15 +12,17 @@ import numpy as np
 from profd.model import Death
 from profd.model._deaths.diagnosis import DeathDiagnosis
 from profd.model._deaths.order import describe_end
+from profd.model._hangs.frames import abridged
 from profd.trace import Trace, printable
 from profd.trace._analysis.facts import MemoryCurve, read_facts
 from profd.trace._analysis.memory import Change, memory_changes
 from profd.trace._model import COMMAND_KEY, POSTMORTEM_KEY
 
 _MAX_POINTS = 600
+_MAX_FRAMES = 8
 _YEAR_2001_NS = 10**18
 _CURVES = {
-    "own_bytes": "the process",
+    "own_bytes": "the process, without mapped files",
     "workers_bytes": "loader workers",
     "shared_bytes": "shared memory",
     "device_bytes": "the device",
@@ -81,10 +84,16 @@ def postmortem(trace: Trace) -> dict[str, Any] | None:
         with suppress(msgspec.ValidationError, UnicodeError):
             found = msgspec.convert(rank.metadata.get(POSTMORTEM_KEY), DeathDiagnosis)
             if found.processes:
-                return {**msgspec.to_builtins(found), "processes": [*map(_death, found.processes)]}
+                processes = [*map(_death, found.processes)]
+                # An exception's own text may have full stops in it.
+                end = re.escape(processes[0]["end"].rstrip("."))
+                first = re.match(rf"[^.]*{end}\.|.*?\.(?= |$)|.*", found.finding, re.DOTALL)
+                headline = first[0] if first else ""
+                return {**msgspec.to_builtins(found), "processes": processes, "headline": headline}
     return None
 
 
 def _death(death: Death) -> dict[str, Any]:
     end = "exited cleanly" if death.cause == "clean" else describe_end(death)
-    return {**msgspec.to_builtins(death), "label": death.label, "end": end}
+    stack = msgspec.to_builtins(abridged(death.frames, _MAX_FRAMES))
+    return {**msgspec.to_builtins(death), "label": death.label, "end": end, "frames": stack}

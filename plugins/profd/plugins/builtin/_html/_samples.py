@@ -33,6 +33,7 @@ class SampledThread:
         # Nothing is known of the time across a long gap, and a call seldom spans two steps.
         gaps = np.diff(self.times)
         self._breaks = np.diff(np.searchsorted(np.sort(edges), self.times)) > 0
+        self._breaks |= np.diff([sample.track for sample in samples]) != 0
         if not self._breaks.all():
             self._breaks |= gaps > _MAX_GAP_INTERVALS * np.median(gaps[~self._breaks])
 
@@ -55,13 +56,13 @@ def is_own_call(name: str) -> bool:
     return bool((frame := parse_frame(name)) and is_own(frame))
 
 
-def sampled_threads(trace: Trace) -> dict[int, SampledThread]:
-    """By track."""
+def sampled_threads(trace: Trace, home: Ints) -> dict[int, SampledThread]:
+    """By the track that they are drawn on, which `home` has for each track."""
     samples: dict[int, list[Sample]] = defaultdict(list)
     edges: dict[int, list[int]] = defaultdict(list)
     for sample in trace.samples:
         if sample.stack:
-            samples[sample.track].append(sample)
+            samples[int(home[sample.track])].append(sample)
     for step in trace.steps:
         edges[step.rank] += (step.start, step.start + step.duration)
     found = {}

@@ -40,6 +40,7 @@ def goodput(seen: Evidence) -> None:
             continue
         seconds = top.seconds if kind == "other" else sum(each.seconds for each in places)
         name = name_in(top.where)
+        period = steps * (1 - min((top.last_end_s or 0) / run, 0.5)) / top.stretches
         candidate = Candidate(
             cause=wording.cause,
             kind=wording.kind,
@@ -50,7 +51,7 @@ def goodput(seen: Evidence) -> None:
             evidence=(
                 f"It has taken {seconds:.1f} s of the {run:.1f} s since start-up "
                 f"({seconds / run:.0%}), in {top.stretches:,} runs: about every "
-                f"{steps / top.stretches:.0f} steps. `profctl goodput` has the rest.",
+                f"{period:.0f} steps. `profctl goodput` has the rest.",
             ),
             period=steps / top.stretches,
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from profd.model import MANIFEST, STORE_FORMAT, Capture, Manifest, Target
+from profd.model._records import POSTMORTEM_CALLER
 from profd.trace._clocks import Clocks, ConversionError
 from profd.trace._errors import TraceError
 from profd.trace._model import POSTMORTEM_KEY, Trace
@@ -51,7 +52,8 @@ def read_capture(
         try:
             if target.artifacts:
                 read_artifacts(folder, target, recording)
-                TargetMerger(target, recording, clocks).add_rank(capture.options)
+                died = capture.caller == POSTMORTEM_CALLER and target.step_source != "clock"
+                TargetMerger(target, recording, clocks).add_rank(capture.options, died)
                 rank = len(builder.ranks) - 1
         except ConversionError:
             raise

@@ -20,6 +20,7 @@ from profd.trace._model import (
     DEVICE_KEY,
     FACTS_KEY,
     METADATA,
+    STEP_ENDED,
     STEP_OPERATORS,
     STEP_THREAD,
     Events,
@@ -62,7 +63,7 @@ class TargetMerger:
         self._clocks = clocks
         self._argument_bytes = 0
 
-    def add_rank(self, options: Options) -> None:
+    def add_rank(self, options: Options, died_in_last_step: bool) -> None:
         """Add the target as the next rank, or raise TraceError and add nothing."""
         builder, target, recording = self._builder, self._target, self._recording
         if abs(target.clock_offset_ns) > MAX_NS // 4:
@@ -89,7 +90,9 @@ class TargetMerger:
 
         thread = self._training_track(own)
         step_rows = [
-            step_row(thread, step.n, step.start, step.end)._replace(args=_step_args(step))
+            step_row(thread, step.n, step.start, step.end)._replace(
+                args=_step_args(step, ended=not (died_in_last_step and step is steps[-1]))
+            )
             for step in steps
         ]
         events = Events.join([builder.table(step_rows), events])
@@ -306,6 +309,7 @@ class TargetMerger:
         return Events.join([builder.table(rows), events.take(keep)])
 
 
-def _step_args(step: StepLine) -> dict[str, Any]:
-    args: dict[str, Any] = {} if step.operators else {STEP_OPERATORS: False}
+def _step_args(step: StepLine, ended: bool) -> dict[str, Any]:
+    flags = {STEP_OPERATORS: step.operators, STEP_ENDED: ended}
+    args: dict[str, Any] = {key: False for key, value in flags.items() if not value}
     return args if step.tid is None else {**args, STEP_THREAD: step.tid}

@@ -25,7 +25,10 @@ class FlameGraph {
       flame.label = [...whose, FLAME_TITLES[flame.of], title].join(" · ");
     }
     $("#flame").hidden = !flames.length;
-    const first = Math.max(flames.findIndex((flame) => threadOf(flame).rank === firstRank), 0);
+    const own = flames.filter((flame) => threadOf(flame).rank === firstRank);
+    // The thread that takes the steps, unless it only waits, as a server's listener does.
+    const busiest = own.reduce((a, b) => (b.busy > 4 * a.busy ? b : a), own[0]);
+    const first = Math.max(flames.indexOf(busiest), 0);
     fillSelect($("#flame-source"), flames, first, (at) => this.show(flames[at]));
     $("#flame-source").hidden = false;
 

@@ -1,13 +1,12 @@
 // The card that says why the job ended, if the source is a capture of a process that died.
 
-const MAX_FRAMES = 8;
 const MAX_PROCESSES = 16;
 
 function lastStack({ frames, where_age_s: age }) {
   if (!frames.length) return [];
   const title = age === null ? "Traceback" : `Stack, ${seconds(Math.max(age, 0))} before the end`;
-  const rows = frames.slice(-MAX_FRAMES).map(({ function: name, file, line }) =>
-    element("div", { title: file }, `${name} (${file.split("/").at(-1)}:${line})`));
+  const rows = frames.map((frame) =>
+    element("div", { title: frame?.file ?? "" }, frame ? `${frame.function} (${frame.file.split("/").at(-1)}:${frame.line})` : "…"));
   return [element("dt", {}, title), element("dd", {}, element("pre", { className: "source" }, ...rows))];
 }
 
@@ -22,9 +21,9 @@ function processList(processes) {
 
 function drawPostmortem({ postmortem }, timeline) {
   if (!postmortem) return;
-  const { id, finding, processes } = postmortem;
+  const { id, finding, headline, processes } = postmortem;
   const [first] = processes;
-  const [headline, ...sentences] = finding.split(/(?<=\.) (?=[A-Z`])/);
+  const sentences = finding.slice(headline.length).trim().split(/(?<=\.) (?=[A-Z`])/).filter(Boolean);
   const facts = element("dl", {}, ...processList(processes));
   if (first.operators.length) facts.append(element("dt", {}, "Open at the end"), element("dd", {}, element("code", {}, first.operators.join(" > "))));
   const why = element("div", {},
