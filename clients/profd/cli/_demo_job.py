@@ -4,27 +4,32 @@ import gc
 import select
 import sys
 import time
+import timeit
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
+
+BATCH = 32
+# The two waits follow the machine's speed, so that no mistake hides the others.
+WAIT_S = 1.6 * min(timeit.repeat(gc.collect, number=1, repeat=3))
 
 
-def normalize(image: torch.Tensor) -> torch.Tensor:
-    pixels = [(value - 0.5) / 0.25 for value in image.flatten().tolist() * 4]
-    return torch.tensor(pixels[: image.numel()]).view_as(image)
+def read_image() -> torch.Tensor:
+    time.sleep(1.5 * WAIT_S / BATCH)  # a read from network storage
+    return torch.rand(3, 32, 32)
 
 
-class Images(Dataset[tuple[torch.Tensor, int]]):  # type: ignore[misc]
+class Images:
     def __len__(self) -> int:
         return 50_000
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return normalize(torch.rand(3, 32, 32)), index % 10
+        return read_image(), index % 10
 
 
 def upload_metrics(loss: float) -> None:
-    time.sleep(0.07)  # stands for a request to a server
+    time.sleep(1.5 * WAIT_S)  # a request to a server
 
 
 def free_memory() -> None:
@@ -41,7 +46,7 @@ def train() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     steps = 0
     while True:
-        for inputs, targets in DataLoader(Images(), batch_size=64):
+        for inputs, targets in DataLoader(Images(), BATCH):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(inputs), targets)
             loss.backward()
