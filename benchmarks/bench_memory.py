@@ -9,7 +9,7 @@ from tests.support.site import Site
 
 HEAPS = {
     "a million objects more than torch's": 2_100_000,
-    "the largest heap that is all searched for cycles": 1_020_000,
+    "the largest heap that is all searched for cycles": 1_130_000,
 }
 
 

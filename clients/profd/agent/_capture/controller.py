@@ -15,7 +15,7 @@ from profd.agent._plan.request import Request
 from profd.agent._process import fork_exit, guard, threads
 from profd.agent._process.main_thread import MainThreadCall
 from profd.agent._process.pytorch.autograd import in_backward
-from profd.agent._recorders import input_pipeline  # noqa: F401  see `SpanRecorder.install`
+from profd.agent._recorders import input_pipeline
 from profd.agent._recorders.recorder import Backend
 from profd.agent._steps.history import History
 
@@ -23,6 +23,7 @@ MAX_UNDELIVERED = 4
 KEEP_UNDELIVERED_S = 3600.0
 EXIT_WAIT_S = 10.0
 OTHER_THREAD_WAIT_S = 2.0
+_REST_S = 0.008
 
 
 class CaptureController:
@@ -55,6 +56,7 @@ class CaptureController:
         return None
 
     def arm(self, request: Request, facts: Mapping[str, object] = {}) -> None:
+        input_pipeline.prepare(lambda: threads.sleep(_REST_S))
         capture = Capture(request, self.backend)
         capture.outcome.normal_step_s = self._history.pace_s(self._first_uncaptured_step)
         capture.survey.facts.update(facts)

@@ -17,7 +17,7 @@ from profd.agent._process.threads import atomically, once
 
 _NEWEST = 4000
 # Listing a generation holds the GIL, for up to about 50 ms at these sizes.
-_MAX_BLOCKS, _MAX_YOUNG = 1_050_000, 300_000
+_MAX_BLOCKS, _MAX_YOUNG = 1_150_000, 300_000
 _MAX_LENGTH = 1000
 _MIN_COUNT = 5
 _MAX_CLASSES = 4

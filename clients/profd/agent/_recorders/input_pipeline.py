@@ -20,6 +20,7 @@ from profd.agent._process.pytorch.probes import Probe, Timer
 from profd.agent._process.threads import get_ident
 from profd.agent._spans import span_log
 
+_PROBES = 3
 _YIELDED = "_number_of_samples_yielded"
 UNRECORDED = (
     "Some spans of the input pipeline are missing: the source of torch's DataLoader is missing, "
@@ -50,19 +51,29 @@ def _switch(after_fetch: Callable[[], None] | None) -> None:
         probe.switch(lambda: _after_fetch is not None)
 
 
-@cache
+def prepare(rest: Callable[[], None]) -> None:
+    """Compiling each probe holds the GIL for milliseconds, so the job may run between them."""
+    for number in range(_probe.cache_info().currsize, _PROBES):
+        _probe(number)
+        rest()
+
+
 def _probes() -> list[Probe]:
+    return list(map(_probe, range(_PROBES)))
+
+
+@cache
+def _probe(number: int) -> Probe:
     timers: dict[str, Timer] = {
         "self.dataset[": _log_sample,
         "self.dataset.__getitems__(": lambda fetcher, start: _log_sample(fetcher, start, "samples"),
         "next(self.dataset_iter)": _log_streamed_sample,
         "self.collate_fn(": _log_collate,
     }
-    return [
-        Probe(fetch._MapDatasetFetcher.fetch, _before_fetch, timers=timers),
-        Probe(fetch._IterableDatasetFetcher.fetch, _before_fetch, timers=timers),
-        Probe(_hook_iterator._check_iterator_valid, _begin_item),
-    ]
+    fetchers = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
+    if number < len(fetchers):
+        return Probe(fetchers[number].fetch, _before_fetch, timers=timers)
+    return Probe(_hook_iterator._check_iterator_valid, _begin_item)
 
 
 def _before_fetch(fetcher: Any) -> Callable[[bool], None] | None:

@@ -22,7 +22,7 @@ from profd.trace._analysis.serving import Serving
 from profd.trace._findings.detectors.threads import EVENT_LOOP, blocked_loop_advice
 from profd.trace._findings.evidence import Candidate, Evidence, heaviest_line, name_in, totals
 from profd.trace._findings.wording import time_text
-from profd.trace._model import Frame, Sample
+from profd.trace._model import Frame, Sample, rows_by
 
 _MIN_NS = 100_000_000
 _SLOW_FACTOR = 3
@@ -191,11 +191,13 @@ def _stalls(rank: RankTime, serving: Serving) -> Iterator[_Spike]:
     for sample, _ in serving.working:
         by_track[sample.track].append(sample)
     idle = call_sites.sample_times([sample for sample, _ in serving.idle])
+    calls = rows_by(work.track)
     for track, samples in by_track.items():
-        if len(samples) < _MIN_SAMPLES:
+        if samples[-1].time - samples[0].time < _MIN_NS:
             continue
         times = call_sites.sample_times(samples)
-        running = work.time(work.track == track)
+        own = work.take(calls.get(track, slice(0)))
+        running = own.time(own.duration > 0)
         apart = (np.diff(times) > _MAX_GAP_ROUNDS * serving.spacing) | (
             np.diff(np.searchsorted(idle, times)) > 0
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from profd.trace._findings.wording import short_name
 from profd.trace._model import Ints, line_label, rows_by
 
 _PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
+_MAX_TRACKS = 16
 
 Moment = dict[str, Any]
 """A `track`, a `start`, a `length`, and the `name` of the span or bar that is drawn there."""
@@ -55,7 +57,8 @@ class Moments:
             self._runs(frame and frame[:2]),
             self._longest_spans(frame[:2] if frame else where),
         ):
-            if own := [each for each in found if self._is_of(each["track"], rank)]:
+            wanted = (each for each in found if self._is_of(each["track"], rank))
+            if own := list(islice(wanted, _MAX_TRACKS)):
                 return max(own, key=lambda each: each["length"])
         return None
 

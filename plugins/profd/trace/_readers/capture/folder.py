@@ -65,7 +65,8 @@ def read_capture(
         damage = (tuple(recording.warnings), recording.cut_short, recording.overwritten)
         results.append(TargetResult(target, rank, problem, *damage))
     warn_of_unused_converters(builder, clocks)
-    if builder.ranks and not for_summary and (postmortem := read_postmortem(folder, capture)):
+    postmortem = None if for_summary else read_postmortem(folder, capture, builder.warn)
+    if postmortem and builder.ranks:
         first = builder.ranks[0]
         builder.ranks[0] = replace(first, metadata={**first.metadata, POSTMORTEM_KEY: postmortem})
     return builder.finish(), results

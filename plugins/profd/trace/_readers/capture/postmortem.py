@@ -19,9 +19,10 @@ from profd.model._deaths.captures import (
 )
 from profd.model._deaths.diagnosis import diagnose_death
 from profd.trace._readers import limits
+from profd.trace._readers.stream import Warn
 
 
-def read_postmortem(folder: Path, capture: Capture) -> Any:
+def read_postmortem(folder: Path, capture: Capture, warn: Warn) -> Any:
     """A `DeathDiagnosis` as plain values, or None. Only its first process keeps its details."""
     if not dead_targets(capture):
         return None
@@ -32,6 +33,8 @@ def read_postmortem(folder: Path, capture: Capture) -> Any:
             first, *others = (replace(each, collectives=None) for each in diagnosis.processes)
             others = [replace(each, threads=(), steps=(), memory=()) for each in others]
             return msgspec.to_builtins(replace(diagnosis, processes=(first, *others)))
+    if (folder / POSTMORTEM_FILE).exists():
+        warn(f"{POSTMORTEM_FILE} is left out: it is damaged, or is of another capture")
     return None
 
 
