@@ -101,6 +101,9 @@ class Division:
         if len(samples) > 1 and self._typical < _BRIEF_STEP_NS:
             # Sampling speeds up in a long step, so its first and last would stand for far too much.
             samples = [_within(sample, end - length, end) for sample in samples]
+        elif 2 * wait < length < _ALWAYS_SAMPLED_NS and size in self._examples:
+            # The wait is known exactly, and a sample in it says nothing of the rest.
+            samples = [sample for sample in samples if sample.evidence.sign != LOADER]
         if samples:
             labels = self._label(samples, length, long=True)
             if length < _ALWAYS_SAMPLED_NS:
