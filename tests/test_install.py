@@ -65,6 +65,7 @@ def test_the_demo_runs_from_an_installation_outside_the_checkout(site, tmp_path,
     assert "aten::" in shown and ("from Kineto" if way == "git" else "from the ring") in shown
     found = [line.split()[1] for line in shown.splitlines() if line.startswith("  Where:")]
     assert set(found) >= {"free_memory", "read_image", "upload_metrics"}, shown
+    assert "upload_metrics blocks the step" in shown, shown
     assert (tmp_path / "profd-demo.html").exists()
     warned = "was installed (/no/compiler" in run(home / "bin/profctl", "doctor", env=site.env)
     assert warned == (way == "git")

@@ -1,5 +1,6 @@
 """A job whose step does one thing, which `do NAME` chooses."""
 
+import ctypes
 import sys
 import threading
 import time
@@ -16,6 +17,14 @@ def burst():
     end = time.thread_time() + 0.001
     while time.thread_time() < end:
         pass
+
+
+def nap():
+    time.sleep(0.1)
+
+
+def hold_gil():
+    ctypes.PyDLL(None).usleep(100_000)
 
 
 class Watching(torch.overrides.TorchFunctionMode):
@@ -60,6 +69,7 @@ def phases():
         "lock": lambda: held.acquire(timeout=0.02),
         "hog": lambda: [time.sleep(0) for _ in range(10)],
         "watched": watched,
+        "long": lambda: (nap(), one.add_(1), hold_gil()),
     }
     questions = {"intervals": lambda: list(intervals), "watched": lambda: list(watching.seen)}
     for _ in kit.loop(pause=0, do=do, **questions):

@@ -35,6 +35,15 @@ def test_a_sample_says_what_its_thread_waited_for(shared_site, job, mode, state)
     assert seen[state] >= seen.total() / 5, seen
 
 
+def test_without_the_native_library_long_waits_and_long_calls_are_still_seen(site):
+    job = site.job("sampled.phases", env={"PROFD_RECORDER": "off"})
+    seen = states_by_function(site, job, "long")
+    assert seen["nap", "sleep"] >= seen.total() / 4, seen
+    assert seen["hold_gil", ""] >= seen.total() / 4, seen
+    busy = states_by_function(site, job, "bursts")
+    assert sum(count for (_, state), count in busy.items() if state) <= busy.total() / 10, busy
+
+
 def test_the_survey_is_hidden_from_a_torch_function_mode(shared_site, job):
     job.ask("do watched")
     facts = shared_site.trace(shared_site.capture(job, active_iters=3)).ranks[0].metadata

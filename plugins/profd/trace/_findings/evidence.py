@@ -242,7 +242,8 @@ class Evidence:
         if not self.facts.timed_samples:
             yield (
                 "Without profd's native library, samples favour lines that release the GIL, so "
-                "the time of Python code may be put on a torch call beside it."
+                "the time of Python code may be put on a torch call beside it, and a short wait "
+                "may count as Python."
             )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import posix
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic_ns, time_ns
@@ -19,6 +20,7 @@ _OTHERS_AT_ONCE = 8
 _MAX_OPEN_FILES = 8
 _MAX_REPEATS = 2000
 _LONG_CALL_NS = 1_000_000
+_LONG_CALL_SWITCHES = 4
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -26,7 +28,7 @@ class Sampler:
     """Only the link thread uses it, in place of its own wait."""
 
     gil: ClassVar[Gil | None] = None
-    """Without it, samples favour the lines that release the GIL, and have no state."""
+    """Without it, samples favour the lines that release the GIL, and know only long waits."""
 
     def __init__(
         self,
@@ -46,6 +48,8 @@ class Sampler:
         self._files: dict[int, Descriptor | None] = {}
         self._others: dict[int, tuple[int, int, int]] = {}
         """By native id, at the last sample: the time, the thread's CPU time, and its stack's id."""
+        self._cpu_time = -1
+        """Of the thread that matters, at the last sample."""
         self._closed = False
 
     def wait(self, socket: int, seconds: float) -> bool:
@@ -59,9 +63,9 @@ class Sampler:
             return threads.readable(socket, seconds)
         moment, (ident, tid) = self._moment, self._target()
         if self.gil is None or not ident:
+            moment = Moment(time_ns() + left)
             if threads.readable(socket, left / 1e9):
                 return True
-            moment = Moment(time_ns())
         elif self.gil.wait(socket, left, self._system_call_file(tid), ctypes.byref(moment)):
             return True
         if ident and self._target() == (ident, tid):
@@ -81,18 +85,31 @@ class Sampler:
 
     def _sample(self, ident: int, tid: int, moment: Moment) -> None:
         # No stack can have changed while we waited for the GIL, as during a long call of C.
-        late = time_ns() - moment.time if moment.holder else 0
+        if self.gil is None:
+            late, state = self._judge_by_clocks(tid, moment)
+        else:
+            late, state = time_ns() - moment.time if moment.holder else 0, self.gil.state(moment)
         times = range(moment.time, moment.time + max(late, 1), self._interval)[:_MAX_REPEATS]
-        state = self.gil.state(moment) if self.gil else ""
         if moment.holder == ident and state in ("", "run", "gil"):
             state = "python"
-        stack = self._stack_id(ident, before_entry=late > _LONG_CALL_NS and moment.holder == ident)
+        in_long_call = late > _LONG_CALL_NS and moment.holder in (ident, 0)
+        stack = self._stack_id(ident, before_entry=in_long_call)
         found = [(tid, stack, state)]
         if self._with_others:
             found += self._other_threads(ident, moment)
         for time in times:
             for each in found:
                 self._log.sample(time, *each)
+
+    def _judge_by_clocks(self, tid: int, moment: Moment) -> tuple[int, str]:
+        """For how long a call has kept the GIL from us, and the state, with no native library."""
+        late, switch = time_ns() - moment.time, sys.getswitchinterval() * 1e9
+        before, self._cpu_time = self._cpu_time, threads.cpu_time_ns(tid)
+        if late > _LONG_CALL_SWITCHES * switch:
+            return late, ""
+        moment.time += late  # Python code may have run meanwhile
+        # The thread has not run since the last sample, although the GIL was to be had.
+        return 0, "sleep" if self._cpu_time == before and late < switch else ""
 
     def _other_threads(self, training: int, moment: Moment) -> list[tuple[int, int, str]]:
         others = [(i, tid) for i, (tid, _) in threads.listed().items() if tid and i != training]
