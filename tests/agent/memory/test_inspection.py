@@ -2,12 +2,13 @@
 
 import threading
 import weakref
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from msgspec.structs import asdict
 
-from profd.agent._memory import variables
+from profd.agent._memory import census, variables
 from profd.agent._process import stacks
 from tests.support.site import eventually
 
@@ -65,6 +66,15 @@ def test_a_capture_gives_its_peak_by_line(site):
     ]
     assert "At the peak on cpu" in site.profctl("show", capture.id).stdout
     job.finish()
+
+
+@pytest.mark.parametrize("link", ["container", "next", "previous"])
+def test_an_item_weighs_the_same_whatever_it_refers_back_to(link):
+    items = [SimpleNamespace(data=bytes(100_000)) for _ in range(200)]
+    for at, item in enumerate(items[1:-1], 1):
+        item.link = {"container": items, "next": items[at + 1], "previous": items[at - 1]}[link]
+    weighed = census.Census(None, lambda: None)._weigh(items, len(items), gain=20)
+    assert weighed["bytes"] == pytest.approx(200 * 100_000, rel=0.02)
 
 
 def test_another_threads_variables_are_read_and_not_kept():

@@ -109,7 +109,8 @@ class Census:
             fields["is_bounded"] = deque.maxlen.__get__(container) is not None
         count = min(gain if gain > 0 else length, _ITEMS_WEIGHED)
         older, *items = objects.newest(container, base, count + 1) or [(None, None)]
-        scale = sizes.Scale(self._pace)
+        # An item may refer to its container or its neighbours, as a traceback's frames do.
+        scale = sizes.Scale(self._pace, apart=[container, *(value for _, value in items)])
         size = scale.weigh(older)
         if items:
             scale.by_kind.clear()

@@ -85,13 +85,15 @@ def _has_own_pages(tensor: object) -> bool:
 class Scale:
     """Weighs objects one after another. What they share counts for the first."""
 
-    def __init__(self, pace: Callable[[], None]) -> None:
+    def __init__(self, pace: Callable[[], None], apart: Iterable[object] = ()) -> None:
+        """What is `apart` counts only when it is weighed itself, whatever else refers to it."""
         self.has_graph = False
         self.opaque = ""
         """The type of a native object, which may hold memory that Python does not know of."""
         self.by_kind = Counter[str]()
         self._pace = pace
         self._seen: set[int] = set()
+        self._apart = set(map(id, apart))
         self._tensors = types_of("torch._C", "TensorBase")
         self._arrays = types_of("numpy", "ndarray")
 
@@ -105,7 +107,9 @@ class Scale:
             if id(value) not in self._seen and not base_of(value, _SHARED):
                 self._seen.add(id(value))
                 inner, factor = self._add(value, weight)
-                pending += [(each, weight * factor) for each in inner]
+                pending += [
+                    (each, weight * factor) for each in inner if id(each) not in self._apart
+                ]
         return self.by_kind.total() - before
 
     def _add(self, value: Any, weight: float) -> tuple[list[object], float]:
