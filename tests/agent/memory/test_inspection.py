@@ -1,5 +1,6 @@
 """Looking at a job's memory gives torch's own sizes, and changes nothing."""
 
+import sys
 import threading
 import weakref
 from types import SimpleNamespace
@@ -19,6 +20,15 @@ def test_the_breakdown_equals_torchs_own_sizes(site):
     assert asdict(found.tensors) == job.ask("expected")
     assert found.tensors.parameters == 4 * (3 * 64 * 64 + 128 + 2 * 64)
     job.finish()
+
+
+def test_a_look_between_two_steps_says_what_it_has_missed(site):
+    code = "import torch; from profd import agent; agent.step(); input()"
+    site.client.info()
+    job = site.start([sys.executable, "-c", code])
+    eventually(lambda: [p.step for p in site.client.processes()] == [1])
+    [found] = site.client.memory(job.pid, duration_s=0.5)
+    assert found.tensors.gradients is None and "took no step" in found.notes[0]
 
 
 def test_it_runs_none_of_the_jobs_code_and_keeps_nothing_alive(site):

@@ -95,7 +95,7 @@ def test_a_trainer_does_not_leak(site):
     site.client.info()
     job = site.job("activities.hugging_face", "1000", ready=False)
     eventually(lambda: any(p.step >= 40 for p in site.client.processes()))
-    [found] = site.client.memory(job.pid)
+    [found] = site.client.memory(job.pid, duration_s=20)  # longer than its evaluations
     assert found.leaks == () and found.tensors.optimizer >= 2 * found.tensors.gradients > 0
 
 

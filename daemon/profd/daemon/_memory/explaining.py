@@ -99,7 +99,7 @@ def _of_process(agent: Agent, report: MemoryReport, steps_per_s: float) -> Proce
         step_peak_bytes=report.step_peak_bytes,
         other_bytes=max(report.resident_bytes - held, 0),
         leaks=leaks,
-        notes=tuple(notes_on(report)),
+        notes=tuple(notes_on(report, takes_steps=bool(agent.process.step))),
         snapshot=wire.value(report.snapshot, MemorySnapshot)
         if report.HasField("snapshot")
         else None,

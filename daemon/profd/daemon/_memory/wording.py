@@ -77,8 +77,13 @@ def _no_leak(report: MemoryReport) -> str:
     return "No holder was found, and it may only be settling. Look again in a minute."
 
 
-def notes_on(report: MemoryReport) -> Iterator[str]:
+def notes_on(report: MemoryReport, takes_steps: bool) -> Iterator[str]:
     if report.problem:
         yield f"What holds its memory is unknown, as {sanitize(report.problem)}."
     elif report.is_partial:
         yield "It has so many objects that only those nearest to its variables were looked at."
+    if takes_steps and not (report.steps or report.problem):
+        yield (
+            "It took no step while it was watched, so what its steps hold and add is unknown. "
+            "Try again, or give a longer --duration."
+        )
