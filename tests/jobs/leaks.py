@@ -194,7 +194,8 @@ class Caching(Dataset):
 
 
 def worker_cache():
-    train(batches=DataLoader(Caching(), num_workers=1))
+    """A test kills it. A worker that is handing over a tensor just then would print a traceback."""
+    train(batches=DataLoader(Caching(), num_workers=1, collate_fn=list))
 
 
 class Texts(Dataset):
