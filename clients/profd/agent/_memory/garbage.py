@@ -57,12 +57,10 @@ def _commonest_of(found: list[Any], pace: Callable[[], None]) -> list[dict[str, 
     for key in likeliest[:_MAX_CLASSES]:
         older, *members = by_class[key]
         if len(members) >= _MIN_COUNT:
-            (scale := sizes.Scale(pace)).weigh([older])  # it takes what they all share
-            size = (
-                sum(scale.weigh([each]) for each in members[:_MIN_COUNT])
-                / _MIN_COUNT
-                * len(members)
-            )
+            scale = sizes.Scale(pace, apart=members)  # they may be linked to one another
+            scale.weigh([older])  # it takes what they all share
+            sampled = sum(scale.weigh([each]) for each in members[:_MIN_COUNT])
+            size = sampled / _MIN_COUNT * len(members)
             holders.append({"name": key[1], "length": len(members) + 1, "bytes": round(size)})
     return holders
 
