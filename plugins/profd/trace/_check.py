@@ -14,7 +14,8 @@ from profd.model.summary import Summary
 from profd.trace._analysis.device.unseen import unseen_devices
 from profd.trace._analysis.rank import step_details
 from profd.trace._clocks import Clocks
-from profd.trace._model import Kind, Trace, event_counts, printable
+from profd.trace._model import Kind, Trace, printable
+from profd.trace._queries import event_counts
 from profd.trace._readers.capture.folder import read_capture
 from profd.trace._summary import summarize
 

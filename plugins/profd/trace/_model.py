@@ -49,7 +49,6 @@ _SERVER_STEPS = (
     re.compile(r"execute_\w*context_[0-9]+.*_generation_[0-9]+.*"),  # vLLM
 )
 """Scopes that are the steps of a rank with no `ProfilerStep#`. The first that occurs is used."""
-_CORRELATION = re.compile(rb'"(?:correlation|connection_id)"\s*:\s*"?([0-9]{1,18})')
 
 
 class Kind(IntEnum):
@@ -396,33 +395,6 @@ def _finite_number(value: Any) -> float | None:
 def finite_or_text(number: str) -> float | str:
     """A `parse_float` for JSON that keeps a number such as 1e999 as text: JSON has no infinity."""
     return float(number) if math.isfinite(float(number)) else number
-
-
-def correlation_ids(events: Events, arguments: bytearray, rows: Ints) -> list[int]:
-    """For each row, the id that joins a launch to its kernels, or -1."""
-    places = zip(events.args_at[rows].tolist(), events.args_size[rows].tolist(), strict=True)
-    found = (_CORRELATION.search(arguments, at, at + size) for at, size in places)
-    return [int(match[1]) if match else -1 for match in found]
-
-
-def event_counts(trace: Trace) -> Ints:
-    """What each rank has recorded. Steps, flows and the names of threads do not count."""
-    counted = (trace.kinds != Kind.STEP) & ~np.isin(trace.events.phase, (METADATA, *FLOWS))
-    return np.bincount(trace.event_ranks[counted], minlength=len(trace.ranks))
-
-
-def rows_by(column: NDArray[np.int32], chosen: Mask | None = None) -> dict[int, Ints]:
-    """The chosen rows, in order, for each value of the column. It avoids a pass for each value."""
-    rows = np.arange(len(column)) if chosen is None else np.flatnonzero(chosen)
-    rows = rows[np.argsort(column[rows], kind="stable")]
-    groups = np.split(rows, np.flatnonzero(np.diff(column[rows])) + 1)
-    return {int(column[group[0]]): group for group in groups if len(group)}
-
-
-def distributed_info(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Kineto's `distributedInfo`, which has `rank` and `world_size`. Empty if absent or invalid."""
-    info = metadata.get("distributedInfo")
-    return info if isinstance(info, dict) else {}
 
 
 def line_label(frame: Frame) -> str:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from profd.model._tables import import_pandas
-from profd.trace._model import Ints, Kind, Trace, printable, rows_by
+from profd.trace._model import Ints, Kind, Trace, printable
 from profd.trace._nesting import lay_out
+from profd.trace._queries import rows_by
 
 
 class Column(NamedTuple):

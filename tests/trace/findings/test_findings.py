@@ -189,6 +189,16 @@ def test_the_library_that_a_slow_function_calls_gives_the_remedy(
     assert remedy in " ".join([finding.advice, *finding.evidence])
 
 
+@pytest.mark.parametrize("function", ["<module>", "train.<locals>.<lambda>"])
+@pytest.mark.parametrize("state", ["python", "sleep"])
+def test_code_without_a_name_goes_by_its_line(tmp_path, function, state):
+    frames = [MAIN, [function, "/job/flat.py", 7]]
+    made = job(lambda j, _: j.sample(9000, frames, state).wait(9000).learn())
+    [finding] = made.answer(tmp_path).findings
+    assert finding.where == f"{function} (/job/flat.py:7)" and " flat.py:7 " in finding.advice
+    assert "<" not in " ".join([finding.headline, finding.advice, *finding.evidence])
+
+
 def test_a_rebuilt_model_is_blamed_on_who_builds_it(tmp_path):
     handle, net = ["handle", "/job/train.py", 7], ["Net.__init__", "/job/train.py", 2]
     frames = [MAIN, handle, net, ["uniform_", f"{TORCH}/nn/init.py", 1]]

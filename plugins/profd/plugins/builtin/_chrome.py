@@ -22,7 +22,8 @@ from profd.plugins.builtin._tracks import (
 )
 from profd.trace import Trace, lay_out, printable
 from profd.trace._exported import KEY, MERGED_KEY, ExportedRank, ExportedSample
-from profd.trace._model import METADATA, SPAN, Frame, Ints, Sample, distributed_info, finite_or_text
+from profd.trace._model import METADATA, SPAN, Frame, Ints, Sample, finite_or_text
+from profd.trace._queries import distributed_info
 from profd.trace._span_table import sorted_by_time
 
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -12,7 +12,8 @@ from profd.trace._analysis.device.source_lines import SourceLines
 from profd.trace._analysis.places import Places
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK
-from profd.trace._model import Ints, Sample, line_label, rows_by
+from profd.trace._model import Ints, Sample, line_label
+from profd.trace._queries import rows_by
 
 _NEAR_NS = 20_000_000
 """A stack sample that is further from an operator says nothing about it."""

@@ -22,7 +22,7 @@ from profd.trace._findings.wording import (
     short_name,
     time_text,
 )
-from profd.trace._model import distributed_info
+from profd.trace._queries import distributed_info
 
 _EXCHANGE = re.compile(r"SendRecv|all_?to_?all|dispatch|combine", re.IGNORECASE)
 

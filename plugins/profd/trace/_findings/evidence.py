@@ -268,6 +268,13 @@ def heaviest_operator(slices: Iterable[Slice]) -> tuple[str, float]:
     return times.most_common(1)[0] if times else ("", 0)
 
 
+def function_in(where: str | None) -> str:
+    return (where or "").partition(" (")[0].rpartition("<locals>.")[2]
+
+
 def name_in(where: str | None) -> str:
-    """The function's name, for use in a sentence."""
-    return (where or "This code").partition(" (")[0].rpartition("<locals>.")[2]
+    """For use in a sentence. A lambda and a script's top level go by their line: "train.py:12"."""
+    name, place = function_in(where), (where or "").partition(" (")[2]
+    if name.endswith(">") and place:
+        return place.removesuffix(")").rpartition("/")[2]
+    return name or "This code"

@@ -20,9 +20,17 @@ from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK
 from profd.trace._analysis.serving import Serving
 from profd.trace._findings.detectors.threads import EVENT_LOOP, blocked_loop_advice
-from profd.trace._findings.evidence import Candidate, Evidence, heaviest_line, name_in, totals
+from profd.trace._findings.evidence import (
+    Candidate,
+    Evidence,
+    function_in,
+    heaviest_line,
+    name_in,
+    totals,
+)
 from profd.trace._findings.wording import time_text
-from profd.trace._model import Frame, Sample, rows_by
+from profd.trace._model import Frame, Sample
+from profd.trace._queries import rows_by
 
 _MIN_NS = 100_000_000
 _SLOW_FACTOR = 3
@@ -49,7 +57,7 @@ def with_spike(
     if (stall := _costliest(rank)) is None:
         idle = rank.serving.idle_share if rank.serving and not found else 0
         return (idle_verdict(f"{idle:.0%} of the stack samples") if idle >= 0.5 else verdict), found
-    if name_in(stall.where) == name_in(verdict.where):
+    if function_in(stall.where) == function_in(verdict.where):
         return (stall.verdict(), [stall]) if rank.serving else (verdict, found)
     if not found and verdict.kind == "unclear" and verdict.where:
         return verdict, found
@@ -66,9 +74,9 @@ def add_servers_spike(seen: Evidence) -> None:
     """In a server the tail matters, so a spike counts however little it adds to the mean."""
     if not (stall := _costliest(seen.rank) if seen.rank.serving else None):
         return
-    name = name_in(stall.where)
-    if not any(name_in(each.where) == name for each in seen.found):
-        seen.once = [each for each in seen.once if name_in(each.where) != name]
+    name = function_in(stall.where)
+    if not any(function_in(each.where) == name for each in seen.found):
+        seen.once = [each for each in seen.once if function_in(each.where) != name]
         seen.found.append(stall)
 
 

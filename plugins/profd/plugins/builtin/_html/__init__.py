@@ -24,7 +24,8 @@ from profd.plugins.builtin._html._samples import sampled_threads
 from profd.plugins.builtin._html._source import excerpt
 from profd.plugins.builtin._html._timeline import Drawn, timeline
 from profd.trace import Frame, Trace
-from profd.trace._model import event_counts, line_label
+from profd.trace._model import line_label
+from profd.trace._queries import event_counts
 from profd.trace._summary import analyse
 
 _SCRIPTS = (

@@ -11,7 +11,8 @@ from profd.plugins.builtin._html._samples import SampledThread, is_own_call
 from profd.plugins.builtin._html._timeline import Drawn
 from profd.trace import Kind, Trace, printable
 from profd.trace._analysis.places import is_module_call, is_own, is_waiting
-from profd.trace._model import Ints, function_label, rows_by
+from profd.trace._model import Ints, function_label
+from profd.trace._queries import rows_by
 
 _MIN_SHARE = 0.0005
 _MAX_DEPTH = 60

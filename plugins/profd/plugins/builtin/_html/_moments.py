@@ -15,7 +15,8 @@ from profd.plugins.builtin._html._timeline import Drawn
 from profd.trace import Frame, Trace, printable
 from profd.trace._analysis.call_sites import parse_frame
 from profd.trace._findings.wording import short_name
-from profd.trace._model import Ints, line_label, rows_by
+from profd.trace._model import Ints, line_label
+from profd.trace._queries import rows_by
 
 _PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
 _MAX_TRACKS = 16

@@ -15,7 +15,8 @@ from profd.trace import Kind, Trace, lay_out, printable
 from profd.trace._analysis.origins import Origins
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import Role
-from profd.trace._model import Ints, rows_by
+from profd.trace._model import Ints
+from profd.trace._queries import rows_by
 
 _MAX_SPANS = 250_000
 _MAX_DEPTH = 40

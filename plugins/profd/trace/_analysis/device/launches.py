@@ -7,7 +7,8 @@ import numpy as np
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.intervals import innermost
 from profd.trace._analysis.roles import Role
-from profd.trace._model import Ints, Mask, Trace, correlation_ids, rows_by
+from profd.trace._model import Ints, Mask, Trace
+from profd.trace._queries import correlation_ids, rows_by
 
 
 class Launches:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from profd.trace._analysis.roles import HOST_CATEGORIES
-from profd.trace._model import Ints, Kind, Trace, rows_by
+from profd.trace._model import Ints, Kind, Trace
+from profd.trace._queries import rows_by
 
 _CATEGORIES_NAMED = 3
 

@@ -21,7 +21,8 @@ from profd.trace._analysis.rates import flops
 from profd.trace._analysis.rates.flops import Inputs, Work
 from profd.trace._analysis.rates.peaks import Peak, peak_of
 from profd.trace._analysis.roles import Role
-from profd.trace._model import Ints, Mask, Trace, printable, rows_by
+from profd.trace._model import Ints, Mask, Trace, printable
+from profd.trace._queries import rows_by
 
 _MAX_OTHER_OPERATORS = 12
 _MIN_OTHER_SHARE = 0.01

@@ -69,7 +69,7 @@ _BLOCKED = Wording(
     "host-code",
     0.95,
     "{} blocks the step: it sleeps, or waits for I/O, a lock or another process.",
-    "Call {} less often, or from a background thread, so that the step need not wait for it.",
+    "Run {} less often, or from a background thread, so that the step need not wait for it.",
 )
 _ITEMS = Wording(
     "item-calls",

@@ -9,7 +9,7 @@ from profd.trace._analysis.account import Slice, State, total
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.places import Places
 from profd.trace._findings import known_costs
-from profd.trace._findings.evidence import Evidence, heaviest_line, name_in
+from profd.trace._findings.evidence import Evidence, function_in, heaviest_line, name_in
 from profd.trace._findings.wording import short_name
 from profd.trace._model import Frame, Sample
 
@@ -55,7 +55,9 @@ def _in_process(seen: Evidence, waits: list[Slice], has_workers: bool) -> None:
         advice = "Move this work into the dataset, which is all that the workers run"
     if 2 * sum(weight for _, weight in own) >= total(waits):
         where = heaviest_line(own)
-        inside = sum(weight for line, weight in own if name_in(line.function) == name_in(where))
+        inside = sum(
+            weight for line, weight in own if function_in(line.function) == function_in(where)
+        )
         evidence.append(f"{inside / total(waits):.0%} of that is in {name_in(where)}.")
         advice += f". Or make {name_in(where)} cheaper: vectorise it, or cache its results."
         calls = [(seen.places.below(each.stack), each.weight) for each in waits]
@@ -135,7 +137,7 @@ def _in_workers(seen: Evidence, waits: list[Slice]) -> None:
     has = f"has num_workers={count}" if count else "has workers"
     evidence = [f"The DataLoader {has}, and the job may use {usage.cores} cores."]
     if where:
-        inside = sum(name_in(line.function) == name_in(where) for line, _ in lines)
+        inside = sum(function_in(line.function) == function_in(where) for line, _ in lines)
         evidence.append(
             f"{inside} of {len(working)} samples of busy workers are in {name_in(where)}."
         )

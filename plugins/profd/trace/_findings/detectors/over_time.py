@@ -9,7 +9,7 @@ import numpy as np
 from profd.trace._analysis.account import RUNNING
 from profd.trace._analysis.facts import Activity
 from profd.trace._findings.detectors.functions import EVALUATION
-from profd.trace._findings.evidence import Candidate, Evidence, name_in
+from profd.trace._findings.evidence import Candidate, Evidence, function_in, name_in
 from profd.trace._findings.known_costs import CHECKPOINT, LOGGING
 from profd.trace._findings.wording import Wording, time_text
 
@@ -57,7 +57,11 @@ def goodput(seen: Evidence) -> None:
         )
         if seen.facts.history.interrupted:  # the window's gains are not those of a real step
             seen.found = [c for c in seen.found if c.period and c.cause != wording.cause]
-        same = [c for c in seen.found if c.cause == candidate.cause or name_in(c.where) == name]
+        same = [
+            c
+            for c in seen.found
+            if c.cause == candidate.cause or function_in(c.where) == function_in(top.where)
+        ]
         if (kind == "other" and any(c.period for c in seen.found)) or any(
             not c.period for c in same
         ):

@@ -13,9 +13,10 @@ from profd.trace._analysis.operators import named
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import Role
 from profd.trace._findings import communication, known_costs
-from profd.trace._findings.evidence import Candidate, Evidence, heaviest_line, name_in
+from profd.trace._findings.evidence import Candidate, Evidence, function_in, heaviest_line
 from profd.trace._findings.wording import Wording, how_to_record, time_text
-from profd.trace._model import Frame, distributed_info
+from profd.trace._model import Frame
+from profd.trace._queries import distributed_info
 
 _MIN_WAIT_SHARE = 0.2
 _MOSTLY_LAST = 0.75
@@ -209,7 +210,8 @@ def _only_here(found: Candidate, seen: Evidence, other: Evidence) -> bool:
             s
             for s in each.account.slices
             if s.state is not State.RANK
-            and name_in(found.where) in (name_in(f.function) for f in each.places.chain(s.stack))
+            and function_in(found.where)
+            in (function_in(f.function) for f in each.places.chain(s.stack))
         )
 
     return 2 * time(other) <= time(seen) or time(seen) == 0
@@ -243,7 +245,7 @@ def _taking_turns(seen: Evidence, ranks: list[RankTime], excess: np.ndarray) -> 
         "Even out each step: give the ranks batches of like size and length (bucketing), and have "
         "them log, save and collect garbage in the same steps."
     )
-    same = [each for each in seen.found if name_in(each.where) == name_in(where)]
+    same = [each for each in seen.found if function_in(each.where) == function_in(where)]
     candidate = Candidate(
         cause="rotating-straggler",
         kind="communication-bound",

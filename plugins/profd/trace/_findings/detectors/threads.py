@@ -13,7 +13,14 @@ from profd.trace._analysis import places
 from profd.trace._analysis.account import Slice, State, calls_on, total
 from profd.trace._analysis.operators import LAYERS
 from profd.trace._analysis.places import Places, Stack
-from profd.trace._findings.evidence import Candidate, Evidence, heaviest_line, name_in, totals
+from profd.trace._findings.evidence import (
+    Candidate,
+    Evidence,
+    function_in,
+    heaviest_line,
+    name_in,
+    totals,
+)
 from profd.trace._findings.wording import short_name, time_text
 from profd.trace._model import Sample
 
@@ -58,7 +65,7 @@ def _busiest_other(seen: Evidence, waits: list[Slice], holding_gil: bool = False
     there = [
         (sample, state)
         for sample, state in busy
-        if (line := lines.line(sample.stack)) and name_in(line.function) == name_in(where)
+        if (line := lines.line(sample.stack)) and function_in(line.function) == function_in(where)
     ]
     track = next(iter(totals((sample.track, 1) for sample, _ in there)))
     share = len({sample.time for sample, _ in there}) / len(times)
@@ -167,7 +174,7 @@ def event_loop(seen: Evidence) -> None:
                 began = None
     blocks = [(line, time) for line, time in runs if time >= _MIN_BLOCK_NS]
     if where := heaviest_line(blocks):
-        times = [time for line, time in blocks if name_in(line.function) == name_in(where)]
+        times = [time for line, time in blocks if function_in(line.function) == function_in(where)]
         seen.add(
             Candidate(
                 cause="event-loop",

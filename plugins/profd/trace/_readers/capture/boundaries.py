@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from profd.trace._model import Events, Ints, Mask, rows_by
+from profd.trace._model import Events, Ints, Mask
 from profd.trace._nesting import enclosing
+from profd.trace._queries import rows_by
 from profd.trace._readers import limits
 from profd.trace._readers.capture.spans import StepLine
 

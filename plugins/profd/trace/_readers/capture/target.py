@@ -29,8 +29,8 @@ from profd.trace._model import (
     Rank,
     Sample,
     classify,
-    distributed_info,
 )
+from profd.trace._queries import distributed_info
 from profd.trace._readers import limits
 from profd.trace._readers.builder import (
     MAX_NS,

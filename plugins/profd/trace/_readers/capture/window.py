@@ -6,17 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from profd.trace._model import (
-    FLOWS,
-    METADATA,
-    Events,
-    Ints,
-    Kind,
-    Mask,
-    classify,
-    correlation_ids,
-    rows_by,
-)
+from profd.trace._model import FLOWS, METADATA, Events, Ints, Kind, Mask, classify
+from profd.trace._queries import correlation_ids, rows_by
 from profd.trace._readers.builder import Builder
 from profd.trace._readers.capture.spans import StepLine
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from profd.trace._clocks import Clocks
 from profd.trace._errors import NotATrace
-from profd.trace._model import Events, Ints, Kind, Rank, classify, rows_by
+from profd.trace._model import Events, Ints, Kind, Rank, classify
 from profd.trace._nesting import enclosing
+from profd.trace._queries import rows_by
 from profd.trace._readers import limits
 from profd.trace._readers.builder import (
     MAX_NS,

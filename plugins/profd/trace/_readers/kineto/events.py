@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profd.trace._errors import NotATrace
-from profd.trace._model import METADATA, SPAN, Events, Ints, Rank, distributed_info
+from profd.trace._model import METADATA, SPAN, Events, Ints, Rank
+from profd.trace._queries import distributed_info
 from profd.trace._readers.builder import MAX_NS, Builder, Interner
 from profd.trace._readers.kineto import dialects, exports
 from profd.trace._readers.kineto.chunks import Chunks, FastEvent, SlowEvent

@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from profd.trace._exported import KEY, MERGED_KEY, ExportedRank
-from profd.trace._model import METADATA, Events, Rank, Sample, rows_by
+from profd.trace._model import METADATA, Events, Rank, Sample
+from profd.trace._queries import rows_by
 from profd.trace._readers.builder import Builder, Interner, TrackKey
 from profd.trace._readers.kineto.dialects import process_names
 from profd.trace._readers.stream import Warn

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from profd.trace._model import Events, Ints, Kind, Mask, classify, rows_by
+from profd.trace._model import Events, Ints, Kind, Mask, classify
+from profd.trace._queries import rows_by
 from profd.trace._readers.builder import Builder
 from profd.trace._readers.stream import Warn
 
