@@ -6,7 +6,7 @@ from typing import Any
 
 from profd.agent import _exit_note
 from profd.agent._agent import Agent
-from profd.agent._process import fork_exit, gc_timing, guard, identity, import_hooks, threads
+from profd.agent._process import fork_exit, gc_timing, guard, identity, import_hooks
 from profd.agent._recorders import executorch
 
 agent: Agent | None = None
@@ -61,7 +61,6 @@ def _hook_torch() -> None:
 
 def _after_fork(about_to_exec: bool) -> None:
     global agent
-    threads.forked_on = threads.get_ident()
     parent = agent
     assert parent is not None
     agent = Agent(_options)

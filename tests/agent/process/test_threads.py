@@ -3,6 +3,8 @@
 import ast
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -32,7 +34,7 @@ ALLOWED = {
 def start(site, function, library, order):
     site.client.info()
     auto = ["auto"] if order == "patches first" else []
-    job = site.job(f"green.{function}", library, *auto, agent=order == "agent first")
+    job = site.job(f"green.{function}", library, *auto, agent=order == "agent first", fresh=True)
     if order == "attached":
         deadline = time.monotonic() + PATIENCE_S
         directory = site.settings.directory
@@ -110,3 +112,19 @@ def test_only_one_module_takes_what_gevent_and_eventlet_patch():
         if (used := PATCHED & set(names_used(ast.parse(path.read_text()))))
     }
     assert found == ALLOWED
+
+
+FORKED = """
+import os, threading
+
+def fork():
+    if not os.fork():
+        from profd.agent._process import threads
+        os._exit(threads.listed()[threading.get_ident()][0] != threading.get_native_id())
+    os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize("how", ["fork()", "threading.Thread(target=fork).start()"])
+def test_an_agent_that_comes_after_a_fork_knows_the_main_threads_id(how):
+    assert subprocess.run([sys.executable, "-c", FORKED + how], timeout=100).returncode == 0

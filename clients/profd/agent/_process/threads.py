@@ -37,9 +37,6 @@ __all__ = [
 
 T = TypeVar("T")
 
-forked_on = 0
-"""In a forked child, the ident of its first thread."""
-
 
 def _private_copy(module: ModuleType) -> Any:
     """Another instance of a module that is written in C. Nobody else can find it to patch it."""
@@ -95,9 +92,10 @@ def listed() -> dict[int, tuple[int, str]]:
         ident: (getattr(thread, "native_id", 0) or 0, str(getattr(thread, "name", "")))
         for ident, thread in active.items()
     }
-    if forked_on in found:  # `threading` may still have the id that it had in the parent
-        found[forked_on] = os.getpid(), found[forked_on][1]
     if not _is_patched(_thread, "get_ident"):
+        # After a fork, `threading` may keep the parent's id. The agent may be younger than that.
+        if (main := main_ident()) in found and not cpu_time_ns(found[main][0]):
+            found[main] = os.getpid(), found[main][1]
         return found
     # Greenlets are listed too, and the main thread is listed as one.
     real = {ident: found[ident] for ident in idents() if ident in found}

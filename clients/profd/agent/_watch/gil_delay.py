@@ -2,11 +2,10 @@
 
 import resource
 import sys
-from contextlib import suppress
-from time import clock_gettime_ns, process_time_ns
+from time import process_time_ns
 from typing import NamedTuple
 
-from profd.agent._process.threads import listed
+from profd.agent._process.threads import cpu_time_ns, listed
 
 PAUSED, OWN_GIL, OTHER_GIL = "paused", "own", "other"
 _MAX_THREADS = 64
@@ -22,12 +21,8 @@ class Reading(NamedTuple):
 
 def read() -> Reading:
     """Read the CPU clocks, with calls that never release the GIL."""
-    threads = {}
-    for ident, (tid, _) in list(listed().items())[:_MAX_THREADS]:
-        # The kernel's name for a thread's clock. pthread_getcpuclockid can crash on a dead one.
-        if tid:
-            with suppress(OSError):
-                threads[ident] = clock_gettime_ns(~tid << 3 | 6)
+    some = list(listed().items())[:_MAX_THREADS]
+    threads = {ident: time for ident, (tid, _) in some if tid and (time := cpu_time_ns(tid))}
     return Reading(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, process_time_ns(), threads)
 
 
