@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/profctl demo
 
 test: .venv/installed bytecode
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --fork-jobs
 
 lint: .venv/installed
 	$(BIN)/ruff check .

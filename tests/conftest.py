@@ -5,11 +5,25 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
-from tests.support.site import Site, build_guard  # noqa: E402
+from tests.support.forking import ForkServer  # noqa: E402
+from tests.support.site import JOBS, Site, build_guard, job_environment  # noqa: E402
 
 # A run in a shell's background ignores SIGINT, and so would the programs that tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fork-jobs", action="store_true", help="fork jobs from a process that has imported torch"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(request):
+    if request.config.getoption("--fork-jobs"):
+        Site.fork_server = ForkServer(JOBS, job_environment())
+        request.addfinalizer(Site.fork_server.close)
 
 
 def pytest_generate_tests(metafunc):

@@ -32,7 +32,7 @@ for name, test in list(globals().items()):
 
 @pytest.fixture(scope="module")
 def job(shared_site):
-    started = shared_site.job("manual.train")
+    started = shared_site.job("manual.train", fresh=True)
     rule = shared_site.client.add_rule(Rule(slow_s=0.001))
     eventually(shared_site.client.incidents)
     shared_site.client.remove_rule(rule.id)

@@ -82,6 +82,7 @@ def update_in_backward():
 
 def in_worker():
     """The trainer gets the worker's traceback as text. The worker prints its own warnings."""
+    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.2  # a collected iterator waits this long
     gc.collect()  # or the new worker would finalise the last one's iterator
     loader = DataLoader(Samples(), batch_size=2, num_workers=1, worker_init_fn=quieten)
     list(loader)

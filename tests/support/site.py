@@ -28,6 +28,7 @@ AGENT_FILES = os.path.dirname(profd.agent.__file__).rpartition("-packages/")[2] 
 """How the path of an agent's file begins in a trace, whatever the checkout is called."""
 PROFCTL = [sys.executable, "-m", "profd.cli"]
 PATIENCE_S = 120
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def eventually(condition, timeout=PATIENCE_S):
@@ -45,21 +46,21 @@ def build_guard(folder):
     return {"LD_PRELOAD": str(library)}
 
 
+def job_environment():
+    return {k: v for k, v in os.environ.items() if not k.startswith("PROFD_")} | ONE_THREAD
+
+
+def new_process(command, **options):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, start_new_session=True, **pipes, **options)
+
+
 class Job:
     """A program from tests/jobs. It reads commands on stdin, and ends when that does."""
 
-    def __init__(self, command, env, **options):
+    def __init__(self, command, env, spawn=new_process, **options):
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            command,
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._stderr,
-            text=True,
-            start_new_session=True,
-            **options,
-        )
+        self.process = spawn(command, env=env, stderr=self._stderr, **options)
         self.pid = self.process.pid
         self._lines = queue.Queue()
         threading.Thread(target=self._read, daemon=True).start()
@@ -111,16 +112,17 @@ class Job:
 class Site:
     recorder = "auto"
     """For the captures that name none. The `recorders` marker sets it."""
+    fork_server = None
+    """Set by `--fork-jobs`."""
 
     def __init__(self, **env):
         self.root = Path(tempfile.mkdtemp(prefix="profd-test-"))  # short, for the socket's sake
         (self.root / "config.toml").touch()
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("PROFD_")}
+        self.env = job_environment()
         self.env.update(
             PROFD_DIR=str(self.root / "run"),
             PROFD_STORE=str(self.root / "store"),
             PROFD_CONFIG=str(self.root / "config.toml"),
-            OMP_NUM_THREADS="1",
             **env,
         )
         self.jobs = []
@@ -143,10 +145,17 @@ class Site:
         self.jobs.append(job)
         return job
 
-    def job(self, program, *args, ready=True, **options):
-        """Start `module.function` of tests/jobs, and wait until it is under way."""
+    def job(self, program, *args, ready=True, fresh=False, agent=True, env=(), **options):
+        """Start `module.function` of tests/jobs, and wait until it is under way.
+
+        A `fresh` job is always a new interpreter, whose agent starts before torch.
+        """
         module, function = program.split(".")
-        job = self.start([sys.executable, JOBS / f"{module}.py", function, *args], **options)
+        server = self.fork_server
+        if server and agent and not fresh and server.suits({**self.env, **dict(env)}):
+            options["spawn"] = server.fork
+        command = [sys.executable, JOBS / f"{module}.py", function, *args]
+        job = self.start(command, agent=agent, env=env, **options)
         if ready:
             job.expect("ready")
         return job

@@ -12,7 +12,7 @@ from tests.support.site import AGENT_FILES, inside, named, spans_of, step_number
 
 @pytest.fixture(scope="module")
 def job(shared_site):
-    started = shared_site.job("basic.train")
+    started = shared_site.job("basic.train", fresh=True)
     yield started
     started.finish()
 

@@ -185,9 +185,10 @@ def test_no_finaliser_of_ours_runs_where_it_would_swallow_a_signals_exception(si
 
 
 @pytest.mark.recorders("kineto", "ring")
-def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(site):
+@pytest.mark.parametrize("captures", [8, pytest.param(40, marks=pytest.mark.long)])
+def test_what_a_signal_handler_raises_inside_the_agent_reaches_the_job(site, captures):
     job = site.job("hazards.signals")
-    for _ in range(20):
+    for _ in range(captures):
         [target] = site.client.wait(site.trigger(job, active_iters=300).id).targets
         assert target.state.has_result, target.reason
     counts = job.ask("counts")
@@ -208,7 +209,7 @@ def test_a_job_that_closes_every_descriptor_keeps_its_files_and_its_agent(site):
 
 
 def test_quotes_that_spoil_kinetos_json_are_repaired(site):
-    job = site.job("hazards.unpatched_names")
+    job = site.job("hazards.unpatched_names", fresh=True)
     calls = site.counts(site.capture(job, active_iters=3))
     # From torch 2.14 on, Kineto keeps its JSON valid by writing apostrophes.
     assert calls['a "quoted" name'] + calls["a 'quoted' name"] == calls["plain"] == 3

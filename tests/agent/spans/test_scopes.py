@@ -106,7 +106,7 @@ def test_modules_are_named_by_their_path(site):
 @pytest.mark.parametrize("what", [pytest.param("model", marks=pytest.mark.long), "step"])
 def test_torch_compile_breaks_and_recompiles_as_it_does_with_no_agent(site, what):
     reference = site.job("scopes.compiled", what, agent=False, ready=False)
-    job = site.job("scopes.compiled", what)
+    job = site.job("scopes.compiled", what, fresh=True)
     reference.expect("ready")
     assert job.ask("report") == reference.ask("report")
 

@@ -96,6 +96,7 @@ def test_a_capture_that_is_only_waiting_hides_no_stall(shared_site, job, watch):
 
 def test_a_jobs_earliest_and_last_steps_are_checked(shared_site, watch):
     job = shared_site.job("stalls.last_step", env={"SLURM_JOB_ID": "77", "PROFD_JOB": "nightly"})
+    eventually(lambda: job.pid in [each.pid for each in shared_site.client.processes()])
     shared_site.client.add_rule(Rule(pids=(job.pid,), slow_s=0.3))
     shared_site.client.processes()  # its agent answers only after it has read the rule
     job.finish()
@@ -151,7 +152,8 @@ def test_a_lasting_slowdown_is_captured_within_the_cool_down_and_the_cap(shared_
         incident = caught(shared_site, job, since=job.ask("delay log 0.25"), kinds=["slowdown"])
         assert incident.where == place_of("log_metrics", "sleep")
         capture = incident.capture_id and shared_site.client.wait(incident.capture_id)
-        return incident, capture
+        # Without the rule's capture, it may have its past steps from the flight recorder.
+        return incident, capture if capture and capture.caller != "incident" else None
 
     rule = watch(job, slow_s=0.2, capture_steps=2, cooldown_s=0, max_captures=1)
     _, capture = slow_down()
@@ -215,7 +217,7 @@ def test_an_incident_with_no_daemon_is_stored_once_by_the_next(shared_site, job,
 
 
 def test_a_recompile_is_reported_with_its_guard_and_is_as_without_an_agent(shared_site, watch):
-    job = shared_site.job("stalls.compiled", ready=False)
+    job = shared_site.job("stalls.compiled", ready=False, fresh=True)
     alone = shared_site.job("stalls.compiled", agent=False, ready=False)
     job.expect("ready"), alone.expect("ready")
     assert job.ask("counters") == alone.ask("counters")
@@ -240,7 +242,10 @@ def test_a_recompile_is_reported_with_its_guard_and_is_as_without_an_agent(share
 
 
 def test_a_loaders_errors_and_warnings_look_as_without_an_agent(site):
-    jobs = [site.job("stalls.faulty_loader", agent=agent, ready=False) for agent in (True, False)]
+    jobs = [
+        site.job("stalls.faulty_loader", agent=agent, ready=False, fresh=True)
+        for agent in (True, False)
+    ]
     assert jobs[0].expect("seen") == jobs[1].expect("seen")
 
 

@@ -181,7 +181,7 @@ def test_stacks_reads_a_process_with_no_agent(site):
 
 
 def test_a_deadlock_of_two_ranks_is_explained_also_with_the_gil_held(site):
-    ranks = site.ranks("stalls.deadlock", env={"PROFD_JOB": "pair"})
+    ranks = site.ranks("stalls.deadlock", env={"PROFD_JOB": "pair"}, fresh=True)
     eventually(lambda: len([p for p in site.client.processes() if p.step]) == 2)
     for how, culprit, source in (("python", 1, "agent"), ("c", 0, "py-spy")):
         if how == "c":
