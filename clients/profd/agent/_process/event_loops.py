@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from profd.agent._process import stacks
+
 Frames = Sequence[tuple[str, str, int]]
 
 BLOCKED_S = 0.1
@@ -57,6 +59,19 @@ def running_tasks() -> list[tuple[Any, tuple[str, str]]]:
             code = task._coro.cr_code  # before 3.12.5, `get_coro` crashes on an ended eager task
             found.append((loop, (getattr(code, "co_qualname", code.co_name), code.co_filename)))
     return found
+
+
+def loop_on(thread: int) -> Any:
+    """From the frame that runs it, or None. Before 3.13, reading its variables would copy them."""
+    if sys.version_info < (3, 13):
+        return None
+    for code in stacks.codes_of(thread):
+        is_loop = code.co_filename.endswith(_PYTHON_LOOP) and code.co_name == "run_forever"
+        if is_loop or (code.co_filename.endswith(_RUNNERS) and code.co_qualname == "Runner.run"):
+            for frame in stacks.frames_of(thread, code):
+                owner = frame.f_locals.get("self")
+                return owner if is_loop else getattr(owner, "_loop", None)
+    return None
 
 
 class Progress:

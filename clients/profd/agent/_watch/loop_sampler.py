@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
+from contextlib import suppress
 
 from profd.agent._process import event_loops, gc_timing, stacks, threads
 from profd.agent._process.stacks import Stack
@@ -131,18 +132,19 @@ class LoopSampler:
 
     @staticmethod
     def _identify(thread: int, loop: _Loop, stack: Stack) -> None:
-        """Find the loop's object, which shows only while one of its tasks runs."""
-        for candidate, coroutine in event_loops.running_tasks():
-            if loop.progress is not None and loop.progress.loop() is candidate:
-                return
-            owner = getattr(candidate, "_thread_id", None)
-            if owner == thread if owner else any(frame[:2] == coroutine for frame in stack):
-                try:
-                    loop.progress = event_loops.Progress(candidate)
-                except TypeError:
-                    return
+        """Find the loop's object: by a task that it is running, or else from its frame."""
+        known = loop.progress.loop() if loop.progress else None
+        for found, coroutine in event_loops.running_tasks():
+            owner = getattr(found, "_thread_id", None)
+            is_here = owner == thread if owner else any(frame[:2] == coroutine for frame in stack)
+            if is_here or found is known:
+                break
+        else:
+            found = event_loops.loop_on(thread)
+        if found is not None and found is not known:
+            with suppress(TypeError):
+                loop.progress = event_loops.Progress(found)
                 loop.progress.has_moved()
-                return
 
     def _search(self) -> None:
         coroutines = [coroutine for _, coroutine in event_loops.running_tasks()]
