@@ -51,5 +51,6 @@ def _become(command, env, cwd):
     sys.modules.pop("sitecustomize", None)
     import sitecustomize  # noqa: F401  it starts the agent
 
+    os.read(0, 1)  # until `Forked.release`
     with open(script) as source:
         return compile(source.read(), script, "exec")

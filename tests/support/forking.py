@@ -59,6 +59,10 @@ class Forked:
         self._report = os.fdopen(report, "rb", buffering=0)
         self.args, self.pid, self.returncode = args, int(self._report.readline()), None
 
+    def release(self):
+        """Let the script begin. Until now, only its agent has run."""
+        os.write(self.stdin.fileno(), b"\n")
+
     def poll(self, timeout=0):
         if self.returncode is None and select.select([self._report], [], [], timeout)[0]:
             with self._report:

@@ -156,6 +156,10 @@ class Site:
             options["spawn"] = server.fork
         command = [sys.executable, JOBS / f"{module}.py", function, *args]
         job = self.start(command, agent=agent, env=env, **options)
+        if "spawn" in options:
+            if self._client is not None:  # a fresh job's agent connects while torch is loading
+                eventually(lambda: job.pid in [each.pid for each in self._client.processes()])
+            job.process.release()
         if ready:
             job.expect("ready")
         return job
