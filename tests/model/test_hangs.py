@@ -5,8 +5,9 @@ import random
 import pytest
 
 from profd.model import Frame
+from profd.model._collectives import Collective, Collectives, GroupRanks
 from profd.model._hangs.explanation import explain_hang
-from profd.model._hangs.ranks import GIL_HELD, MISSING, Rank
+from profd.model._hangs.ranks import ABORTED, GIL_HELD, MISSING, Rank
 from tests.support.dumps import Call, as_ranks, grid_step, run
 
 KINDS = ("absent", "different_collective", "different_sizes", "cycle", "device_stopped")
@@ -112,3 +113,20 @@ def test_a_missing_rank_is_named_only_if_nothing_else_explains_the_wait(missing,
         for r in waiting_for_rank_3()
     ]
     assert explain_hang(ranks).culprits == culprits
+
+
+@pytest.mark.parametrize(("last_group", "culprit"), [("0:2:1", 0), ("0:1:1", 1)])
+def test_a_new_size_counts_against_a_rank_only_if_no_living_peer_is_behind(last_group, culprit):
+    """gloo has aborted rank 0. Rank 1 has gone on to a call with a new size."""
+
+    def rank(number, *calls):
+        made = tuple(
+            Collective(group=group, backend="gloo", sequence=1, name="all_reduce")
+            for group, _ in calls
+        )
+        history = tuple(f"{group} 1 all_reduce|{size}" for group, size in calls)
+        return Rank(number, Collectives(groups=groups, calls=made[-1:], history=history))
+
+    groups = (GroupRanks(name="1", ranks=last_group), GroupRanks(name="2", ranks="0:2:2"))
+    ranks = [Rank(0, condition=ABORTED), rank(1, ("3", 8), ("1", 12)), rank(2, ("2", 8))]
+    assert explain_hang(ranks).culprits == (culprit,)

@@ -68,15 +68,18 @@ def has_new_size(rank: Rank) -> bool:
     )
 
 
-def with_own_size(ranks: Iterable[Rank]) -> list[int]:
-    """Those that have just passed a size that no other rank has, and had not done so before."""
+def with_own_size(ranks: Iterable[Rank], ahead: Collection[int]) -> list[int]:
+    """Those that have just passed a size that no other rank has, and had not done so before.
+
+    The last call of one that is `ahead` does not count: its peers may yet pass the same size.
+    """
     calls = {r.number: [each.rpartition("|")[2] for each in r.record.history] for r in ranks}
     ever = Counter(call for each in calls.values() for call in set(each))
     lately = Counter(call for each in calls.values() for call in set(each[-2 * _JUST :]))
     return [
         number
         for number, each in calls.items()
-        if any(lately[call] == 1 for call in each[-_JUST:])
+        if any(lately[call] == 1 for call in each[-_JUST : len(each) - (number in ahead)])
         and all(ever[call] > 1 for call in each[-4 * _JUST : -_JUST])
     ]
 

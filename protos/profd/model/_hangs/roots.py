@@ -93,7 +93,13 @@ def _oversized(graph: Graph) -> Iterator[Root]:
         if not others and has_new_size(graph.ranks[first]):
             yield Root(DIFFERENT_SIZES, [first], [wait], HABIT)
             return
-    if waits and len(odd := with_own_size(graph.ranks.values())) == 1:
+    ahead = {
+        number
+        for wait in waits
+        if len(aborted_in(graph, wait)) < len(wait.absent)
+        for number in wait.waiters
+    }
+    if waits and len(odd := with_own_size(graph.ranks.values(), ahead)) == 1:
         yield Root(DIFFERENT_SIZES, odd, waits[:1], OWN_SIZE)
 
 
