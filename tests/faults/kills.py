@@ -37,6 +37,7 @@ def kill_one(site, rng):
     )
     if phase != "starting":
         assert death.step and death.where and death.where_age_s is not None, death
+        assert death.capture_id, death.notes
         assert site.trace(site.client.capture(death.capture_id)).steps[-1].number == death.step
     assert window is None or site.client.wait(window.id).state.final
     job.kill()

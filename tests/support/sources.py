@@ -98,8 +98,8 @@ def target(folder: Path, lines, events=None, more=(), pid=PID, **fields) -> Targ
     return Target(pid=pid, state=State.STORING, artifacts=tuple(artifacts), **fields)
 
 
-def manifest(folder: Path, *targets: Target, version=1) -> Path:
-    content = Manifest(format=version, capture=Capture(id="test", targets=targets))
+def manifest(folder: Path, *targets: Target, version=1, **fields) -> Path:
+    content = Manifest(format=version, capture=Capture(id="test", targets=targets, **fields))
     (folder / MANIFEST).write_bytes(msgspec.json.encode(content))
     return folder
 

@@ -285,7 +285,12 @@ def rank_times(
         samples[trace.tracks[sample.track].rank].append(sample)
         states[trace.tracks[sample.track].rank].append(state)
     unseen = unseen_devices(trace)
-    bare, threads = step_details(trace)
+    marked, threads = step_details(trace)
+    bare = {
+        index: starts
+        for index, starts in marked.items()
+        if any(step.start in starts for step in steps[index])
+    }
     # Ranks are compared with each other, so all have steps with operators or none does.
     none_recorded = any(
         all(s.start in starts for s in steps[index]) for index, starts in bare.items()
