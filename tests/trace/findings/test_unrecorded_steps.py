@@ -27,13 +27,7 @@ def summary_of(folder, recorded, slow, caller):
 @pytest.mark.parametrize("slow", [None, 1, 3])
 def test_the_step_in_which_a_process_died_never_changes_the_verdict(tmp_path, slow):
     for number, recorded in enumerate(product((True, False), repeat=4)):
-        dead = summary_of(
-            tmp_path / f"dead{number}",
-            recorded,
-            slow,
-            POSTMORTEM_CALLER,
-            reason_code="process_exited",
-        )
+        dead = summary_of(tmp_path / f"dead{number}", recorded, slow, POSTMORTEM_CALLER)
         alive = summary_of(tmp_path / f"alive{number}", recorded[:-1], slow, "local")
         assert any("died in step 3" in warning for warning in dead.warnings)
         assert dead.verdict == alive.verdict, recorded
