@@ -17,8 +17,8 @@ MIN_RIGHT, MAX_MEDIAN_ERROR = 0.9, 0.15
 def choose_device():
     """The variables that put a job on the device, and how many devices there are."""
     if gpus := count_gpus():
-        print(f"On real GPUs ({gpus}). The jobs are sized for the simulator.\n")
-        return {}, gpus
+        print(f"On real GPUs ({gpus}). The jobs are sized for an H100.\n")
+        return {"EXAM_WIDTH": "2560"}, gpus
     print("On the simulator.\n")
     return environment(slower=2, devices=2), 2
 

@@ -1,7 +1,7 @@
 """Runs one exam job: `python -m tests.exam.job MODULE NAME [--fixed] [--stay]`.
 
-It prints its mean step in milliseconds, and then the share of that time for which a simulated
-device was busy. With --stay it then runs on, to be captured.
+It prints its mean step in milliseconds, and then the share of that time for which its device
+was busy. With --stay it then runs on, to be captured.
 """
 
 import gc
@@ -28,8 +28,9 @@ def take_device(rank):
     torch.cuda.set_device(rank)
     capacity = torch.cuda.get_device_properties(rank).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, _DEVICE_BYTES / capacity))
-    torch.backends.cudnn.enabled = False  # the simulator has none
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    if device.is_simulated():  # it has no cuDNN
+        torch.backends.cudnn.enabled = False
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def drained_clocks(on_device):
@@ -63,7 +64,10 @@ def timed_steps(step, case):
             break
     ended, busy = drained_clocks(case.on_device)
     span = ended - began
-    return span / steps * 1e3, None if busy is None else (busy - busy_before) / span
+    if busy is not None:
+        return span / steps * 1e3, (busy - busy_before) / span
+    # NVML's figure is of the last second at most.
+    return span / steps * 1e3, torch.cuda.utilization() / 100 if case.on_device else None
 
 
 def main(module, name, *flags):

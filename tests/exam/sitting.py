@@ -23,7 +23,7 @@ class Run(NamedTuple):
     """The job's own mean step."""
     capture_id: str | None
     busy: float | None
-    """The share of the time for which the idlest device worked. Only the simulator knows it."""
+    """The share of the time for which the idlest device worked."""
 
 
 class Mark(NamedTuple):

@@ -15,9 +15,9 @@ from profd.agent._link import reasons
 from profd.client import diagnose_hang
 from profd.model import Selector, State
 from profd.trace import Kind
+from tests.exam.sitting import count_gpus
 from tests.gpu.lab import Lab, listed, outcome
 from tests.gpu.table import check, skip
-from tests.simulator.site import DEVICES
 from tests.support.site import Site, eventually
 
 EXPERIMENTS = {}
@@ -56,14 +56,14 @@ def no_context(lab):
 
 @experiment
 def ddp(lab):
-    several = not lab.on_gpu or _gpu_count(lab) > 1
+    several = not lab.on_gpu or lab.simulated or count_gpus() > 1
     for placement in ("with set_device", "without set_device"):
         name = f"DDP {placement}: the same contexts"
         if not (several and lab.on_gpu):
             yield skip(name, "needs several GPUs")
         if not several and placement == "without set_device":
             continue  # with one GPU it is the same job
-        jobs = lab.ranks("ddp", placement, count=2 if several else 1)
+        jobs = lab.ranks("ddp", placement, count=2)
         before = [job.ask("contexts") for job in jobs]
         armed = [lab.trigger(job, active_iters=3) for job in jobs]
         yield lab.recorded(f"DDP {placement}", [lab.wait(capture) for capture in armed])
@@ -75,7 +75,7 @@ def ddp(lab):
 
 @experiment
 def hang(lab):
-    jobs = lab.ranks("ddp", "with set_device", count=1 + (not lab.on_gpu or _gpu_count(lab) > 1))
+    jobs = lab.ranks("ddp", "with set_device", count=2)
     client, who = lab.site.client, Selector(pids=tuple(job.pid for job in jobs))
     jobs[-1].tell("stall")
     eventually(lambda: all((p.since_step_s or 0) > 1.2 for p in client.processes() if p.step))
@@ -83,12 +83,9 @@ def hang(lab):
     backends = {call.backend for record in records if record for call in record.calls}
     expected = [{"nccl"}, {"nccl2"}] if lab.on_gpu else [{"gloo"}]  # the second from torch 2.15
     yield check("The collectives are read", backends in expected, ", ".join(backends) or "none")
-    if jobs[1:]:
-        diagnosis = diagnose_hang(client, who)
-        named = (diagnosis.kind, diagnosis.culprits) == ("absent", (1,))
-        yield check("The rank that stalls is named", named, diagnosis.finding)
-    else:
-        yield skip("The rank that stalls is named", "needs several GPUs")
+    diagnosis = diagnose_hang(client, who)
+    named = (diagnosis.kind, diagnosis.culprits) == ("absent", (1,))
+    yield check("The rank that stalls is named", named, diagnosis.finding)
     jobs[-1].tell("resume")
     jobs[-1].expect("stall")
     yield lab.recorded("A capture afterwards", [lab.capture(jobs[0], active_iters=3)])
@@ -222,14 +219,6 @@ def memory(lab):
 
 def _allocated(process):
     return {gauge.name: gauge.value for gauge in process.gauges}.get("device_allocated_bytes", 0)
-
-
-def _gpu_count(lab):
-    """A child asks, so that this process never holds a GPU."""
-    if lab.simulated:
-        return DEVICES
-    code = "import torch; print('gpus', torch.cuda.device_count())"
-    return lab.site.start([sys.executable, "-c", code], agent=False).expect("gpus")
 
 
 def _same_contexts(name, jobs, before):

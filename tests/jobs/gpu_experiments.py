@@ -82,6 +82,14 @@ def synchronize(device):
         torch.cuda.synchronize()
 
 
+def own_gpu():
+    """Ranks share a GPU if they must. NCCL allows that only between hosts, so each poses as one."""
+    rank, gpus = int(os.environ["RANK"]), torch.cuda.device_count()
+    if int(os.environ["WORLD_SIZE"]) > gpus:
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    return f"cuda:{rank % gpus}"
+
+
 def join_ranks(device):
     torch.distributed.init_process_group(
         "nccl" if device == "cuda" else "gloo",
@@ -150,7 +158,7 @@ def eager(device):
 
 
 def ddp(device, placement):
-    place = f"cuda:{os.environ['RANK']}" if device == "cuda" else device
+    place = own_gpu() if device == "cuda" else device
     if device == "cuda" and placement == "with set_device":
         torch.cuda.set_device(place)
     join_ranks(device)
@@ -174,7 +182,7 @@ def fsdp2(device):
     from torch.distributed.fsdp import fully_shard
 
     if device == "cuda":
-        torch.cuda.set_device(int(os.environ["RANK"]))
+        torch.cuda.set_device(own_gpu())
     join_ranks(device)
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
     model = network(device)

@@ -1,6 +1,7 @@
 """Models, data and training steps that the device's jobs share."""
 
 import itertools
+import os
 import time
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import Dataset
 
 from tests.exam.jobs.parts import VOCABULARY, descend
 
-WIDTH = 1024
+WIDTH = int(os.environ.get("EXAM_WIDTH", 1024))
 WAITS = r"sync|wait|block|stall|drain|\.item|read\w* .{0,30}back|non_blocking"
 """Matches a finding which says that the host stops for the device."""
 
