@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import mean, median
 
+import torch
+
 from benchmarks.bench_trigger import command_seconds
 from benchmarks.harness import average_step_ms, median_pair, running, step_ends, step_times
 from benchmarks.rows import Row
@@ -104,4 +106,6 @@ def measure() -> Iterator[Row]:
         yield Row(title, median(excess), "normal steps", 2)
         yield Row("The job's peak growth in that window", max(growth), "MB", 64)
     yield from always_on("dense", 61, 5)
+    if torch.cuda.is_available():
+        yield from always_on("cuda", 21, 5)
     yield from always_on("distilgpt2", 41, 1)

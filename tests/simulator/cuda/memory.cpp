@@ -12,7 +12,7 @@ namespace sim {
 namespace {
 
 constexpr size_t KEPT_BYTES = 4096;
-constexpr size_t STAGED_BYTES = 65536;
+constexpr size_t STAGED_BYTES = 1 << 20;
 constexpr int ALLOCATION_US = 150;
 constexpr Ns TRANSFER_LATENCY = 1500;
 constexpr double PINNED_BYTES_PER_NS = 24;
@@ -182,8 +182,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* poi
   return cudaSuccess;
 }
 
-// Docs: with pageable memory this may block, and with pinned memory it should not. Guess: it blocks
-// on the way to the host, and on the way to the device if the data is too large to stage.
+// Docs: with pageable memory this may block, and with pinned memory it should not. On an H100 it
+// blocks on the way to the host, and on the way to the device with 4 MB but not with 1 MB.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t handle) {
   TRACED_CALL(cudaMemcpyAsync, v3020);
