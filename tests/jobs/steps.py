@@ -100,6 +100,14 @@ def in_backward():
         kit.loss_of(model).backward()
 
 
+def without_source(program):
+    """As in a frozen program. The agent starts only now, so that it has read no source yet."""
+    for module in (torch.amp.grad_scaler, torch.autograd.graph):
+        module.__loader__.get_source = lambda name: None
+    agent.start()
+    globals()[program]()
+
+
 def manual():
     model, optimizer = kit.small()
     for _ in kit.loop():

@@ -45,6 +45,15 @@ def test_one_iteration_is_one_step(site, program, source):
     job.finish()
 
 
+@pytest.mark.parametrize("program", ["skipped", "in_backward"])
+def test_steps_are_counted_without_torchs_source(site, program):
+    site.client.info()
+    job = site.job("steps.without_source", program, agent=False)
+    assert site.counts(site.capture(job, active_iters=4))["aten::mse_loss"] == 4
+    assert_counts_iterations(site, job)
+    job.finish()
+
+
 def test_zero_and_its_inner_optimizer_are_one_step(site):
     first, second = site.ranks("steps.zero")
     capture = site.capture(second, active_iters=3)

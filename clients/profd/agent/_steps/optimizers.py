@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from profd.agent._process import guard, import_hooks, stacks
 from profd.agent._process.pytorch.autograd import in_backward
-from profd.agent._process.pytorch.probes import Probe
+from profd.agent._process.pytorch.probes import probe_for_good
 from profd.agent._steps.iterations import Iterations
 
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda self: None).__code__
@@ -50,7 +50,7 @@ class OptimizerSteps:
         import_hooks.when_imported("torch._dynamo", guard.shield(self._probe_scaler))
 
     def _probe_scaler(self) -> None:
-        Probe(torch.amp.GradScaler._maybe_opt_step, self._before_scaled, 2).switch(lambda: True)
+        probe_for_good(torch.amp.GradScaler, "_maybe_opt_step", self._before_scaled, 2)
 
     def _hook(self, fast_path: Callable[[], bool]) -> Callable[[Any, object, object], None]:
         """The hook makes few calls: the CPU's caches are cold, so each costs microseconds."""
@@ -99,8 +99,7 @@ class OptimizerSteps:
         self._updated_in_backward = True
         if not self._watching_backward:
             self._watching_backward = True
-            probe = Probe(torch.autograd._engine_run_backward, lambda: self._after_backward, 0)
-            probe.switch(lambda: True)
+            probe_for_good(torch.autograd, "_engine_run_backward", lambda: self._after_backward, 0)
             self._updated_in_backward = False  # this backward began without the probe
             self._boundary("backward")
 

@@ -21,6 +21,7 @@ from weakref import getweakrefcount
 from torch.compiler import is_dynamo_compiling
 
 from profd.agent._process import guard
+from profd.agent._process.patches import Patches
 
 Before = Callable[..., "Callable[[bool], object] | None"]
 """Takes the call's first arguments. What it returns runs after the call: did that succeed?"""
@@ -60,6 +61,27 @@ class Probe:
             if now is code or not (now is self._plain or now is self._probed):
                 return
             self._function.__code__ = code
+
+
+def probe_for_good(owner: Any, name: str, before: Before, arguments: int) -> None:
+    """For calls that steps are counted by. Without the source, a wrapper is the lesser harm."""
+    probe = Probe(getattr(owner, name), before, arguments)
+    probe.switch(lambda: True)
+    enter: Any = _entry(before)
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                with enter(*args[:arguments]):
+                    return original(*args, **kwargs)
+            except BaseException as error:
+                guard.drop_own_frame(error)
+                raise
+
+        return wrapper
+
+    if not probe.works:
+        Patches().wrap(owner, name, wrap)
 
 
 def _rewrite(
