@@ -130,6 +130,8 @@ def capture_first(lab):
     job = lab.job("eager")
     yield lab.recorded("A capture", [lab.capture(job, active_iters=3)])
     yield _own_sessions(lab, job, "torch.profiler, five times after it", 5)
+    stages = job.stderr.count("STAGE:")
+    yield check("Kineto logs no more for them than it would have", not stages, f"{stages} stages")
     yield lab.exits(job)
 
 

@@ -74,6 +74,8 @@ def limited():
 
 def inner_steps():
     """`enter KIND` takes steps inside a scope of torch's C++, until the next command."""
+    import greenlet
+
     model, optimizer = kit.small()
 
     def step():
@@ -91,6 +93,27 @@ def inner_steps():
             solve()
             return x.clone()
 
+    reused = torch._C._profiler._RecordFunctionFast("reused")
+
+    def in_a_fast_scope(_):
+        with reused:
+            solve()
+
+    def beside_a_greenlet(_):
+        """The scope is on a stack that is switched out."""
+        home = greenlet.getcurrent()
+
+        class Suspended(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                home.switch()
+                return x.clone()
+
+        other = greenlet.greenlet(Suspended.apply)
+        other.switch(torch.ones(1))
+        solve()
+        other.switch()
+
     library = torch.library.Library("jobs", "DEF")
     library.define("solve(Tensor x) -> ()")
     library.impl("solve", lambda x: solve(), "CompositeImplicitAutograd")
@@ -100,6 +123,8 @@ def inner_steps():
         "operator": torch.ops.jobs.solve,
         "script": kit.script(scripted_solver),
         "python": lambda x: solve(),
+        "fast": in_a_fast_scope,
+        "greenlet": beside_a_greenlet,
     }
 
     entering = []
@@ -162,6 +187,30 @@ def scripts():
 
     for _ in kit.loop(call=call, fork=fork, join=join, growth=growth, shorten=kit.shorten):
         kit.train_step(model, optimizer)
+
+
+def legacy_profiler():
+    """Another thread is inside torch's legacy profiler, which the agent has not seen start."""
+    from profd import agent
+
+    model, optimizer = kit.small()
+    started, over = threading.Event(), threading.Event()
+
+    def profile():
+        with torch.autograd.profiler_legacy.profile():
+            started.set()
+            for _ in range(CAP_S * 100):
+                if over.wait(0.01):
+                    break
+                torch.ones(1).cos()
+
+    (thread := threading.Thread(target=profile)).start()
+    started.wait()
+    agent.start()
+    for _ in kit.loop():
+        kit.train_step(model, optimizer)
+    over.set()
+    thread.join()
 
 
 def descriptors():

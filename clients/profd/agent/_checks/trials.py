@@ -180,6 +180,18 @@ def _shared_callback() -> None:
     _expect(_on_another_thread(recorder.halt), "the profiler's callback was not found")
     _train()
     _expect(_finish_kineto(recorder)[_FORWARD] == 1, "the recording did not stop")
+    # Scopes across either edge of a window would raise, or write to freed events.
+    early, late = map(torch._C._profiler._RecordFunctionFast, ("early", "late"))
+    early.__enter__()
+    _, recorder = _start_kineto()
+    early.__exit__(None, None, None)
+    late.__enter__()
+    _finish_kineto(recorder)
+    _, recorder = _start_kineto()
+    late.__exit__(None, None, None)
+    with late:
+        _train()
+    _expect(_finish_kineto(recorder)["late"] == 1, "a scope that outlived a window was lost")
 
 
 def _collectives() -> None:

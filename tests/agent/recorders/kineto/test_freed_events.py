@@ -57,13 +57,43 @@ def test_the_profiler_waits_for_a_scope_of_torchs_to_close(site, solver):
 
 @pytest.mark.parametrize(
     ("kind", "inline"),
-    [("function", False), ("function", True), ("operator", False), ("script", False)],
+    [
+        *((kind, False) for kind in ("function", "operator", "script", "fast", "greenlet")),
+        ("function", True),
+        ("fast", True),
+    ],
 )
-def test_a_scope_that_stays_open_costs_the_trace_and_not_the_job(site, solver, kind, inline):
+def test_a_scope_that_stays_open_costs_neither_the_trace_nor_the_job(site, solver, kind, inline):
     solver.ask("shorten profd.agent._capture.capture:DRAIN_LIMIT_S")
-    dropped = site.client.wait(stop_inside(site, solver, kind, inline_finish=inline).id)
+    first = site.result(stop_inside(site, solver, kind, inline_finish=inline))
     return_during_another_capture(site, solver)
+    assert site.counts(first)["aten::mse_loss"] == first.targets[0].steps
+
+
+def test_a_fast_scope_may_span_either_edge_of_a_window_and_be_used_again(site, solver):
+    solver.ask("enter fast")
+    return_during_another_capture(site, solver)
+    site.result(stop_inside(site, solver, "fast"))
+    solver.tell("return"), solver.expect("returned")
+    site.result(stop_inside(site, solver, "fast"))
+    return_during_another_capture(site, solver)
+
+
+def test_without_the_guard_an_open_scope_costs_the_trace_and_not_the_job(site, guarded):
+    env = {**guarded, "PYTHONWARNINGS": "ignore", "PROFD_FINISH": "inline"}
+    job = site.job("unsafe.inner_steps", env=env)
+    job.ask("shorten profd.agent._capture.capture:DRAIN_LIMIT_S")
+    dropped = site.client.wait(stop_inside(site, job, "function").id)
+    return_during_another_capture(site, job)
     assert dropped.targets[0].reason_code == reasons.SCOPE_OPEN
+    job.finish()
+
+
+def test_another_threads_legacy_profiler_is_left_alone(site):
+    site.client.info()
+    job = site.job("unsafe.legacy_profiler", agent=False, env={"PYTHONWARNINGS": "ignore"})
+    assert site.counts(site.capture(job, active_iters=20))["aten::mse_loss"] == 20
+    job.finish()
 
 
 def test_a_forked_task_keeps_its_events_and_records_no_more(site, guarded):

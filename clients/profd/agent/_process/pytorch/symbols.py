@@ -50,12 +50,14 @@ BLOCK_COUNTER = Symbol(
     required=False,
 )
 KINETO_LOG_LEVEL = Symbol("_ZN9libkineto6Logger14severityLevel_E", required=False)
+DEFAULT_LOG_LEVEL = Symbol("suppressLibkinetoLogMessages", required=False)
 C10_LOG_LEVEL = Symbol("FLAGS_caffe2_log_level", required=False)
 
 THREAD_CALLBACKS = Symbol("_ZN2at24get_record_function_tls_Ev", required=False)
 ADD_CALLBACK = Symbol("_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE", required=False)
 DISABLE_CALLBACK = Symbol("_ZN2at15disableCallbackEm", required=False)
 REMOVE_CALLBACK = Symbol("_ZN2at14removeCallbackEm", required=False)
+PROFILER_TYPE = Symbol("_ZN5torch8profiler4impl12profilerTypeEv", required=False)
 
 FUNCTION_NAME = Symbol("_ZNK2at14RecordFunction4nameEv", required=False)
 MAKE_FUNCTION = Symbol("_ZN2at14RecordFunctionC1EONS_13StepCallbacksE", required=False)

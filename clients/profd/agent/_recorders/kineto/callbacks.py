@@ -4,7 +4,7 @@ Kineto registers its RecordFunction callback for one thread, and each task that 
 gets a copy. Only the thread itself can switch that off, so one long TorchScript call or forked task
 would fill the memory. The agent therefore disables the thread's callback, and registers the same
 functions for all threads. They do nothing on a thread with no profiler, and any thread can remove
-them.
+them. They are called through the scope guard, if profd's native library is there.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import Any
 
 from profd.agent._process.pytorch import symbols
 from profd.agent._recorders.kineto.native import LIBRARY
+from profd.agent._recorders.kineto.scope_guard import GUARD
 
 
 class _Callback(ctypes.Structure):
@@ -46,7 +47,12 @@ class SharedCallback:
     def __init__(self) -> None:
         """Call this on the recording thread, just before it enables the profiler."""
         self._handles: list[int] = []
-        self._size_before = self._size() if _functions and not _serves_rpcs() else None
+        self.guarded = False
+        """Whether a scope that outlives the session is harmless."""
+        usable = _functions and (GUARD or not _serves_rpcs())
+        self._size_before = self._size() if usable else None
+        if usable and GUARD:
+            GUARD.guard_fast_scopes()
 
     def take_over(self) -> None:
         """Call this just after. If torch's layout is not the known one, it changes nothing."""
@@ -54,9 +60,19 @@ class SharedCallback:
             return
         entry = _Entry.from_address(self._vector().end - ctypes.sizeof(_Entry))
         if entry.enabled and entry.callback.sampling_probability == 1:
-            if not self._handles:  # C stores the handle, so that a signal handler cannot lose it
-                self._handles.extend(map(_functions["add_global"], (entry.callback,)))
+            if not self._handles:
+                callback = _Callback.from_buffer_copy(entry.callback)
+                if GUARD:
+                    GUARD.wrap(callback)
+                # C stores the handle, so that a signal handler cannot lose it.
+                self._handles.extend(map(_functions["add_global"], (callback,)))
             _functions["disable"](entry.handle)
+            self.guarded = GUARD is not None
+
+    def end_session(self, *, in_child: bool = False) -> None:
+        """Call this before the events are freed. Scopes that are still open get no end."""
+        if GUARD:
+            GUARD.end_session(in_child=in_child)
 
     def remove(self) -> bool:
         """Safe on any thread. Returns whether that has stopped the recording."""

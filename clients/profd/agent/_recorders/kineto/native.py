@@ -19,11 +19,11 @@ from typing import Any
 
 from profd.agent._process.pytorch import cxx, features, symbols
 from profd.agent._process.pytorch.symbols import Symbol
+from profd.agent._recorders.kineto.scratch import Save
 
 LIBC = ctypes.CDLL(None)
 _EVENTS_PER_BLOCK = 512
 _SILENT = 6
-_KINETO_ERRORS = 3
 _ERRORS = 2
 _BAD_BIT = 1
 
@@ -113,8 +113,8 @@ class Library:
 
     def reset_log_level(self) -> None:
         """Give Kineto the level that torch gives it when KINETO_LOG_LEVEL is not set."""
-        if self._severity is not None:
-            self._severity.value = _KINETO_ERRORS
+        with suppress(AttributeError):  # Kineto's levels are numbered differently by release
+            self.bind(symbols.DEFAULT_LOG_LEVEL, hold_gil=True)()
 
     @property
     def can_silence(self) -> bool:
@@ -145,15 +145,14 @@ class Library:
         """Detach this thread from the profiler, in microseconds. It must be running one."""
         self._leave()
 
-    def finish(self, path: str | None) -> None:
-        """Stop the profiler and save its trace, if there is a path.
+    def finish(self, save: Save) -> None:
+        """Stop the profiler and save its trace.
 
         Only on a fresh thread, after `leave`, with no other profiler started or stopped since.
         """
         self._join()
         result = self._disable().pointer
-        if path is not None:
-            self._save(result, ctypes.byref(self._string(os.fsencode(path))))
+        save(lambda path: self._save(result, ctypes.byref(self._string(os.fsencode(path)))))
         self._destroy(result)
         self._delete(result)
 

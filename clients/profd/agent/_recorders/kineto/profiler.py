@@ -26,6 +26,7 @@ from profd.agent._recorders.kineto.callbacks import SharedCallback
 from profd.agent._recorders.kineto.gpu import Gpu, temporary_variable
 from profd.agent._recorders.kineto.native import LIBRARY, muted_while_out_of_descriptors
 from profd.agent._recorders.kineto.open_scopes import OpenScopes
+from profd.agent._recorders.kineto.scratch import Save
 
 # A torch that lacks one fails its check, and must keep the agent's other features.
 _prepare: Any = getattr(raw, "_prepare_profiler", None)
@@ -36,8 +37,8 @@ OTHER_THREADS_WAIT_S = 10.0
 _INLINE_GRACE_S = 0.05
 RECORDED_OPERATOR_BYTES = 240
 
-Destination = Callable[[], "str | None"]
-"""Gives the path to save the trace at, or None to discard it."""
+Destination = Callable[[], "Save | None"]
+"""Gives the way to save the trace, or None to discard it."""
 
 kineto_started = False
 """Whether the agent has ever started Kineto, here or in a parent."""
@@ -149,15 +150,18 @@ class Profiler:
         """Without the hand-off, there is no way to leave and keep the events for an open scope."""
         return bool(LIBRARY.unusable) and self._scopes_open.may_be_open()
 
-    def leave(self, path: Destination) -> None:
+    def leave(self, destination: Destination) -> None:
         """Detach this thread. With an inline finish it also stops and saves, which is slow."""
         self.halt()
         if enabled_here():
             self._leaving = True
-            self.held_by_scope = not LIBRARY.unusable and self._scopes_open.may_be_open()
+            guarded = self._callback is not None and self._callback.guarded
+            self.held_by_scope = (
+                not (guarded or LIBRARY.unusable) and self._scopes_open.may_be_open()
+            )
             self._arena = heap.Arena(self.operators() * RECORDED_OPERATOR_BYTES)
             if LIBRARY.unusable or (self.inline and self._safe_to_stop_inline()):
-                self._stop_inline(path)
+                self._stop_inline(destination)
             else:
                 self.inline = False
                 LIBRARY.hold_state(self._state)
@@ -170,11 +174,11 @@ class Profiler:
         if not self.abandoned:
             torch.autograd.profiler._run_on_profiler_stop()
 
-    def finish(self, path: Destination) -> None:
+    def finish(self, destination: Destination) -> None:
         """Stop the profiler and save its trace. It runs on the finisher thread, after `leave`."""
         if self._state:
             if not self.inline:
-                self._stop_handed_off(path)
+                self._stop_handed_off(destination)
             if not self.held_by_scope:
                 LIBRARY.release(self._state[0])
         self._restore_logging()
@@ -185,6 +189,7 @@ class Profiler:
         """Stop recording in a child of the recording thread, which would go on for ever."""
         self.gpu.after_fork()
         self.halt()
+        self._end_session(in_child=True)
         if self.started and threads.get_ident() == self._thread and enabled_here():
             if LIBRARY.unusable:
                 raw._enable_record_function(False)
@@ -194,6 +199,10 @@ class Profiler:
         if self.started:
             torch.autograd.profiler._run_on_profiler_stop()
             self._restore_logging()
+
+    def _end_session(self, *, in_child: bool = False) -> None:
+        if self._callback is not None:
+            self._callback.end_session(in_child=in_child)
 
     def _prepare(self, first: bool) -> None:
         activities = set(self._activities)
@@ -224,7 +233,8 @@ class Profiler:
             threads.sleep(0.001)
         return True
 
-    def _stop_inline(self, path: Destination) -> None:
+    def _stop_inline(self, destination: Destination) -> None:
+        self._end_session()
         if self.abandoned:  # stopping a session that Kineto has dropped would crash
             self._restore_logging()
             self._restore_logging = LIBRARY.silence(kineto=True, warnings=True)
@@ -237,26 +247,29 @@ class Profiler:
         if distributed and LIBRARY.unusable:
             threads.sleep(_INLINE_GRACE_S)  # for a collective's thread to close its scope
         self._note_truncation()
-        file = None if self.abandoned else path()
-        if file is None and not LIBRARY.unusable:  # the finisher drops the events more cheaply
+        save = None if self.abandoned else destination()
+        if save is None and not LIBRARY.unusable:  # the finisher drops the events more cheaply
             self.inline = False
             LIBRARY.leave()
             return
         with self.gpu.stopping(on_finisher=False), muted_while_out_of_descriptors():
             result = _disable()
-        if file is not None:
-            result.save(file)
+        if save is not None:
+            save(result.save)
 
-    def _stop_handed_off(self, path: Destination) -> None:
+    def _stop_handed_off(self, destination: Destination) -> None:
         self.held_by_thread = not (self.held_by_scope or self._wait_for_other_threads())
-        file = None if self.abandoned or self.held_by_thread or self.held_by_scope else path()
+        self._end_session()
+        save = (
+            None if self.abandoned or self.held_by_thread or self.held_by_scope else destination()
+        )
         if not self.abandoned:
             self._note_truncation()
             with self.gpu.stopping(on_finisher=True), muted_while_out_of_descriptors():
-                if file is None:
+                if save is None:
                     _close_session()  # the events are freed when their last holder lets go
                 else:
-                    LIBRARY.finish(file)
+                    LIBRARY.finish(save)
 
     def _wait_for_other_threads(self) -> bool:
         """Returns whether it is safe to finish, which frees the events.

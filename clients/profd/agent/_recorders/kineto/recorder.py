@@ -19,7 +19,7 @@ from profd.agent._process.pytorch import features
 from profd.agent._recorders.kineto import gpu, open_scopes, profiler
 from profd.agent._recorders.kineto.annotations import Annotations
 from profd.agent._recorders.kineto.native import LIBRARY
-from profd.agent._recorders.kineto.scratch import Scratch
+from profd.agent._recorders.kineto.scratch import Save, Scratch
 from profd.agent._recorders.kineto.user_profiler import UserProfiler
 from profd.agent._recorders.recorder import Recorder, RecorderResult
 from profd.agent._spans.span_log import SpanLog
@@ -146,7 +146,7 @@ class KinetoRecorder:
         with suppress(Exception) if guard.failure else nullcontext():
             self._annotations.close_all()
         if self._profiler is not None and self._profiler.started:
-            self._profiler.leave(partial(self._trace_path, keep))
+            self._profiler.leave(partial(self._destination, keep))
 
     def finish(self, keep: Callable[[], bool]) -> RecorderResult:
         run, recording = self._profiler, RecorderResult()
@@ -154,10 +154,10 @@ class KinetoRecorder:
             return recording
         try:
             if run.started:
-                run.finish(partial(self._trace_path, keep))
+                run.finish(partial(self._destination, keep))
             trace = self._scratch.take()
         finally:
-            self._scratch.remove()
+            self._scratch.close()
         recording.abandoned = run.abandoned
         recording.inline_reason = self._inline_reason if run.inline else ""
         recording.empty = self._countable and not run.operators()
@@ -196,7 +196,7 @@ class KinetoRecorder:
             self._profiler.halt()
 
     def remove_files(self) -> None:
-        self._scratch.remove()
+        self._scratch.unlink()
 
     def after_fork(self) -> None:
         self._annotations.thread = 0
@@ -206,5 +206,5 @@ class KinetoRecorder:
     def _operators(self) -> int:
         return 0 if self._profiler is None else self._profiler.operators()
 
-    def _trace_path(self, keep: Callable[[], bool]) -> str | None:
-        return self._scratch.path(self._operators()) if keep() else None
+    def _destination(self, keep: Callable[[], bool]) -> Save | None:
+        return self._scratch.create(self._operators()) if keep() else None

@@ -6,7 +6,12 @@ import os
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 SOURCE = os.path.join(_FOLDER, "ring.cpp")
-SOURCES = (SOURCE, f"{_FOLDER}/../sampling/gil.cpp", f"{_FOLDER}/../../_checks/spawn.cpp")
+SOURCES = (
+    SOURCE,
+    f"{_FOLDER}/../sampling/gil.cpp",
+    f"{_FOLDER}/../kineto/scope_guard.cpp",
+    f"{_FOLDER}/../../_checks/spawn.cpp",
+)
 LIBRARY = os.path.join(_FOLDER, "libring.so")
 FAILURE = os.path.join(_FOLDER, "unbuilt.txt")
 
