@@ -48,6 +48,7 @@ from profd.model._checks import check_arguments, check_watch_time
 from profd.model._deaths.captures import POSTMORTEM_FILE, StoredPostmortem, dead_targets, explains
 from profd.model._deaths.order import merged
 from profd.model._records import is_past
+from profd.model._secrets import mask_json
 from profd.model.summary import Summary
 from profd.v1 import daemon_pb2 as pb
 
@@ -183,7 +184,7 @@ class Client:
     def summary(self, capture_id: str) -> Summary:
         answer = self._call("GetSummary", pb.GetSummaryRequest(id=wire.fields(capture_id)))
         try:
-            return msgspec.json.decode(answer.json, type=Summary)
+            return msgspec.json.decode(mask_json(answer.json.encode()), type=Summary)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ProfdError(
                 f"summary.json of capture {capture_id} cannot be read ({error}). "

@@ -1,8 +1,13 @@
 """Errors meant for users. Each message says what went wrong and what to try next."""
 
+from profd.model._secrets import mask
+
 
 class ProfdError(Exception):
     """The base of every error that profd raises on purpose."""
+
+    def __str__(self) -> str:
+        return mask(super().__str__())  # it may quote a job, a file or another program
 
 
 class Invalid(ProfdError):

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from msgspec import Struct
 
 from profd.model._errors import Busy, Denied, Invalid, NoAgent, NotFound, Unreachable
+from profd.model._secrets import mask
 
 S = TypeVar("S", bound=Struct)
 
@@ -49,7 +50,10 @@ def fields(value: Any) -> Any:
 
 
 def value(message: Message, kind: type[S]) -> S:
-    """Convert a message to the model value of type `kind`."""
+    """Convert a message to the model value of type `kind`.
+
+    Its texts are masked, since the peer may be of a release that did not do that.
+    """
     return msgspec.convert(_to_dict(message), kind)
 
 
@@ -61,10 +65,14 @@ def _to_dict(message: Message) -> dict[str, Any]:
             # An unspecified value, or one that only a newer peer knows, becomes the default.
             if known := field.enum_type.values_by_number.get(inner):
                 plain[field.name] = known.name.partition("_")[2].lower()
+        elif type(inner) is str:
+            plain[field.name] = mask(inner)
         elif type(inner) in _SCALARS:
             plain[field.name] = inner
         elif isinstance(inner, Message):
             plain[field.name] = _to_dict(inner)
+        elif field.type == field.TYPE_STRING:
+            plain[field.name] = list(map(mask, inner))
         else:
             plain[field.name] = [_to_dict(item) if field.message_type else item for item in inner]
     return plain

@@ -12,6 +12,7 @@ from profd.agent._process.identity import launcher_rank
 from profd.client._outside.ptrace_rights import no_such_process
 from profd.model import NotFound, Process, jobs
 from profd.model._command import program
+from profd.model._secrets import mask
 
 _LIBRARY_HELPER = re.compile(
     r"\S*_inductor/compile_worker|(import sys; )?from multiprocessing\.resource_tracker import"
@@ -32,7 +33,7 @@ class HostProcess:
 
     @cached_property
     def command(self) -> str:
-        return host.command(self.pid)
+        return mask(host.command(self.pid))
 
     @cached_property
     def environment(self) -> dict[str, str]:

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from profd.client._outside.ptrace_rights import check_rights, rights_error
 from profd.model import ProfdError
+from profd.model._secrets import mask_json
 
 _TIMEOUT_S = 20
 _ATTEMPTS = 5
@@ -90,7 +91,7 @@ def error_from(pid: int, stderr: bytes) -> ProfdError:
 
 def _threads(pid: int, output: bytes) -> list[Thread]:
     try:
-        stacks = msgspec.json.decode(output, type=list[_Stack])
+        stacks = msgspec.json.decode(mask_json(output), type=list[_Stack])
     except (ValueError, msgspec.DecodeError) as error:
         raise ProfdError(f"py-spy's output cannot be read ({error}). Upgrade py-spy.") from None
     # The interpreter lists its newest thread first, so the oldest stands in for the main thread

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from profd.agent._process.pytorch import collectives, snapshots
+from profd.model._secrets import mask_json
 
 DUMP, SNAPSHOT = "dump", "snapshot"
 MAX_FILE_BYTES = {DUMP: 64 << 20, SNAPSHOT: 512 << 20}
@@ -70,7 +71,7 @@ def _condense_dump(dump: Any) -> Any:
 
 def _answer(kind: str, path: Path) -> bytes:
     try:
-        return msgspec.json.encode(_read(kind, path))
+        return mask_json(msgspec.json.encode(_read(kind, path)))
     except _Refused as refusal:
         problem = str(refusal)
     except OSError as error:

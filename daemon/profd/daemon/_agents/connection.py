@@ -6,6 +6,7 @@ import array
 import asyncio
 import json
 import os
+import re
 import socket
 import time
 from collections import deque
@@ -18,6 +19,8 @@ from google.protobuf import json_format
 
 from profd.agent._link.protocol import MAX_LINE, MAX_VALUES
 from profd.daemon._agents.compatibility import upgrade_message
+from profd.model._secrets import mask_json
+from profd.model._secrets.values import WORDS
 from profd.v1.agent_pb2 import AgentMessage, DaemonMessage
 
 MAX_FILES = 32
@@ -25,6 +28,7 @@ MAX_MESSAGES_PER_SECOND = 2_000
 MAX_BYTES_PER_SECOND = 4 << 20
 MAX_UNSENT = 4 << 20
 _CHUNK = 1 << 16
+_SECRETS_NAMES = re.compile(WORDS.encode())
 _WITH_FILE: tuple[Any, ...] = ("attach", "ring", "exit_note")
 
 log = structlog.get_logger()
@@ -174,8 +178,11 @@ def decode(line: bytes | bytearray) -> AgentMessage:
     # Protobuf's JSON parser is written in Python, and takes microseconds for each value.
     if len(line) > MAX_LINE or line.count(b",") > MAX_VALUES:
         raise ProtocolViolation("a line is too long")
+    # So does masking, for each word that may be a secret's name.
+    if len(line) > MAX_VALUES and len(_SECRETS_NAMES.findall(line.lower())) > MAX_VALUES:
+        raise ProtocolViolation("a line is too long")
     try:
-        plain = json.loads(line)
+        plain = json.loads(mask_json(bytes(line)))
         if not isinstance(plain, dict):
             raise TypeError("not an object")
         return json_format.ParseDict(plain, AgentMessage(), ignore_unknown_fields=True)

@@ -8,6 +8,7 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -39,6 +40,7 @@ class Importer:
             capture = replace(capture, id=await uninterrupted(creating), created=time.time())
             for artifact in capture.artifacts:
                 await self._receive(capture.id, artifact, chunks)
+            capture = await uninterrupted(asyncio.to_thread(self._masked, capture))
             await _in_thread(store.save, capture)
             if capture.artifacts:
                 capture = await self._summarise(capture)
@@ -68,6 +70,11 @@ class Importer:
             await _in_thread(_append, path, chunk, size >= artifact.size)
         if digest.hexdigest() != artifact.sha256:
             raise Invalid(f"{artifact.file} does not match its checksum. Capture again.")
+
+    def _masked(self, capture: Capture) -> Capture:
+        mask = partial(self._store.mask, capture.id)
+        targets = (replace(t, artifacts=tuple(map(mask, t.artifacts))) for t in capture.targets)
+        return replace(capture, targets=tuple(targets))
 
     async def _summarise(self, capture: Capture) -> Capture:
         """Summarise all hosts' traces together.

@@ -25,6 +25,7 @@ from profd.model._collectives import Collectives
 from profd.model._deaths.order import is_peer_error
 from profd.model._hangs.frames import describe_stack
 from profd.model._postmortems import MemoryReading
+from profd.model._secrets import mask_json
 from profd.v1.agent_pb2 import ExitNote
 
 _NO_STATUS = (
@@ -210,6 +211,6 @@ def _read_note(file: int | None) -> ExitNote | None:
             fcntl.fcntl(file, GET_SEALS)  # only a file in memory has them; another might block
             line = os.pread(file, MAX_LINE, 0).partition(b"\n")[0]
             if line.count(b",") <= MAX_VALUES:
-                plain = json.loads(line)
+                plain = json.loads(mask_json(line))
                 return json_format.ParseDict(plain, ExitNote(), ignore_unknown_fields=True)
     return None

@@ -14,6 +14,7 @@ from profd.daemon._agents.sanitizing import sanitize, sanitize_frames, sanitize_
 from profd.daemon._captures.held_steps import HeldSteps
 from profd.model import Frame, Gauge, Step, Thread
 from profd.model._postmortems import SampledThread
+from profd.model._secrets import JsonMasker
 
 _STEPS = 20
 _MARKS = 512
@@ -88,7 +89,7 @@ def _threads(lines: list[_Line], training: int, ended: float) -> tuple[SampledTh
 
 
 def _lines(pages: list[bytes]) -> Iterator[_Line]:
-    for page in pages:
+    for page in map(JsonMasker().lines, pages):
         for line in page.splitlines():
             with suppress(ValueError, RecursionError, msgspec.DecodeError):
                 yield _DECODER.decode(line)

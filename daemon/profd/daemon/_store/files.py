@@ -16,6 +16,7 @@ import msgspec
 from google.protobuf.message import Message
 
 from profd.model import wire
+from profd.model._secrets import mask_json
 
 T = TypeVar("T")
 
@@ -49,10 +50,11 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 def read(path: Path) -> bytes:
+    """A file of JSON. An earlier release stored secrets, so they are masked here."""
     with open_regular(path) as file:
         if os.fstat(file.fileno()).st_size > _MAX_READ_BYTES:
             raise Damaged(f"it is larger than {_MAX_READ_BYTES >> 20} MB")
-        return file.read()
+        return mask_json(file.read())
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:

@@ -24,7 +24,7 @@ import msgspec
 import structlog
 import zstandard
 
-from profd.daemon._store import files
+from profd.daemon._store import files, masking
 from profd.model import (
     MANIFEST,
     STORE_FORMAT,
@@ -45,6 +45,8 @@ MAX_ARTIFACT_BYTES = 32 << 30
 _ID = re.compile(r"[0-9a-f]{8}")
 _LOCK = ".lock"
 _CHUNK = 1 << 20
+_MAX_EXPANSION = 2500
+"""No reader takes an artifact that expands to more times its size."""
 MAX_INCIDENT_CAPTURES = 50
 _INCIDENT_SHARE = 0.1
 """Of the store's limit, the most that incidents' captures take, apart from the newest.
@@ -142,19 +144,33 @@ class Store:
         files.write_atomically(self.folder(capture_id) / name, chunks)
 
     def add(self, capture_id: str, name: str, kind: str, pid: int, source: int) -> Artifact:
-        """Compress the current content of an agent's open file into the capture's folder."""
+        """Mask and compress what an agent's open file holds now, into the capture's folder."""
+        artifact = Artifact(kind=kind, file=name, pid=pid, size=0, sha256="")
+        return self._add(capture_id, artifact, _blocks_of(source))
+
+    def mask(self, capture_id: str, artifact: Artifact) -> Artifact:
+        """Mask an imported artifact, which an earlier release on another host may have stored."""
+        path = self.folder(capture_id) / artifact.file
+        try:
+            if masking.has_secrets(artifact.kind, _decompress(path)):
+                return self._add(capture_id, artifact, _decompress(path))
+        except zstandard.ZstdError:
+            pass  # reading it back reports the damage
+        return artifact
+
+    def _add(self, capture_id: str, artifact: Artifact, blocks: Iterable[bytes]) -> Artifact:
         digest, size = hashlib.sha256(), 0
 
         def compressed() -> Iterator[bytes]:
             nonlocal size
-            for chunk in _compress(source):
+            for chunk in _compress(masking.masked(artifact.kind, blocks)):
                 digest.update(chunk)
                 if (size := size + len(chunk)) > self.limit:
                     raise OSError(errno.EFBIG, "it is larger than the store's limit")
                 yield chunk
 
-        self.write(capture_id, name, compressed())
-        return Artifact(kind=kind, file=name, pid=pid, size=size, sha256=digest.hexdigest())
+        self.write(capture_id, artifact.file, compressed())
+        return msgspec.structs.replace(artifact, size=size, sha256=digest.hexdigest())
 
     def prune(self, capture: Capture) -> None:
         """Delete the files that a capture's manifest does not name."""
@@ -369,15 +385,28 @@ def _in_turns(newest_first: list[Capture]) -> list[Capture]:
     return sorted(newest_first, key=lambda capture: turns[capture.id])
 
 
-def _compress(source: int) -> Iterator[bytes]:
+def _blocks_of(source: int) -> Iterator[bytes]:
     info = os.fstat(source)
     # Reading a pipe or a device could block for ever.
     if not stat.S_ISREG(info.st_mode) or info.st_size > MAX_ARTIFACT_BYTES:
         raise OSError(errno.EINVAL, "the agent sent no regular file of at most 32 GB")
-    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
     for offset in range(0, info.st_size, _CHUNK):
-        yield compressor.compress(os.pread(source, min(_CHUNK, info.st_size - offset), offset))
+        yield os.pread(source, min(_CHUNK, info.st_size - offset), offset)
+
+
+def _compress(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj()
+    yield from map(compressor.compress, blocks)
     yield compressor.flush()
+
+
+def _decompress(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        reader = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+        while block := reader.read(_CHUNK):
+            if reader.tell() > _CHUNK + _MAX_EXPANSION * file.tell():
+                raise zstandard.ZstdError("it expands too far")
+            yield block
 
 
 def _in_progress(capture_id: str) -> Busy:

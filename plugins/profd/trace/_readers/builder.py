@@ -1,19 +1,26 @@
-"""Collects events, names and tracks from the readers, and builds one `Trace` of them."""
+"""Collects events, names and tracks from the readers, and builds one `Trace` of them.
+
+Names and arguments are masked here, whatever their source.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from profd.model._secrets import JsonMasker, mask, mask_json
 from profd.trace._model import (
     METADATA,
     SPAN,
     STEP_PREFIX,
     Events,
+    Ints,
     Rank,
     Sample,
     Trace,
@@ -76,6 +83,7 @@ class Builder:
         """One for each sample of the whole trace."""
         self.warnings: dict[str, None] = {}
         self.backends: set[str] = set()
+        self._masker = JsonMasker()
         self._all_names = Interner[str]()
         self._all_tracks: list[TrackKey] = []
         self._all_samples: list[Sample] = []
@@ -83,25 +91,33 @@ class Builder:
 
     def track(self, pid: int | str, tid: int | str) -> int:
         """The number of this thread's track in the rank that is being read."""
+        if isinstance(pid, str) or isinstance(tid, str):
+            pid, tid = (mask(each) if isinstance(each, str) else each for each in (pid, tid))
         return self.tracks[len(self.ranks), pid, tid]
 
     def warn(self, message: str) -> None:
-        self.warnings[message] = None
+        self.warnings[mask(message)] = None
 
     def args(self, events: Events, row: int) -> dict[str, Any]:
         at = int(events.args_at[row])
         return parse_args(self.arguments[at : at + int(events.args_size[row])])
 
     def add_args(self, events: Events, row: int, more: Mapping[str, Any]) -> None:
-        raw = _encode({**self.args(events, row), **more})
+        [raw] = self._masker.values([_encode({**self.args(events, row), **more})])
         events.args_at[row], events.args_size[row] = len(self.arguments), len(raw)
         self.arguments += raw
 
+    def keep_arguments(self, values: Sequence[Any]) -> tuple[Ints, NDArray[np.int32]]:
+        """Takes each event's arguments as JSON. Returns the columns `args_at` and `args_size`."""
+        values = self._masker.values(values)
+        size = np.fromiter(map(len, values), np.int32, len(values))
+        at = len(self.arguments) + np.cumsum(size, dtype=np.int64) - size
+        self.arguments += b"".join(values)
+        return at, size
+
     def table(self, rows: Sequence[Row]) -> Events:
         args = [b"" if row.args is None else _encode(row.args) for row in rows]
-        size = np.array([len(raw) for raw in args], np.int32)
-        at = len(self.arguments) + np.cumsum(size, dtype=np.int64) - size
-        self.arguments += b"".join(args)
+        at, size = self.keep_arguments(args)
         return Events(
             phase=np.array([row.phase for row in rows], np.uint8),
             name=np.array([self.names[row.name] for row in rows], np.int32),
@@ -117,7 +133,7 @@ class Builder:
 
     def add_rank(self, rank: Rank, events: Events) -> None:
         """Finish the current rank with these events, and start the next."""
-        names = np.array([self._all_names[name] for name in self.names], np.int32)
+        names = np.array([self._all_names[_mask_name(name)] for name in self.names], np.int32)
         for column in (events.name, events.category, events.extra):
             column[:] = names[column]
         first = len(self._all_tracks)
@@ -126,7 +142,7 @@ class Builder:
         self._all_samples += [s._replace(track=s.track + first) for s in self.samples]
         self.sample_states += [""] * (len(self._all_samples) - len(self.sample_states))
         self.names, self.tracks, self.samples = Interner[str](), Interner[TrackKey](), []
-        self.ranks.append(rank)
+        self.ranks.append(replace(rank, scopes=frozenset(map(_mask_name, rank.scopes))))
         self._parts.append(events)
 
     def finish(self, base_ns: int | None = None) -> Trace:
@@ -180,6 +196,12 @@ def process_name_row(track: int, name: str) -> Row:
 
 def thread_name_row(track: int, name: str) -> Row:
     return Row("thread_name", "", track, 0, 0, {"name": name}, METADATA)
+
+
+def _mask_name(name: str) -> str:
+    if name.startswith('"'):  # the texts of `Events.extra` are JSON
+        return mask_json(name.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+    return mask(name)
 
 
 def _encode(args: Mapping[str, Any]) -> bytes:

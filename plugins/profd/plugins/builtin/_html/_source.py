@@ -8,6 +8,7 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+from profd.model._secrets import mask
 from profd.trace import Frame
 
 _AROUND = 3
@@ -33,7 +34,8 @@ def excerpt(frame: Frame, started: float | None) -> dict[str, Any]:
             tree = ast.parse(text)
     except (OSError, ValueError, SyntaxError, RecursionError, MemoryError):
         return {"note": _UNREADABLE}
-    lines = text.removesuffix("\n").split("\n")
+    # All of it, since a secret may begin above the lines that are quoted.
+    lines = mask(text).removesuffix("\n").split("\n")
     if not (0 < frame.line <= len(lines) and _has_function(tree, frame)):
         return {"note": _DIFFERENT}
     first = max(frame.line - _AROUND, 1)

@@ -11,6 +11,7 @@ import msgspec
 
 from profd.model import MANIFEST, STORE_FORMAT, Capture, Manifest, Target
 from profd.model._records import POSTMORTEM_CALLER
+from profd.model._secrets import mask_json
 from profd.trace._clocks import Clocks, ConversionError
 from profd.trace._errors import TraceError
 from profd.trace._model import POSTMORTEM_KEY, Trace
@@ -93,7 +94,7 @@ def _read_manifest(path: Path) -> Capture:
                 f"{path} is over {limits.size_text(limits.MANIFEST_BYTES)}, which is the limit "
                 "for a manifest. If the folder holds traces of another kind, name one of the files."
             )
-        content = path.read_bytes()
+        content = mask_json(path.read_bytes())
         version = msgspec.json.decode(content, type=_Version).format
         if version > STORE_FORMAT:
             raise TraceError(

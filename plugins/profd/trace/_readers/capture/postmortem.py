@@ -18,6 +18,7 @@ from profd.model._deaths.captures import (
     explains,
 )
 from profd.model._deaths.diagnosis import diagnose_death
+from profd.model._secrets import mask_json
 from profd.trace._readers import limits
 from profd.trace._readers.stream import Warn
 
@@ -29,6 +30,8 @@ def read_postmortem(folder: Path, capture: Capture, warn: Warn) -> Any:
     in_store = sorted((folder.resolve().parent / POSTMORTEM_FOLDER).glob("*.json"), reverse=True)
     for path in (folder / POSTMORTEM_FILE, *in_store):
         if (postmortem := _read(path)) and explains(postmortem, capture):
+            masked = mask_json(msgspec.json.encode(postmortem))
+            postmortem = msgspec.json.decode(masked, type=Postmortem)
             diagnosis = diagnose_death(postmortem)
             first, *others = (replace(each, collectives=None) for each in diagnosis.processes)
             others = [replace(each, threads=(), steps=(), memory=()) for each in others]

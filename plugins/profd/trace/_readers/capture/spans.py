@@ -11,6 +11,7 @@ from typing import Annotated, Any, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from profd.model._secrets import JsonMasker
 from profd.trace._model import Frame
 from profd.trace._readers import limits
 from profd.trace._readers.builder import MAX_NS
@@ -187,16 +188,17 @@ def read_spans(path: Path, warn: Warn) -> Spans:
 
 def _lines(path: Path, warn: Warn) -> Iterator[tuple[bytes, bool]]:
     """Yield each line, and whether it ended in a newline. A cut last line is not damage."""
-    rest = bytearray()
+    masker, rest = JsonMasker(), bytearray()
     for block in read_blocks(path, warn):
         first, *others = block.split(b"\n")
         rest += first
         if len(rest) > limits.RECORD_BYTES:
             rest = bytearray(b"?")
         if others:
-            lines, rest = [bytes(rest), *others[:-1]], bytearray(others[-1])
+            lines = masker.lines(b"\n".join([rest, *others[:-1]])).split(b"\n")
+            rest = bytearray(others[-1])
             yield from ((line, True) for line in filter(bytes.strip, lines))
-    yield bytes(rest), False
+    yield masker.lines(bytes(rest)), False
 
 
 def _decode(text: bytes) -> Line | None:

@@ -116,10 +116,7 @@ def _columns(batch: Sequence[FastEvent], builder: Builder) -> Events:
         start = _nanoseconds(column([event.ts for event in batch], np.float64))
         duration = _nanoseconds(column([event.dur for event in batch], np.float64))
         extra = extra[combination]
-    args = [event.args for event in batch]
-    size = column(map(len, args), np.int32)
-    at = len(builder.arguments) + np.cumsum(size, dtype=np.int64) - size
-    builder.arguments += b"".join(args)
+    at, size = builder.keep_arguments([event.args for event in batch])
     return Events(
         phase=phase.astype(np.uint8)[combination],
         name=name[combination],

@@ -11,6 +11,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from profd.model._secrets import mask_json
 from profd.trace._model import finite_or_text
 from profd.trace._readers.stream import Warn
 
@@ -97,7 +98,7 @@ def _repair_event(piece: str, warn: Warn, *, whole: bool) -> tuple[Any, str]:
 
 def read_members(text: str, warn: Warn) -> dict[str, Any]:
     """Parse the keys before or after the event array. `text` has no outer braces."""
-    text = text.strip().strip(",")
+    text = mask_json(text.encode()).decode().strip().strip(",")
     for attempt in (text, _LINE.sub(_escape, text)):
         try:
             members: dict[str, Any] = json.loads(
