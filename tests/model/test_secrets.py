@@ -159,6 +159,11 @@ def test_any_text_masks_to_itself_keeps_its_lines_and_stays_json():
     assert changed > 200
 
 
+def test_json_is_masked_whatever_it_escapes_or_fails_to():
+    assert JsonMasker().lines(b'["password\\u003dhunter2"]') == b'["password=***"]'
+    assert mask_json(b'"name": "a "b" pwd=\'hunter2",\n') == b'"name": "a "b" pwd=\'***",\n'
+
+
 HOSTILE = ["key=", "token_", "pwd='", "://a:b@", "eyJ-", '\\"', "['aB3x", "secret=/", "a", " "]
 
 

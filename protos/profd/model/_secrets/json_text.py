@@ -12,7 +12,7 @@ from profd.model._secrets.text import mask_member
 
 _STRING = re.compile(rb'"([^"\\\n]*(?:\\.[^"\\\n]*)*)("?)')
 _NOT_TEXT = re.compile(rb"true|false|null|NaN|Infinity|[\s\d\[\]{}:,.+eE-]+")
-_AFTER_NAME = re.compile(rb'(",\s*"pid":)')
+_AFTER_NAME = re.compile(rb'(",\s*(?:"pid":|$))')
 _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _MAX_REMEMBERED_BYTES = 16 << 20
 
@@ -48,11 +48,16 @@ class JsonMasker:
         if self._remembered_bytes > _MAX_REMEMBERED_BYTES:
             self._clean, self._dirty, self._remembered_bytes = set(), set(), 0
             self._mask_string.cache_clear()
-        for shape in set(shapes) - self._clean - self._dirty:
-            is_clean = _mask_json(shape, self._mask_string) == shape
-            (self._clean if is_clean else self._dirty).add(shape)
-            self._remembered_bytes += len(shape)
+        new = set(shapes) - self._clean - self._dirty
+        self._remembered_bytes += len(together := b"\n".join(new))
+        if self._is_suspect(together):
+            self._dirty.update(filter(self._is_suspect, new))
+        self._clean |= new - self._dirty
         return self._dirty.isdisjoint(shapes)
+
+    def _is_suspect(self, data: bytes) -> bool:
+        """With zeros for its digits, an escape no longer says which character it was."""
+        return b"\\u" in data or _mask_json(data, self._mask_string) != data
 
     def _masked(self, records: Sequence[bytes], shapes: list[bytes]) -> list[bytes]:
         return [
@@ -69,10 +74,10 @@ def mask_json(data: bytes) -> bytes:
 def _mask_json(data: bytes, mask_string: Callable[[bytes, bytes], bytes]) -> bytes:
     parts = _STRING.split(data)
     gaps, strings, closings = parts[::3], parts[1::3], parts[2::3]
-    if _NOT_TEXT.sub(b"", b" ".join(gaps)):
+    if _NOT_TEXT.sub(b"", b" ".join(set(gaps))):
         if b"\n" in data:
             return b"\n".join(_mask_json(line, mask_string) for line in data.split(b"\n"))
-        # Kineto does not escape a name's quotes. The reader finds its end by the key after it.
+        # Kineto does not escape a name's quotes. The reader finds its end by what follows it.
         return b"".join(map(_mask_plain, _AFTER_NAME.split(data)))
     before = zip(gaps, [b"", *strings], strict=True)
     names = [string if gap.strip() == b":" else b"" for gap, string in before]

@@ -38,19 +38,17 @@ _OF_A_VOCABULARY = (
     "|first|last|per|placeholder|initializer|instance|class"
 )
 _OF_A_TABLE = "cache|sort|hash|group|partition|primary|foreign|object|idempotency|public|run"
-_NEEDS_BY_NAME = tuple(
-    (re.compile(rf"(?:{ending})\d*$"), needs)
-    for ending, needs in (
-        ("password|passwd|passphrase|secret|credentials?|authorization|cookie", Needs.ANYTHING),
-        (f"(?:{_ISSUERS}|refresh|bearer|session|security)_?token", Needs.ANYTHING),
-        (f"(?:{_ISSUERS})_?keys?", Needs.ANYTHING),
-        ("(?:^|_)pwd?|(?:db|user|admin|smtp|proxy|redis)_?pass|^__pass", Needs.ANYTHING),
-        (f"(?:^|_)(?:(?:{_OF_A_VOCABULARY})_?token|(?:{_OF_A_TABLE})_?key)", Needs.RANDOM),
-        ("token", Needs.TEXT),
-        (f"(?:{WORDS})s?|(?:password|secret|(?:{_ISSUERS})_?(?:key|token))_.*", Needs.OPAQUE),
-    )
+_NEEDS_BY_ENDING = (
+    ("password|passwd|passphrase|secret|credentials?|authorization|cookie", Needs.ANYTHING),
+    (f"(?:{_ISSUERS}|refresh|bearer|session|security)_?token", Needs.ANYTHING),
+    (f"(?:{_ISSUERS})_?keys?", Needs.ANYTHING),
+    ("(?:^|_)pwd?|(?:db|user|admin|smtp|proxy|redis)_?pass|^__pass", Needs.ANYTHING),
+    (f"(?:^|_)(?:(?:{_OF_A_VOCABULARY})_?token|(?:{_OF_A_TABLE})_?key)", Needs.RANDOM),
+    ("token", Needs.TEXT),
+    (f"(?:{WORDS})s?|(?:password|secret|(?:{_ISSUERS})_?(?:key|token))_.*", Needs.OPAQUE),
+    (f"(?:{WORDS})s?_.*", Needs.RANDOM),
 )
-"""By how a name ends. The first row that fits counts."""
+"""The first row that fits counts. They are compiled late, as most runs of profctl need none."""
 
 _WORD_BREAK = re.compile(r"[-. ]|(?<=[a-z])(?=[A-Z])")
 _HARMLESS = re.compile(
@@ -79,8 +77,10 @@ JUDGED_LENGTH = 128
 def needs_of(name: str) -> Needs | None:
     """`name` is such as `hf-token`, `DB_PASSWORD` or `apiKey`. None if it says nothing."""
     words = _WORD_BREAK.sub("_", name).lower().rstrip("_")
-    found = (needs for ending, needs in _NEEDS_BY_NAME if ending.search(words))
-    return next(found, Needs.RANDOM if re.search(f"(?:{WORDS})s?_", words) else None)
+    if not re.search(WORDS, words):
+        return None
+    found = (needs for ending, needs in _NEEDS_BY_ENDING if re.search(rf"(?:{ending})\d*$", words))
+    return next(found, None)
 
 
 def is_secret(value: str, needs: Needs) -> bool:
