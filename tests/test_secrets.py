@@ -17,6 +17,7 @@ from profd.daemon._store import masking
 from profd.model import MANIFEST, Manifest, Options, State
 from profd.plugins.builtin import exporters
 from profd.trace import load, summarize
+from profd.v1 import daemon_pb2 as pb
 from tests.support import sources
 from tests.support.fake_agent import FakeAgent
 from tests.support.planted import contents, issued, leaks, noise, unpacked
@@ -58,7 +59,10 @@ def test_a_careless_job_leaves_no_secret_in_any_file_or_answer(site, careless, t
         spans = {span.name: span.args for span in trace.spans()}
         assert spans["fetch ?token=***"].items() >= {"api_key": "***", "layer": 3}.items()
         assert any(re.fullmatch(r"post \{.password.: .\*\*\*.\}", name) for name in spans)
-    answers = [client.processes(), client.stacks(job.pid), client.scopes(job.pid)]
+    answers = [client.processes(), client.stacks(job.pid)]
+    # As a program in another language gets them, with no client of ours to mask them.
+    scopes = client._call("SwitchScopes", pb.SwitchScopesRequest(selector={"pids": [job.pid]}))
+    answers.append(str(scopes))
     job.process.stdin.close()
     [postmortem] = eventually(
         lambda: [p for p in client.postmortems() if p.processes[0].capture_id]
@@ -130,6 +134,7 @@ def test_an_earlier_releases_store_is_served_masked_and_imported_masked(site, tm
         path.write_text(re.sub(r'"(command|exception|name)": ?"', planted, path.read_text()))
     client = site.client
     answers = [client.captures(), client.postmortems(), client.summary("67df2609")]
+    answers.append(client._call("GetSummary", pb.GetSummaryRequest(id="67df2609")).json)
     export_all(load(store / "67df2609"), tmp_path / "out")
     assert all(b"--password ***" in msgspec.json.encode(answer) for answer in answers)
 
