@@ -99,6 +99,8 @@ def old_capture(folder):
         *sources.steps(0, 100),
         sources.name(1, f"get ?token={SECRET}", password=SECRET),
         sources.span(1, 10, 20),
+        {"t": "stack", "id": 2, "frames": [["run", f"<cell token={SECRET} >", 1]]},
+        {"t": "sample", "stack": 2, "tid": sources.PID, "time": sources.ns(15)},
         {"t": "thread", "tid": sources.PID, "name": f"secret={SECRET}"},
     ]
     events = [sources.op(f"put ?token={SECRET}{n}", n, n + 1, api_key=SECRET) for n in (30, 40)]
