@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from profd.agent._process.identity import join_command
 from profd.model import Invalid, Process, wire
 from profd.model._secrets import JsonMasker, mask, mask_json
 from profd.v1 import capture_pb2
@@ -18,6 +19,8 @@ ANY_VALUE = [
     "train.py --wandb_api_key @@ --tokenizer bert-base",
     "train.py --db-pass @@",
     "train.py +db.password=@@ model=gpt2",
+    "train.py db.pass=@@",
+    "fit --data.init_args.password @@ --trainer.max_epochs 3",
     "env PGPASSWORD=@@ AWS_SECRET_ACCESS_KEY=@@ python",
     "db=postgres://bob:@@" + "@db:5432/x",
     "redis://:@@" + "@cache",
@@ -184,3 +187,13 @@ def test_a_message_from_an_earlier_release_and_an_error_are_masked():
     text = "--password " + "hunter2"
     process = wire.value(capture_pb2.Process(command=text, switched_off=[text]), Process)
     assert {process.command, *process.switched_off, str(Invalid(text))} == {"--password ***"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["--password", "it's a horse"], ["--password=a b=c horse"], ["db.secret=a \"b' horse"]],
+)
+def test_an_argument_with_spaces_is_masked_whole(arguments):
+    command = mask(join_command(["python", "-c", "x=1; run()", *arguments, "--lr", "3e-4"]))
+    assert "horse" not in command
+    assert command.startswith("python -c x=1; run() ") and command.endswith(" --lr 3e-4")

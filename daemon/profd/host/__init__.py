@@ -15,6 +15,8 @@ from typing import TypeVar
 
 import psutil
 
+from profd.agent._process.identity import join_command
+
 T = TypeVar("T")
 
 _ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
@@ -94,7 +96,7 @@ def name(pid: int) -> str:
 
 
 def command(pid: int) -> str:
-    return _query(pid, lambda process: " ".join(process.cmdline()).strip(), "")
+    return _query(pid, lambda process: join_command(process.cmdline()).strip(), "")
 
 
 def environment(pid: int) -> dict[str, str]:

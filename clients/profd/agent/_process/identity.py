@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _RANKS = (
@@ -86,7 +86,21 @@ def _workload(pod: str) -> str:
 
 
 def command() -> str:
-    return " ".join(sys.orig_argv)[:1000]
+    return join_command(sys.orig_argv)[:1000]
+
+
+def join_command(arguments: Sequence[str]) -> str:
+    """A setting's value is quoted if it has spaces, so that a passphrase can be masked whole."""
+    words = []
+    for before, word in zip(("", *arguments), arguments, strict=False):
+        name, equals, value = word.partition("=")
+        if not equals or len(name.split()) != 1 or (before[:2] == "--" and name[:1] != "-"):
+            name, equals, value = "", "", word
+        is_value = before.startswith("--") or (equals and before != "-c")
+        if is_value and len(value.split()) > 1:
+            word = f"{name}{equals}{value!r}"
+        words.append(word)
+    return " ".join(words)
 
 
 def is_spawned() -> bool:

@@ -72,7 +72,7 @@ _NAME_END = re.compile(
     re.VERBOSE | re.ASCII,
 )
 """It is for text in lower case, since a search that ignores case is much slower."""
-_NAME = re.compile(r"[\w-]*", re.ASCII)
+_NAME = re.compile(r"[\w.-]*", re.ASCII)
 _OPENING = re.compile(
     r"""(?:[rbf]{0,2}(?P<quote>"{3}|'{3}|\\?["']))?(?:(?:[Bb]earer|Basic|[Tt]oken) (?=\S))?"""
 )
@@ -152,7 +152,8 @@ def _named_secret(text: str, name_end: re.Match[str]) -> _Span | None:
     is_option, assigns = name.startswith("-"), name_end["assigns"]
     if not (assigns or is_option or (name_end["listed"] and name.isupper())):
         # Prose, a call or a list. "No such key 3f2a…" speaks of a hash.
-        needs = max(needs, Needs.RANDOM if name.lower() in ("key", "session") else Needs.OPAQUE)
+        is_vague = name.lower().rpartition(".")[2] in ("key", "session")
+        needs = max(needs, Needs.RANDOM if is_vague else Needs.OPAQUE)
 
     opening = _OPENING.match(text, name_end.end())
     assert opening is not None  # all of it is optional
