@@ -1,6 +1,6 @@
 // The devices, which have the properties of an A100, and their primary contexts.
 //
-// Guess: asking about a device makes no context.
+// On an H100: asking about a device makes no context.
 #include "simulator.h"
 
 namespace sim {

@@ -2,7 +2,7 @@
 // can be known, and has ended once the host's clock has passed that end.
 //
 // Docs: a stream runs its work in order, and a launch returns before the work is done.
-// Guesses: the delays and the depth of the queue below, and that streams never slow each other.
+// Guesses: the delays below, and that streams never slow each other.
 // The default stream waits for no other, which is right for the non-blocking ones of torch.
 #include "simulator.h"
 
