@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from profd.client import read_snapshot
+from profd.client._pickles import reading
 from profd.model import ProfdError
 from tests.support.site import ROOT
 
@@ -100,3 +101,12 @@ def test_damage_gives_an_answer_or_an_error(tmp_path):
             assert read_snapshot(write(tmp_path, content)).devices
             refused -= 1
     assert refused
+
+
+@pytest.mark.parametrize(("flag", "kind"), [("-v", "RLIMIT_AS"), ("-d", "RLIMIT_DATA")])
+def test_a_lack_of_memory_names_the_limit_that_holds(tmp_path, monkeypatch, flag, kind):
+    limit = f"import resource as r; r.setrlimit(r.{kind}, (250 << 20, -1)); "
+    monkeypatch.setattr(reading, "_BOOTSTRAP", limit + reading._BOOTSTRAP)
+    (path := tmp_path / "large.pickle").write_bytes(b"\x80\x04B" + (1 << 30).to_bytes(4, "little"))
+    with pytest.raises(ProfdError, match=f"over 250 MB of memory, which is what `ulimit {flag}`"):
+        read_snapshot(path)

@@ -353,6 +353,8 @@ def touchy():
     loud = type("Loud", (torch.Tensor,), {"__torch_function__": classmethod(spy("function"))})
     odd, tensor = [kind() for kind in kinds], torch.ones(9).as_subclass(loud)
     exotic = [torch.ones(3).to_sparse(), torch.ones(3, device="meta"), torch.ones(3).to_mkldnn()]
+    exotic += [torch._efficientzerotensor(1 << 24), torch.empty(1 << 23)]
+    torch._C._set_throw_on_mutable_data_ptr(exotic[-1])
     growing, (model, optimizer) = kinds[0](), kit.small()
     held = torch.ones(3)
     reference = weakref.ref(held)

@@ -817,6 +817,7 @@ class MemoryReport(google.protobuf.message.Message):
     IS_PARTIAL_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
     resident_bytes: builtins.int
     room_bytes: builtins.int
     """How much more it can take."""
@@ -839,6 +840,10 @@ class MemoryReport(google.protobuf.message.Message):
     def holders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holder]: ...
     @property
     def snapshot(self) -> profd.v1.memory_pb2.MemorySnapshot: ...
+    @property
+    def skipped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The types of the first few objects that could not be read, and were left out."""
+
     def __init__(
         self,
         *,
@@ -855,9 +860,10 @@ class MemoryReport(google.protobuf.message.Message):
         is_partial: builtins.bool = ...,
         problem: builtins.str = ...,
         snapshot: profd.v1.memory_pb2.MemorySnapshot | None = ...,
+        skipped: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "room_bytes", b"room_bytes", "snapshot", b"snapshot", "tensors", b"tensors"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "device_capacity_bytes", b"device_capacity_bytes", "holders", b"holders", "host_tensor_bytes", b"host_tensor_bytes", "is_partial", b"is_partial", "problem", b"problem", "resident_bytes", b"resident_bytes", "room_bytes", b"room_bytes", "seconds", b"seconds", "snapshot", b"snapshot", "step_peak_bytes", b"step_peak_bytes", "steps", b"steps", "tensors", b"tensors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_room_bytes", b"_room_bytes", "curve", b"curve", "device_capacity_bytes", b"device_capacity_bytes", "holders", b"holders", "host_tensor_bytes", b"host_tensor_bytes", "is_partial", b"is_partial", "problem", b"problem", "resident_bytes", b"resident_bytes", "room_bytes", b"room_bytes", "seconds", b"seconds", "skipped", b"skipped", "snapshot", b"snapshot", "step_peak_bytes", b"step_peak_bytes", "steps", b"steps", "tensors", b"tensors"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_room_bytes", b"_room_bytes"]) -> typing.Literal["room_bytes"] | None: ...
 
 global___MemoryReport = MemoryReport

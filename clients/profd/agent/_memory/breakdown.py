@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
-from profd.agent._memory import objects, sizes
+from profd.agent._memory import objects, sizes, skipping
+from profd.agent._process import guard
 
 _PARTS = ("parameters", "gradients", "optimizer")
 _TURN_S = 0.005
@@ -54,7 +55,12 @@ class Breakdown:
 
     def _add(self, part: str, value: object, depth: int = 2) -> None:
         if objects.base_of(value, sizes.types_of("torch._C", "TensorBase")):
-            self._found[part].update((each[0], each) for each in sizes.storages(value))
+            try:
+                self._found[part].update((each[0], each) for each in sizes.storages(value))
+            except Exception as error:
+                if guard.raised_by_signal_handler(error):
+                    raise
+                skipping.skip(value)
         elif depth and (base := objects.base_of(value, (dict, list, tuple))):
             for _, item in objects.newest(value, base, _MAX_ITEMS):
                 self._add(part, item, depth - 1)

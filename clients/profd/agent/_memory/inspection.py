@@ -10,7 +10,7 @@ from time import monotonic
 from types import CodeType
 from typing import Any
 
-from profd.agent._memory import sizes
+from profd.agent._memory import sizes, skipping
 from profd.agent._memory.breakdown import Breakdown
 from profd.agent._memory.census import Census
 from profd.agent._process import guard, identity, limits, stacks, threads
@@ -32,8 +32,8 @@ _MIN_GAIN = 1 << 20
 _NO_ROOM = "it is too close to its memory limit for its objects to be looked at"
 
 
-class _Ended(Exception):
-    pass
+class _Ended(BaseException):
+    """It is no `Exception`, which would skip only one object."""
 
 
 class Inspector:
@@ -77,7 +77,7 @@ class Inspector:
     def _run(self, inspection: _Inspection) -> None:
         try:
             self._report = inspection.run()
-        except Exception as error:  # an odd object of the job's must not switch the agent off
+        except (Exception, _Ended) as error:  # it must not switch the agent off
             self._report = {"problem": f"its objects could not be read ({type(error).__name__})"}
         finally:
             self._history.on_step_end = None
@@ -92,12 +92,15 @@ class _Inspection:
         self._wants_snapshot = snapshot and allocator.ALLOCATOR.is_in_use()
         self._rested = monotonic()
         self._samples = 0
-        self._on_stack = Counter[tuple[int, CodeType]]()
+        self._on_stack = Counter[tuple[int, int]]()
+        """By thread, and by the code's id: hashing code would hash its constants."""
+        self._codes: dict[int, CodeType] = {}
         self._lowest = self._peak = self._swing = 0
 
     def run(self) -> dict[str, Any]:
         history, breakdown = self._history, Breakdown()
         census = Census(history, self._pace)
+        skipping.skipped.clear()
         history.on_step_end = _forgiving(breakdown)
         half_s = max(self._seconds, min(_STEPS * (history.typical_s() or 0), MAX_EXTRA_S)) / 2
         report: dict[str, Any] = {}
@@ -110,14 +113,13 @@ class _Inspection:
                     floors.append(self._watch(half_s))
             gain = (gauges.anonymous_bytes() or 0) - floors[0]
             report.update(seconds=monotonic() - began, steps=history.count - step)
-            running = {code for _, code in self._on_stack}
             # Listing objects writes to each, which in a worker would copy all of their pages.
             is_unexplained = gain >= max(
                 _MIN_GAIN, 2 * census.measured_bytes_per_s * report["seconds"]
             )
             with_garbage = is_unexplained and identity.worker_id() is None
-            report["holders"] = list(census.holders(running, with_garbage))
-        report.update(breakdown.fields(census.parameters))
+            report["holders"] = list(census.holders(self._codes.values(), with_garbage))
+        report.update(breakdown.fields(census.parameters), skipped=sorted(skipping.skipped))
         return {**report, "step_peak_bytes": self._swing, "is_partial": not census.is_whole}
 
     def _watch(self, seconds: float) -> int:
@@ -126,7 +128,8 @@ class _Inspection:
         while monotonic() < end:
             self._samples += 1
             for ident in threads.idents()[-_MAX_THREADS:]:
-                self._on_stack.update({(ident, code) for code in stacks.codes_of(ident)})
+                self._codes.update(codes := {id(code): code for code in stacks.codes_of(ident)})
+                self._on_stack.update((ident, key) for key in codes)
             found.append(gauges.anonymous_bytes() or 0)
             self._peak = max(self._peak, found[-1])
             self._swing = max(self._swing, self._peak - found[-1])  # growth alone never falls
@@ -135,7 +138,8 @@ class _Inspection:
 
     def _lasting(self) -> list[tuple[int, CodeType]]:
         """The functions that outlive a step. The variables of others are not touched."""
-        return [at for at, n in self._on_stack.items() if n >= _LASTING_SHARE * self._samples]
+        found = (at for at, n in self._on_stack.items() if n >= _LASTING_SHARE * self._samples)
+        return [(ident, self._codes[key]) for ident, key in found]
 
     def _pace(self) -> None:
         if monotonic() - self._rested > _WORK_S:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dis
 import re
-import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from profd.agent._memory import objects
 from profd.agent._memory.objects import CACHE, base_of
+from profd.agent._memory.skipping import Skippable
 from profd.agent._process.stacks import describe
 
 _ADDS = re.compile(r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_")
@@ -35,14 +34,17 @@ class _Use(NamedTuple):
 class Lines:
     def __init__(self, running: Iterable[CodeType], pace: Callable[[], None]) -> None:
         self._pace = pace
-        self._owners: dict[CodeType, set[str]] = defaultdict(set)
-        """The modules, classes and functions that each piece of code is a part of."""
+        self._owners: dict[int, tuple[CodeType, set[str]]] = {}
+        """Each piece of code, with the modules, classes and functions that it is a part of.
+
+        It is by id, since hashing code hashes its constants, which may be any objects.
+        """
         for code in running:
             self._add_code(code, {"__main__"} if code.co_name == "<module>" else set())
-        for name, module in list(sys.modules.items()):
-            pace()
-            for _, value in objects.attributes(module) if objects.is_own_module(module) else ():
-                self._add(value, {name})
+        for name, module in objects.own_modules(pace):
+            for _, value in objects.attributes(module):
+                with Skippable(value):
+                    self._add(value, {name})
 
     def adding_to(self, holder: str, owner: str) -> str:
         """A library's object is added to by any call, so its only use will do."""
@@ -75,12 +77,12 @@ class Lines:
             self._add_code(value.__code__, owners)
         if not depth:
             return
-        if type(value) in (FunctionType, CACHE):
+        if type(value) is FunctionType or type(value) is CACHE:
             self._add(objects.namespace(value).get("__wrapped__"), owners, depth - 1)
-        elif type(value) in (staticmethod, classmethod):
+        elif type(value) is staticmethod or type(value) is classmethod:
             self._add(value.__func__, owners, depth - 1)
         elif base_of(value, (type,)):
-            name = vars(type)["__name__"].__get__(value)
+            name = objects.class_name(value)
             for kind in filter(objects.is_own_class, objects.ancestors(value)):
                 for _, member in objects.class_members(kind):
                     self._add(member, {*owners, name}, depth - 1)
@@ -89,17 +91,19 @@ class Lines:
         if not objects.is_own_file(code.co_filename):
             return
         self._pace()
-        self._owners[code] |= (owners := {*owners, code.co_name})
+        owners = {*owners, code.co_name}
+        self._owners.setdefault(id(code), (code, set()))[1].update(owners)
         for inner in code.co_consts:
             if type(inner) is CodeType:
                 self._add_code(inner, owners)
 
     def _uses(self, name: str, owner: str) -> list[_Use]:
         found: list[_Use] = []
-        for code, owners in self._owners.items():
+        for code, owners in self._owners.values():
             known = (code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars)
             if any(name in names for names in known) and len(code.co_code) < _MAX_CODE_BYTES:
-                found += self._uses_in(code, name, owner in owners)
+                with Skippable(code):
+                    found += self._uses_in(code, name, owner in owners)
         return found
 
     def _uses_in(self, code: CodeType, name: str, is_in_owner: bool) -> Iterator[_Use]:
@@ -107,7 +111,8 @@ class Lines:
         loads: dict[int, int] = {}
         stores: dict[int, int] = {}
         adding, assigning, rereading, loops = set(), set(), set(), []
-        for each in dis.get_instructions(code):
+        # `dis` would call each constant's `__repr__`.
+        for each in dis.get_instructions(code.replace(co_consts=(None,) * len(code.co_consts))):
             self._pace()
             line = lines.get(each.offset) or 0
             if each.opcode in (*dis.hasjrel, *dis.hasjabs) and each.argval < each.offset:

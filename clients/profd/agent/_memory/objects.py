@@ -2,18 +2,21 @@
 
 Every call here goes to a built-in type's own C function, past whatever a subclass overrides, and
 copies a bounded number of items in one step, so that another thread cannot change them under it.
+A type is compared with `is`, as `in` would call its metaclass, and a name counts only if it is a
+plain `str`.
 """
 
 from __future__ import annotations
 
+import ctypes
 import io
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 from profd.agent._process.paths import AGENT_FILES, is_library
@@ -22,8 +25,12 @@ CONTAINERS = (list, dict, deque, set, tuple, frozenset)
 BUFFERS = (bytes, str, bytearray, io.BytesIO, io.StringIO)
 CACHE = type(lru_cache(len))
 _MAX_NAMES = 2000
-_MRO, _DICT, _NAME, _MODULE = (
-    vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__name__", "__module__")
+_MRO, _DICT, _NAME, _MODULE, _DICT_OFFSET = (
+    vars(type)[f"__{name}__"].__get__ for name in ("mro", "dict", "name", "module", "dictoffset")
+)
+# It takes an address: ctypes would ask an object for its `__class__`.
+_GET_DICT = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
 
 
@@ -37,7 +44,11 @@ def base_of(value: object, kinds: tuple[type, ...]) -> Any:
 
 
 def type_name(value: object) -> str:
-    return str(_NAME(type(value)))
+    return class_name(type(value))
+
+
+def class_name(kind: type) -> str:
+    return str.__str__(_NAME(kind))
 
 
 def is_own_class(kind: type) -> bool:
@@ -52,8 +63,19 @@ def is_own_module(module: object) -> bool:
     if not base_of(module, (ModuleType,)):
         return False
     names = namespace(module)
-    file = names.get("__file__")
-    return is_own_file(file) if type(file) is str else names.get("__name__") == "__main__"
+    file, name = names.get("__file__"), names.get("__name__")
+    return is_own_file(file) if type(file) is str else type(name) is str and name == "__main__"
+
+
+def own_modules(pace: Callable[[], None]) -> Iterator[tuple[str, object]]:
+    for name, module in named(list(sys.modules.items())):
+        pace()
+        if is_own_module(module):
+            yield name, module
+
+
+def named(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
+    return (pair for pair in pairs if type(pair[0]) is str)
 
 
 def is_own_file(path: str) -> bool:
@@ -61,17 +83,15 @@ def is_own_file(path: str) -> bool:
 
 
 def namespace(value: object) -> dict[Any, Any]:
-    """Its `__dict__`, unless that is a property."""
-    for kind in _MRO(type(value)):
-        if (found := _DICT(kind).get("__dict__")) is not None:
-            is_plain = type(found) in (GetSetDescriptorType, MemberDescriptorType)
-            names = found.__get__(value) if is_plain else None
-            return names if type(names) is dict else {}
-    return {}
+    """An instance's own dict. Its `__dict__` may be a property, or a proxy's that is lazy."""
+    if not _DICT_OFFSET(type(value)) or base_of(value, (type,)):
+        return {}
+    names = _GET_DICT(id(value), None)
+    return names if type(names) is dict else {}
 
 
 def class_members(kind: type) -> list[tuple[str, Any]]:
-    return list(_DICT(kind).items())
+    return list(named(list(_DICT(kind).items())))
 
 
 def ancestors(kind: type) -> tuple[type, ...]:
@@ -79,8 +99,7 @@ def ancestors(kind: type) -> tuple[type, ...]:
 
 
 def attributes(value: object) -> Iterator[tuple[str, Any]]:
-    names = namespace(value)
-    yield from (pair for pair in newest(names, dict, _MAX_NAMES) if type(pair[0]) is str)
+    yield from named(newest(namespace(value), dict, _MAX_NAMES))
     for kind in _MRO(type(value)):
         for name, slot in class_members(kind) if "__slots__" in _DICT(kind) else ():
             if type(slot) is MemberDescriptorType:

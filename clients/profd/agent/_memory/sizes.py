@@ -14,6 +14,7 @@ from typing import Any
 
 from profd.agent._memory import objects
 from profd.agent._memory.objects import BUFFERS, CONTAINERS, base_of
+from profd.agent._memory.skipping import Skippable
 
 Storage = tuple[int, int, bool]
 """Its identity, its bytes, and whether they are the host's."""
@@ -31,7 +32,7 @@ _NUMBERS = (int, float, complex, type(None))
 def types_of(module: str, *names: str) -> tuple[type, ...]:
     """Those of a library that the job may not have imported."""
     found = objects.namespace(sys.modules.get(module))
-    return tuple(found[name] for name in names if name in found)
+    return tuple(found[name] for name in names if base_of(found.get(name), (type,)))
 
 
 def plain_torch() -> AbstractContextManager[object]:
@@ -50,10 +51,19 @@ def storages(tensor: object) -> Iterator[Storage]:
         for _, inner in objects.attributes(tensor):
             if base_of(inner, kinds) and not tensor_field(inner, "_python_dispatch"):
                 yield from storages(inner)
-    elif not tensor_field(tensor, "is_meta") and sys.modules["torch"]._C._has_storage(tensor):
+    elif _has_memory(tensor):
         with suppress(RuntimeError):  # one of functorch's has none to show
             storage = tensor_field(tensor, "untyped_storage")()
-            yield storage._cdata, storage.nbytes(), tensor_field(tensor, "is_cpu")
+            fields = vars(sys.modules["torch"]._C.StorageBase)  # a job may patch its subclass
+            identity, size = fields["_cdata"].__get__(storage), fields["nbytes"](storage)
+            yield identity, size, tensor_field(tensor, "is_cpu")
+
+
+def _has_memory(tensor: object) -> bool:
+    """A meta tensor and a symbolic zero have storages with a size, and nothing in them."""
+    if tensor_field(tensor, "is_meta") or tensor_field(tensor, "_is_zerotensor")():
+        return False
+    return bool(sys.modules["torch"]._C._has_storage(tensor))
 
 
 def touched_bytes(value: Any) -> int | None:
@@ -64,8 +74,9 @@ def touched_bytes(value: Any) -> int | None:
             base.nbytes.__get__(value),
         )
     elif base_of(value, types_of("torch._C", "TensorBase")) and _has_own_pages(value):
-        storage = tensor_field(value, "untyped_storage")()
-        address, size = storage.data_ptr(), storage.nbytes()
+        # `data_ptr` is for writing: it may raise, warn, or copy a lazy clone.
+        address = sys.modules["torch"]._C._data_address(value)
+        size = sum(each[1] for each in storages(value))
     else:
         return None
     if size > _MAX_PAGES * (page := os.sysconf("SC_PAGE_SIZE")):
@@ -77,9 +88,7 @@ def touched_bytes(value: Any) -> int | None:
 
 
 def _has_own_pages(tensor: object) -> bool:
-    """Asking a lazy clone for its address would copy it."""
-    is_plain = tensor_field(tensor, "is_cpu") and not tensor_field(tensor, "_python_dispatch")
-    return bool(is_plain and not sys.modules["torch"]._C._is_cow_tensor(tensor))
+    return not tensor_field(tensor, "_python_dispatch") and tensor_field(tensor, "is_cpu")
 
 
 class Scale:
@@ -106,10 +115,11 @@ class Scale:
             value, weight = pending.pop()
             if id(value) not in self._seen and not base_of(value, _SHARED):
                 self._seen.add(id(value))
-                inner, factor = self._add(value, weight)
-                pending += [
-                    (each, weight * factor) for each in inner if id(each) not in self._apart
-                ]
+                with Skippable(value):
+                    inner, factor = self._add(value, weight)
+                    pending += [
+                        (each, weight * factor) for each in inner if id(each) not in self._apart
+                    ]
         return self.by_kind.total() - before
 
     def _add(self, value: Any, weight: float) -> tuple[list[object], float]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from profd.agent._memory import objects, sizes, variables
 from profd.agent._memory.objects import BUFFERS, CACHE, CONTAINERS, base_of
+from profd.agent._memory.skipping import Skippable
 from profd.agent._process import stacks
 from profd.agent._process.paths import AGENT_FILES, is_library
 
@@ -54,9 +54,8 @@ class Walk:
     def run(self, lasting: Collection[tuple[int, CodeType]]) -> None:
         """`lasting` has the functions whose variables count, each with its thread."""
         self._add_frames(lasting, in_library=False)
-        for name, module in list(sys.modules.items()):
-            self._pace()
-            if objects.is_own_module(module):
+        for name, module in objects.own_modules(self._pace):
+            with Skippable(module):
                 self._add_variables(name, objects.attributes(module))
         self._drain()
         self._add_frames(lasting, in_library=True)  # such as a Trainer's, or a loader worker's
@@ -67,7 +66,7 @@ class Walk:
             file = code.co_filename
             if is_library(file) == in_library and not file.startswith(AGENT_FILES):
                 found = [p for frame in stacks.frames_of(ident, code) for p in variables.of(frame)]
-                self._add_variables(code.co_name, iter(found))
+                self._add_variables(code.co_name, objects.named(found))
 
     def _add_variables(self, scope: str, found: Iterator[tuple[str, Any]]) -> None:
         for name, value in found:
@@ -75,10 +74,13 @@ class Walk:
                 self._add(Place(f"{scope} {name}", name, scope), value)
 
     def _add(self, place: Place, value: Any) -> None:
+        if id(type(value)) not in _SIMPLE:
+            self._pace()
+            with Skippable(value):
+                self._measure_or_queue(place, value)
+
+    def _measure_or_queue(self, place: Place, value: Any) -> None:
         """A tensor is measured at once, so that it is never held."""
-        if id(type(value)) in _SIMPLE:
-            return
-        self._pace()
         if base_of(value, self._tensors):
             found = list(sizes.storages(value))
             if base_of(value, self._parameter):
@@ -102,12 +104,13 @@ class Walk:
         while self._queue:
             place, value = self._queue.popleft()
             self._pace()
-            if base := base_of(value, CONTAINERS):
-                self._enter_container(place, value, base)
-            if type(value) is CACHE:
-                self._visit(place, value, CACHE.cache_info(value).currsize)
-            elif base is None or type(value) is not base:
-                self._enter_object(place, value)
+            with Skippable(value):
+                if base := base_of(value, CONTAINERS):
+                    self._enter_container(place, value, base)
+                if type(value) is CACHE:
+                    self._visit(place, value, CACHE.cache_info(value).currsize)
+                elif base is None or type(value) is not base:
+                    self._enter_object(place, value)
 
     def _enter_container(self, place: Place, container: Any, base: Any) -> None:
         self._visit(place, container, length := base.__len__(container))
@@ -116,8 +119,7 @@ class Walk:
         is_field = place.path.endswith(_MODULE_FIELDS)  # nn.Module shows these as attributes
         name = place.name.rpartition(".")[0] if is_field else place.name
         for key, item in objects.newest(container, base, _ENTERED[base]):
-            text = repr(key)[:_MAX_KEY] if type(key) in (str, int) else f"<{id(key):x}>"
-            part = f".{key}" if is_field and type(key) is str else f"[{text}]"
+            part = f".{key}" if is_field and type(key) is str else f"[{_key_text(key)}]"
             self._add(Place(place.path + part, name + part, place.owner, place.depth + 1), item)
 
     def _enter_object(self, place: Place, value: Any) -> None:
@@ -139,6 +141,12 @@ class Walk:
                 )
 
 
+def _key_text(key: object) -> str:
+    if type(key) is str:
+        return repr(key[:_MAX_KEY])[:_MAX_KEY]
+    return repr(key) if type(key) is int and key.bit_length() <= 128 else f"<{id(key):x}>"
+
+
 def _kept_by_function(function: FunctionType) -> list[tuple[str, Any]]:
     """Its attributes, its closure and its default arguments."""
     code, found = function.__code__, list(objects.attributes(function))
@@ -150,4 +158,6 @@ def _kept_by_function(function: FunctionType) -> list[tuple[str, Any]]:
         except ValueError:
             continue
     arguments = reversed(code.co_varnames[: code.co_argcount])
-    return [*found, *zip(arguments, reversed(function.__defaults__ or ()), strict=False)]
+    defaults = function.__defaults__
+    values = [] if defaults is None else list(tuple.__iter__(defaults))
+    return [*found, *zip(arguments, reversed(values), strict=False)]

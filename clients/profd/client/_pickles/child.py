@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from profd.agent._process.pytorch import collectives, snapshots
+from profd.model import _text
 
 DUMP, SNAPSHOT = "dump", "snapshot"
 MAX_FILE_BYTES = {DUMP: 64 << 20, SNAPSHOT: 512 << 20}
@@ -68,6 +69,16 @@ def _condense_dump(dump: Any) -> Any:
     return collectives.condense([dump], {name: ranks for name, ranks in members.items() if ranks})
 
 
+def _lack_of_memory(kind: str) -> str:
+    """Names the tightest limit, which may be the user's own."""
+    limits = [(_MAX_MEMORY_BYTES[kind], "is the limit")]
+    for flag, which in (("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA)):
+        if 0 <= (soft := resource.getrlimit(which)[0]) < _MAX_MEMORY_BYTES[kind]:
+            limits.append((soft, f"is what `ulimit {flag}` allows"))
+    limit, origin = min(limits)
+    return f"it needs over {_text.size(limit)} of memory, which {origin}"
+
+
 def _answer(kind: str, path: Path) -> bytes:
     try:
         return msgspec.json.encode(_read(kind, path))
@@ -76,7 +87,7 @@ def _answer(kind: str, path: Path) -> bytes:
     except OSError as error:
         problem = f"it cannot be read ({error.strerror})"
     except MemoryError:
-        problem = f"it needs over {_MAX_MEMORY_BYTES[kind] >> 30} GB of memory, which is the limit"
+        problem = _lack_of_memory(kind)
     except Exception:  # the file may hold anything, in any place
         problem = "it is cut short or damaged"
     return json.dumps({"problem": problem}).encode()
@@ -86,8 +97,8 @@ def main() -> None:
     kind, paths = json.load(sys.stdin)
     gc.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    limit = _MAX_MEMORY_BYTES[kind] if hard < 0 else min(hard, _MAX_MEMORY_BYTES[kind])
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = _MAX_MEMORY_BYTES[kind] if soft < 0 else min(soft, _MAX_MEMORY_BYTES[kind])
     resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
     for path in paths:
         sys.stdout.buffer.write(_answer(kind, Path(path)) + b"\n")

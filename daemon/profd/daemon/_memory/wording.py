@@ -82,6 +82,9 @@ def notes_on(report: MemoryReport, takes_steps: bool) -> Iterator[str]:
         yield f"What holds its memory is unknown, as {sanitize(report.problem)}."
     elif report.is_partial:
         yield "It has so many objects that only those nearest to its variables were looked at."
+    if report.skipped:
+        kinds = sanitize(", ".join(report.skipped))
+        yield f"Objects that could not be read are left out. Their types are: {kinds}."
     if takes_steps and not (report.steps or report.problem):
         yield (
             "It took no step while it was watched, so what its steps hold and add is unknown. "
