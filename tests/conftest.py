@@ -47,6 +47,12 @@ def recorder(request, monkeypatch):
     return name
 
 
+@pytest.fixture(autouse=True)
+def strict_analysis(monkeypatch):
+    """An error in a detector fails the test, where a user would get a warning."""
+    monkeypatch.setattr("profd.trace._findings.failures.CAUGHT", ())
+
+
 @pytest.fixture
 def site():
     made = Site()

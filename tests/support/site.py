@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import queue
+import re
 import shutil
 import signal
 import subprocess
@@ -189,6 +190,7 @@ class Site:
             **{"cwd": self.root, **options},
         )
         assert "Traceback" not in done.stderr, done.stderr
+        assert "profd failed to work out" not in done.stdout + done.stderr, done.stdout
         assert status in (done.returncode, None), done.stdout + done.stderr
         return done
 
@@ -259,8 +261,12 @@ class Site:
             log = self.settings.log.read_text()
             with Client(self.settings, start=False) as client:
                 client.shutdown()
+        summaries = b"".join(
+            path.read_bytes() for path in self.root.glob("store/*/summary.json") if path.is_file()
+        )
         shutil.rmtree(self.root, ignore_errors=True)
         assert "Traceback" not in log, log
+        assert not re.findall(b'profd failed to work out [^"]*', summaries)
 
 
 def spans_of(path):

@@ -14,10 +14,11 @@ from profd.model.summary import Summary
 from profd.trace._analysis.device.unseen import unseen_devices
 from profd.trace._analysis.rank import step_details
 from profd.trace._clocks import Clocks
+from profd.trace._findings.failures import Failures
 from profd.trace._model import Kind, Trace, printable
 from profd.trace._queries import event_counts
 from profd.trace._readers.capture.folder import read_capture
-from profd.trace._summary import summarize
+from profd.trace._summary import analyse
 
 _MAX_OPEN = 50
 _MAX_NAME = 200
@@ -35,27 +36,35 @@ def check(folder: str | PathLike[str]) -> Checked:
     trace, results = read_capture(Path(folder), Clocks(), for_summary=True)
     steps = np.bincount(trace.event_ranks[trace.kinds == Kind.STEP], minlength=len(trace.ranks))
     events = event_counts(trace)
-    bare, _ = step_details(trace)
-    missing = [
-        device.runtime if device and device.requested else "" for device in unseen_devices(trace)
-    ]
+    failures, everyone = Failures(), range(len(trace.ranks))
+    bare = failures.attempt("which steps have operators", lambda: step_details(trace)[0], None)
+    missing = failures.attempt("which devices it lacks", lambda: _missing_devices(trace), {})
+    unfinished = failures.attempt(
+        "the open operators", lambda: {at: _open_operators(trace, at) for at in everyone}, {}
+    )
+    summary = analyse(trace, failures=failures)[0] if trace.ranks else None
     targets = tuple(
         CheckedTarget(
             events=0 if result.rank is None else int(events[result.rank]),
             steps=0 if result.rank is None else int(steps[result.rank]),
             problem=printable(result.problem),
-            warnings=tuple(map(printable, result.warnings)),
+            warnings=tuple(map(printable, (*result.warnings, *failures.warnings))),
             cut_short=result.cut_short,
             overwritten=result.overwritten,
             operator_steps=None
-            if result.rank is None
+            if result.rank is None or bare is None
             else int(steps[result.rank]) - len(bare.get(result.rank, ())),
-            open_operators=() if result.rank is None else _open_operators(trace, result.rank),
-            missing_device="" if result.rank is None else printable(missing[result.rank]),
+            open_operators=() if result.rank is None else unfinished.get(result.rank, ()),
+            missing_device="" if result.rank is None else missing.get(result.rank, ""),
         )
         for result in results
     )
-    return Checked(targets=targets, summary=summarize(trace) if trace.ranks else None)
+    return Checked(targets=targets, summary=summary)
+
+
+def _missing_devices(trace: Trace) -> dict[int, str]:
+    found = enumerate(unseen_devices(trace))
+    return {at: printable(device.runtime) for at, device in found if device and device.requested}
 
 
 def _open_operators(trace: Trace, rank: int) -> tuple[str, ...]:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from profd.model.summary import Hotspot, Memory, Op, Phases, RankSummary, StepTime, Summary
+from profd.model.summary import Hotspot, Memory, Op, Phases, RankSummary, Shape, StepTime, Summary
 from profd.trace._analysis.calls import Callee, Calls, read_calls
 from profd.trace._analysis.device.account import device_summary
 from profd.trace._analysis.device.unknown import describe, unknown_spans
@@ -22,6 +26,7 @@ from profd.trace._analysis.sampled_rank import (
     hottest_lines,
     sampled_ranks,
 )
+from profd.trace._findings.failures import UNJUDGED, Failures
 from profd.trace._findings.ranking import answer
 from profd.trace._findings.sampled import judge_samples
 from profd.trace._findings.unrecorded_steps import operator_warnings
@@ -38,14 +43,59 @@ def summarize(
     return analyse(loaded(trace), given_peak(peak_flops_per_s, peak_bytes_per_s))[0]
 
 
-def analyse(trace: Trace, peak: Peak | None = None) -> tuple[Summary, list[RankTime]]:
+def analyse(
+    trace: Trace, peak: Peak | None = None, failures: Failures | None = None
+) -> tuple[Summary, list[RankTime]]:
     """The summary, and the measurements behind it. Ranks that were only sampled have none."""
+    failures, peak = failures or Failures(), peak or given_peak(None, None)
+    bare = Summary(verdict=UNJUDGED, warnings=tuple(map(printable, trace.warnings)))
+    unmeasured: tuple[Summary, list[RankTime]] = bare, []
+    summary, ranks = failures.attempt(
+        "the summary", lambda: _measure(trace, peak, failures), unmeasured
+    )
+    # Whoever stores it would fail on a value that JSON cannot carry, such as a NaN.
+    summary = failures.attempt("the summary", lambda: _storable(summary), bare)
+    return replace(summary, warnings=(*summary.warnings, *failures.warnings)), ranks
+
+
+def _storable(summary: Summary) -> Summary:
+    msgspec.json.decode(msgspec.json.encode(summary), type=Summary)
+    return summary
+
+
+def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, list[RankTime]]:
     if sampled := sampled_ranks(trace):
-        return _summarize_samples(trace, sampled), []
+        return _summarize_samples(trace, sampled, failures), []
     callees, calls, by_rank = read_calls(trace)
-    ranks = rank_times(trace, callees, by_rank)
-    shapes = Shapes(ranks, peak or given_peak(None, None))
-    warnings = [*trace.warnings, *device_warnings(ranks), *operator_warnings(ranks)]
+    judged = ranks = rank_times(trace, callees, by_rank)
+    attempt = failures.attempt
+    warnings = [*trace.warnings, *attempt("the warnings", lambda: _warnings(trace, ranks), [])]
+    unrated = _Rates([None] * len(ranks), {})
+    rates = attempt("the rates", lambda: _rates(ranks, peak, warnings), unrated)
+    if unfinished := unfinished_steps(trace):  # it lasts until the death was noticed
+        judged = rank_times(trace, callees, by_rank, unfinished)
+        warnings.append(
+            f"the process died in step {unfinished[0].number}, so the verdict is of the steps "
+            "before that. `profctl postmortem` says why it died"
+        )
+    no_memory: list[tuple[Memory, ...]] = [()] * len(ranks)
+    memory = attempt("the peak of memory", lambda: list(peak_memory(trace, ranks)), no_memory)
+    summary = Summary(
+        **answer(judged, failures)._asdict(),
+        ranks=attempt(
+            "the steps", lambda: tuple(map(_rank_summary, ranks, memory, rates.utilization)), ()
+        ),
+        ops=attempt("the operators", lambda: _ops(callees, calls, rates.products, ranks), ()),
+        shapes=rates.shapes,
+        collectives=attempt("the collectives", lambda: collectives(ranks), ()),
+        hotspots=attempt("the hotspots", lambda: _hotspots(judged), ()),
+        warnings=tuple(map(printable, warnings)),
+    )
+    return summary, ranks
+
+
+def _warnings(trace: Trace, ranks: list[RankTime]) -> list[str]:
+    warnings = [*device_warnings(ranks), *operator_warnings(ranks)]
     if len(unknown := unknown_spans(trace)):
         warnings.append(f"{describe(trace, unknown)} are left out of the figures")
     if any(rank.device and rank.device.lacks_kernels for rank in ranks):
@@ -54,27 +104,22 @@ def analyse(trace: Trace, peak: Peak | None = None) -> tuple[Summary, list[RankT
         warnings.append(
             "many of the recorded events are missing, so gaps between them are not blamed"
         )
+    return warnings
+
+
+class _Rates(NamedTuple):
+    utilization: Sequence[float | None]
+    products: dict[int, tuple[float, float]]
+    shapes: tuple[Shape, ...] = ()
+
+
+def _rates(ranks: list[RankTime], peak: Peak, warnings: list[str]) -> _Rates:
+    shapes = Shapes(ranks, peak)
     if shapes.unreadable:
         warnings.append(
             f"the shapes of {shapes.unreadable:,} calls cannot be read, and give no rate"
         )
-    judged = ranks
-    if unfinished := unfinished_steps(trace):  # it lasts until the death was noticed
-        judged = rank_times(trace, callees, by_rank, unfinished)
-        warnings.append(
-            f"the process died in step {unfinished[0].number}, so the verdict is of the steps "
-            "before that. `profctl postmortem` says why it died"
-        )
-    summary = Summary(
-        **answer(judged)._asdict(),
-        ranks=tuple(map(_rank_summary, ranks, peak_memory(trace, ranks), shapes.utilization)),
-        ops=_ops(callees, calls, shapes.product_totals(), ranks),
-        shapes=shapes.largest(),
-        collectives=collectives(ranks),
-        hotspots=_hotspots(judged),
-        warnings=tuple(map(printable, warnings)),
-    )
-    return summary, ranks
+    return _Rates(shapes.utilization, shapes.product_totals(), shapes.largest())
 
 
 def _step_times(rank: RankTime, operators: bool) -> tuple[StepTime, ...]:
@@ -164,14 +209,14 @@ def _hotspots(ranks: list[RankTime]) -> tuple[Hotspot, ...]:
     return tuple(longest.values())
 
 
-def _summarize_samples(trace: Trace, ranks: list[SampledRank]) -> Summary:
+def _summarize_samples(trace: Trace, ranks: list[SampledRank], failures: Failures) -> Summary:
     longest: dict[Frame, float] = {}
     for rank in active_ranks(ranks):
         for frame, count in hottest_lines(rank.samples):
             longest[frame] = max(longest.get(frame, 0), count * rank.interval_ms)
     hottest = sorted(longest.items(), key=lambda pair: -pair[1])[:_MAX_SAMPLED_HOTSPOTS]
     return Summary(
-        verdict=judge_samples(ranks),
+        verdict=failures.attempt("the verdict", lambda: judge_samples(ranks), UNJUDGED),
         ranks=tuple(map(_sampled_rank_summary, ranks)),
         hotspots=tuple(Hotspot(**frame._asdict(), step_ms=time) for frame, time in hottest),
         warnings=tuple(map(printable, trace.warnings)),

@@ -83,7 +83,7 @@ def _print_steps(ranks: list[RankSummary]) -> None:
     times = [[step.duration_ms for step in rank.steps] for rank in ranks]
     if any(rank.samples for rank in ranks):
         click.echo("\nThere are no steps or operators: times are estimates from stack samples.")
-    elif not any(times):
+    elif ranks and not any(times):
         click.echo("\nThe trace has no steps, so times are of all of it.")
     columns: dict[str, list[str | None]] = {"Steps": [f"{len(t):,}" if t else None for t in times]}
     if any(len(own) > 1 for own in times):

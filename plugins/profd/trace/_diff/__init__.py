@@ -20,6 +20,7 @@ from profd.trace._analysis.rank import RankTime, rank_times
 from profd.trace._analysis.roles import ON_DEVICE, OP_KINDS
 from profd.trace._analysis.sampled_rank import SampledRank, active_ranks, sampled_ranks
 from profd.trace._diff import findings, memory, tails
+from profd.trace._findings.failures import Failures
 from profd.trace._findings.ranking import answer
 from profd.trace._findings.sampled import judge_samples
 from profd.trace._findings.unrecorded_steps import operator_warnings
@@ -95,7 +96,8 @@ class _TracedSide:
                     np.bincount(step, site.weights)
                 )
             self._add_calls(rank)
-        self.verdict = answer(self.ranks).verdict
+        self.failures = Failures()
+        self.verdict = answer(self.ranks, self.failures).verdict
         self.lengths = tails.step_lengths(self.ranks)
 
     def _add_calls(self, rank: RankTime) -> None:
@@ -173,6 +175,7 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
         if isinstance(side, _TracedSide):
             warnings += [f"in {letter}, {text}" for text in device_warnings(side.ranks)]
             warnings += [f"in {letter}, {text}" for text in operator_warnings(side.ranks)]
+            warnings += [f"in {letter}, {text}" for text in side.failures.warnings]
     if lopsided:
         warnings.append("so only the step, and the phases that scopes show, are compared")
     if unequal := _unequal_options(before, after):

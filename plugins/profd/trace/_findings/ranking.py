@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -28,6 +29,7 @@ from profd.trace._findings.detectors import (
 from profd.trace._findings.detectors import ranks as across_ranks
 from profd.trace._findings.device import ranking as device
 from profd.trace._findings.evidence import FEW_SAMPLES, Candidate, Evidence, name_in
+from profd.trace._findings.failures import UNJUDGED, Failures
 from profd.trace._findings.from_verdict import from_verdict
 from profd.trace._findings.spikes import add_servers_spike, idle_verdict, with_spike
 from profd.trace._findings.unseen_device import with_caveat
@@ -36,6 +38,7 @@ from profd.trace._findings.wording import how_to_record, time_text
 from profd.trace._model import printable
 
 Detector = Callable[[Evidence], None]
+Explanation = TypeVar("Explanation", Finding, Verdict)
 
 DETECTORS: tuple[Detector, ...] = (
     compiler.recompiles,
@@ -91,6 +94,7 @@ _BY_ACCOUNT = (
 )
 _MAX_FINDINGS = 5
 _UNKNOWN_SHARE = 0.02
+_INCOMPLETE = "Part of the analysis failed, so there may be another cause, or a more exact one."
 
 
 class Answer(NamedTuple):
@@ -100,27 +104,41 @@ class Answer(NamedTuple):
     checked: tuple[str, ...] = ()
 
 
-def answer(ranks: list[RankTime]) -> Answer:
-    found = _about_time(ranks)
+def answer(ranks: list[RankTime], failures: Failures) -> Answer:
+    """If a part of it fails, the others' findings stand, but no job is called healthy."""
+    earlier = len(failures.warnings)
+    timed = failures.attempt("the verdict", lambda: _about_time(ranks, failures), Answer(UNJUDGED))
+    found = failures.attempt("the growth of memory", lambda: _with_growth(timed, ranks), timed)
+    if len(failures.warnings) == earlier:
+        return found
+    if not found.findings:
+        return Answer(UNJUDGED, lines=found.lines)
+    first, *rest = found.findings
+    return Answer(_incomplete(found.verdict), (_incomplete(first), *rest), found.lines)
+
+
+def _incomplete(found: Explanation) -> Explanation:
+    return msgspec.structs.replace(found, evidence=(*found.evidence, _INCOMPLETE))
+
+
+def _with_growth(found: Answer, ranks: list[RankTime]) -> Answer:
     if (growth := memory.growth(ranks)) is None:
         return found
     verdict = found.verdict if found.findings else growth.verdict()
     return found._replace(verdict=verdict, findings=(*found.findings, growth.finding()))
 
 
-def _about_time(ranks: list[RankTime]) -> Answer:
+def _about_time(ranks: list[RankTime], failures: Failures) -> Answer:
     if unknown := _mostly_unknown(ranks):
         return Answer(unknown)
-    verdict = judge(ranks)
+    verdict = failures.attempt("the verdict by phases", lambda: judge(ranks), UNJUDGED)
     if not (ranks := [rank for rank in ranks if rank.has_host or rank.device]):
         return Answer(verdict)
     rank = across_ranks.pace_setter(ranks)
     between = ("balance between ranks", "collectives") * (len(ranks) > 1)
-    if shown := device.pace_setter(ranks, verdict):
-        found, verdict = device.judge_device(shown, ranks, verdict, _beside_device(shown.rank))
-        findings = tuple(each.finding() for each in found[:_MAX_FINDINGS])
-        checked = (*device.CHECKED, *between) * (bool(found) or verdict.kind != "unclear")
-        return Answer(with_caveat(verdict, ranks), findings, shown.lines(), checked)
+    about_device = partial(_about_device, ranks, verdict, between, failures)
+    if answered := failures.attempt("the device's findings", about_device, None):
+        return answered
     if not _is_surveyed(rank):
         has_stacks = rank.samples or rank.serving or len(rank.python_rows)
         lines = Account(rank).lines() if has_stacks and not rank.without_operators else ()
@@ -131,9 +149,7 @@ def _about_time(ranks: list[RankTime]) -> Answer:
         )
     seen = Evidence(rank, [other for other in ranks if other is not rank])
     on_device = bool(rank.device or rank.unseen_device)
-    for detect in _WITH_DEVICE if on_device else DETECTORS:
-        detect(seen)
-    add_servers_spike(seen)
+    failures.detect((*(_WITH_DEVICE if on_device else DETECTORS), add_servers_spike), seen)
     # The phases are exact, so they can show a stall that too few samples cannot.
     if not (seen.found or seen.once) and (on_device or seen.account.sample_count < FEW_SAMPLES):
         seen.found = from_verdict(verdict, ranks)
@@ -152,18 +168,29 @@ def _about_time(ranks: list[RankTime]) -> Answer:
     return Answer(verdict, findings, seen.account.lines(), (*checked, *between))
 
 
+def _about_device(
+    ranks: list[RankTime], by_phases: Verdict, between: tuple[str, ...], failures: Failures
+) -> Answer | None:
+    if not (shown := device.pace_setter(ranks, by_phases)):
+        return None
+    others = _beside_device(shown.rank, failures)
+    found, verdict = device.judge_device(shown, ranks, by_phases, others)
+    findings = tuple(each.finding() for each in found[:_MAX_FINDINGS])
+    checked = (*device.CHECKED, *between) * (bool(found) or verdict.kind != "unclear")
+    return Answer(with_caveat(verdict, ranks), findings, shown.lines(), checked)
+
+
 def _is_surveyed(rank: RankTime) -> bool:
     """Whether it has all that the account and the detectors read."""
     noted = rank.facts.threads and rank.numbers and (rank.samples or rank.serving)
     return bool(noted and rank.host.having(Role.OPERATOR).any() and not rank.without_operators)
 
 
-def _beside_device(rank: RankTime) -> list[Candidate]:
+def _beside_device(rank: RankTime, failures: Failures) -> list[Candidate]:
     if not _is_surveyed(rank):
         return []
     seen = Evidence(rank)
-    for detect in _WITH_DEVICE:
-        detect(seen)
+    failures.detect(_WITH_DEVICE, seen)
     return sorted(seen.found, key=lambda each: -each.saves)
 
 

@@ -1,0 +1,87 @@
+"""An error in a part of the analysis costs only that part, and is named."""
+
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+from profd.cli._main import profctl
+from profd.trace import _check, _summary, check, diff, load, summarize
+from profd.trace._findings import failures, ranking
+from profd.trace._findings.device import ranking as device
+from tests.support.gpu_scenes import gpu
+from tests.trace.findings.test_findings import job
+
+
+@pytest.fixture(autouse=True)
+def as_for_a_user(strict_analysis, monkeypatch):
+    monkeypatch.setattr(failures, "CAUGHT", (Exception,))
+
+
+def broken(*_):
+    raise IndexError("planted")
+
+
+def slow(folder):
+    return job(lambda j, _: j.call("tokenize", 12_000).learn()).answer(folder)
+
+
+def test_the_other_detectors_findings_are_kept_with_a_note(tmp_path, monkeypatch):
+    [expected] = slow(tmp_path).findings
+    monkeypatch.setattr(ranking, "DETECTORS", (broken, *ranking.DETECTORS))
+    checked = check(tmp_path)
+    [target], [found] = checked.targets, checked.summary.findings
+    assert (found.cause, found.saves_ms) == (expected.cause, expected.saves_ms)
+    assert "Part of the analysis failed" in found.evidence[-1] and not target.problem
+    assert "the check 'broken' (IndexError: planted, at test_failures.py" in target.warnings[0]
+    assert "in B, profd failed" in diff(load(tmp_path), load(tmp_path)).warnings[-1]
+
+
+def test_a_job_is_not_called_healthy_by_checks_that_failed(tmp_path, monkeypatch):
+    assert job(lambda j, _: j.learn()).answer(tmp_path).verdict.kind == "compute-bound"
+    monkeypatch.setattr(ranking, "DETECTORS", (broken,))
+    summary = summarize(load(tmp_path))
+    assert (summary.verdict.kind, summary.checked) == ("unclear", ()) and summary.lines
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "keeps_findings"),
+    [
+        (ranking, "judge", True),
+        (ranking.memory, "growth", True),
+        (ranking, "Evidence", False),
+        (_summary, "device_warnings", True),
+        (_summary, "Shapes", True),
+        (_summary, "peak_memory", True),
+        (_summary, "_rank_summary", True),
+        (_summary, "_ops", True),
+        (_summary, "collectives", True),
+        (_summary, "_hotspots", True),
+        (_summary, "read_calls", False),
+        (_check, "step_details", True),
+        (_check, "unseen_devices", True),
+        (_check, "_open_operators", True),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_the_trace_outlives_any_part(tmp_path, monkeypatch, module, name, keeps_findings):
+    slow(tmp_path)
+    monkeypatch.setattr(module, name, broken)
+    checked = check(tmp_path)
+    [target] = checked.targets
+    assert (target.steps, target.problem) == (10, "") and "planted" in target.warnings[0]
+    assert bool(checked.summary.findings) == keeps_findings
+    screen = CliRunner().invoke(profctl, ["summary", str(tmp_path)], catch_exceptions=False).output
+    assert "Verdict" in screen and "has no steps" not in screen
+
+
+def test_a_value_that_cannot_be_stored_does_not_fail_the_capture(tmp_path, monkeypatch):
+    slow(tmp_path)
+    monkeypatch.setattr(_summary, "_hotspots", lambda ranks: (object(),))
+    assert b"failed to work out the summary" in msgspec.json.encode(check(tmp_path))
+
+
+def test_a_devices_figures_outlive_its_detectors(tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "DETECTORS", (broken,))
+    summary = gpu(lambda scene, _: scene.launch(length=5000)).summarize_as_file(tmp_path)
+    assert summary.verdict.kind == "unclear" and summary.ranks[0].device and summary.ops
+    assert "planted" in summary.warnings[-1]
