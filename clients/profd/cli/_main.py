@@ -11,13 +11,14 @@ import click
 from profd.cli._args import completion
 from profd.cli._terminal.interrupts import interruptible
 from profd.cli._terminal.output import FAILURE, USAGE, safe
+from profd.config import _flags
 from profd.model import Invalid, ProfdError
 
 _FOLDER = os.path.join(os.path.dirname(__file__), "_commands")
 COMMANDS = sorted(name.removesuffix(".py") for name in os.listdir(_FOLDER) if name[0].isalpha())
 
 
-class _Commands(click.Group):
+class _Commands(_flags.Command, click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -30,6 +31,14 @@ class _Commands(click.Group):
             return None
         command: click.Command = import_module(f"profd.cli._commands.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None:
+            _flags.refuse_repeats(command, rest, ctx)
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> None:
         try:

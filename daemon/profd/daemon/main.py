@@ -14,7 +14,7 @@ try:
     import click
     import structlog
 
-    from profd.config import StartStatus, load_settings, report_start
+    from profd.config import StartStatus, _flags, load_settings, report_start
     from profd.daemon._server import AlreadyRunning, serve
     from profd.model import Invalid, ProfdError
 except KeyboardInterrupt:  # these imports take most of the daemon's start
@@ -24,7 +24,7 @@ _MAX_UNWRITTEN_LINES = 10_000
 _FLUSH_TIMEOUT_S = 2.0
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.command(cls=_flags.Command, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--config", metavar="FILE", help="The TOML configuration file.")
 @click.option("--dir", metavar="DIR", help="The directory for the daemon's sockets.")
 @click.option("--store", metavar="DIR", help="The directory where captures are stored.")

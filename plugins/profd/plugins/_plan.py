@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,25 @@ def plan_exports(specs: Sequence[str], output: Path | None, stem: str) -> list[E
         raise Invalid(
             f"Cannot write {output or stem}: {error.strerror}. Choose another -o."
         ) from None
+
+
+def plan_outputs(specs: Sequence[str], outputs: Sequence[Path], stem: str) -> list[ExportRequest]:
+    """Of several outputs, a file has the format of its suffix, and a folder gets all of `specs`."""
+    if len(outputs) < 2:
+        return plan_exports(specs, next(iter(outputs), None), stem)
+    requests: dict[Path, ExportRequest] = {}
+    unused = set(specs)
+    for output in outputs:
+        own = specs
+        if not os.path.isdir(output):
+            [by_suffix] = plan_exports((), output, stem)
+            own = [spec for spec in specs if parse_spec(spec)[0] == by_suffix.name]
+        unused.difference_update(own)
+        for request in plan_exports(own, output, stem):
+            requests.setdefault(request.destination.resolve(), request)
+    if unused:
+        raise Invalid(f"No -o ends in a suffix of the format {min(unused)!r}. Add one that does.")
+    return list(requests.values())
 
 
 def _plan(specs: Sequence[str], output: Path, stem: str) -> list[ExportRequest]:

@@ -178,3 +178,15 @@ def test_the_first_to_fail_is_found_across_hosts(cluster):
     assert [p["host"] for p in answer["processes"]] == [host.address for host in reversed(hosts)]
     [part] = hosts[1].client.postmortems()
     assert cluster.home.json("postmortem", part.id, *flags)["finding"] == answer["finding"]
+
+
+def test_last_says_which_capture_it_is_and_points_to_a_newer_death(site, trainers):
+    capture = site.capture(captured := trainers.start("clean"), last_steps=2)
+    trainers.end(captured)
+    said = f'"last" is capture {capture.id}, of pid {captured}'
+    error = site.profctl("show", "last").stderr
+    assert said in error and "postmortem" not in error
+    [postmortem] = site.client.postmortems(trainers.run("segfault")[0])
+    for command in ("open", "rm"):
+        error = site.profctl(command, "last", env={"BROWSER": "true"}).stderr
+        assert said in error and f"has died: profctl postmortem {postmortem.id}" in error

@@ -15,15 +15,17 @@ from profd.cli._terminal.output import COMPLETE, FAILURE, PARTIAL, note, safe
 from profd.model import Invalid
 
 if TYPE_CHECKING:
-    from profd.plugins import ExportResult
+    from profd.plugins import ExportRequest, ExportResult
 
 export_options = together(
     click.option(
         "-o",
         "--output",
+        "outputs",
+        multiple=True,
         metavar="PATH",
         shell_complete=completion.files,
-        help="File or folder to write. A file's suffix chooses the format.",
+        help="File or folder to write. A file's suffix chooses the format. Repeatable.",
     ),
     converter_options,
     click.option(
@@ -37,35 +39,36 @@ class Exports:
 
     def __init__(self, specs: Sequence[str], flags: dict[str, Any]) -> None:
         """Takes the values of `export_options` out of `flags`."""
-        output, self._timeout = flags.pop("output"), flags.pop("export_timeout")
+        outputs, self._timeout = flags.pop("outputs"), flags.pop("export_timeout")
         units = converter_flags(flags)
-        self.wanted = bool(specs) or output is not None
+        self.wanted = bool(specs or outputs)
         self.results: list[ExportResult] = []
         if not self.wanted:
             if units[0]:
                 raise Invalid("--converter applies to an export. Add -o, or use `profctl export`.")
             return
-        from profd.plugins import Conversion, plan_exports
+        from profd.plugins import Conversion
 
-        if (
-            output is not None
-            and (not output or output.endswith("/"))
-            and not os.path.isdir(output)
-        ):
-            raise Invalid(
-                f"Cannot write into {output!r}: there is no such folder. Create it first."
-            )
+        for output in outputs:
+            if (not output or output.endswith("/")) and not os.path.isdir(output):
+                raise Invalid(
+                    f"Cannot write into {output!r}: there is no such folder. Create it first."
+                )
         if self._timeout <= 0:
             raise Invalid("--export-timeout must be more than zero.")
-        self._specs, self._output = specs, None if output is None else Path(output)
+        self._specs, self._outputs = specs, list(dict.fromkeys(map(Path, outputs)))
         self._conversion = Conversion.parse(*units)
-        plan_exports(specs, self._output, "profd")
+        self._plan("profd")
 
     def run(self, source: Path, stem: str) -> None:
-        from profd.plugins import export, plan_exports
+        from profd.plugins import export
 
-        requests = plan_exports(self._specs, self._output, stem)
-        self.results = export(source, requests, self._conversion, self._timeout)
+        self.results = export(source, self._plan(stem), self._conversion, self._timeout)
+
+    def _plan(self, stem: str) -> list[ExportRequest]:
+        from profd.plugins._plan import plan_outputs
+
+        return plan_outputs(self._specs, self._outputs, stem)
 
     @property
     def files(self) -> list[Path]:

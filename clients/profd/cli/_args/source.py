@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from profd.cli._args.last import resolved
 from profd.cli._args.options import converter_flags
 from profd.client._stored import downloaded, find_capture
 from profd.model import NotFound
@@ -41,7 +42,7 @@ def opened(text: str) -> Iterator[Source]:
     from profd.client import Client
 
     with Client() as client:
-        capture_id = find_capture(client, text)
+        capture_id = find_capture(client, resolved(client, text))
         with downloaded(client, capture_id) as folder:
             yield Source(folder, f"profd-{capture_id}")
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from profd.cli._args.last import resolved
 from profd.cli._args.options import capture_argument, json_option
 from profd.cli._render.result import report
 from profd.client import Client
@@ -18,4 +19,5 @@ def command(capture_id: str, as_json: bool) -> None:
       profctl cancel last
     """
     with Client() as client:
-        report(client, client.wait(client.cancel(capture_id).id), as_json)
+        capture = client.cancel(resolved(client, capture_id))
+        report(client, client.wait(capture.id), as_json)

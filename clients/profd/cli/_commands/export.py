@@ -34,7 +34,7 @@ def command(source: str, specs: tuple[str, ...], as_json: bool, **flags: Any) ->
       profctl export last -o trace.json.gz
       profctl export model.etdump --converter coreml --format perfetto
     """
-    exports = Exports(specs or (() if flags["output"] is not None else ("chrome",)), flags)
+    exports = Exports(specs or (() if flags["outputs"] else ("chrome",)), flags)
     with opened(source) as found:
         exports.run(*found)
     exports.report(quiet=as_json)

@@ -31,8 +31,9 @@ def command(source: str, as_json: bool, **flags: Any) -> None:
     with opened(source) as found:
         exports.run(*found)
     exports.report(quiet=as_json)
-    shown = bool(exports.files) and _has_browser() and webbrowser.open(exports.files[0].as_uri())
-    if exports.files and not shown:
+    pages = [file for result in exports.results if result.name == "html" for file in result.files]
+    shown = bool(pages) and _has_browser() and webbrowser.open(pages[0].absolute().as_uri())
+    if pages and not shown:
         note("There is no browser here. Copy the file to a machine with one, or set BROWSER.")
     if as_json:
         print_json({"files": exports.files, "opened": shown})

@@ -3,6 +3,7 @@ from __future__ import annotations
 import click
 
 from profd.cli._args import completion
+from profd.cli._args.last import resolved
 from profd.cli._args.options import json_option
 from profd.cli._terminal.output import COMPLETE, FAILURE, PARTIAL, note, print_json
 from profd.client import Client
@@ -25,7 +26,7 @@ def command(capture_ids: tuple[str, ...], as_json: bool) -> None:
     with Client() as client:
         for capture_id in capture_ids:
             try:
-                removed.append(client.remove(capture_id))
+                removed.append(client.remove(resolved(client, capture_id)))
             except ProfdError as error:
                 note(f"Error: {error}")
     if as_json:

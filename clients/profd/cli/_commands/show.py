@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from profd.cli._args.last import resolved
 from profd.cli._args.options import capture_argument, json_option
 from profd.cli._render.progress import follow
 from profd.cli._render.result import report
@@ -24,6 +25,6 @@ def command(capture_id: str, wait: bool, as_json: bool) -> None:
       profctl show last
     """
     with Client() as client:
-        capture = client.capture(capture_id)
+        capture = client.capture(resolved(client, capture_id))
         status = report(client, follow(client, capture) if wait else capture, as_json)
     raise SystemExit(status if wait else 0)

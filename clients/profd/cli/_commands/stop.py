@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from profd.cli._args.last import resolved
 from profd.cli._args.options import capture_argument, json_option
 from profd.cli._render.progress import follow
 from profd.cli._render.result import report
@@ -19,4 +20,5 @@ def command(capture_id: str, as_json: bool) -> None:
       profctl stop last
     """
     with Client() as client:
-        raise SystemExit(report(client, follow(client, client.stop(capture_id)), as_json))
+        capture = client.stop(resolved(client, capture_id))
+        raise SystemExit(report(client, follow(client, capture), as_json))
