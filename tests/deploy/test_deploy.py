@@ -2,14 +2,15 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 
 import pytest
 
-from profd.client._hosts.discovery import _job_port
+from profd.client._hosts.discovery import _job_ports
 from profd.config import load_settings
-from tests.support.cluster import program
+from tests.support.cluster import needs_root, program
 from tests.support.site import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -49,10 +50,43 @@ def test_the_wrapper_runs_the_job_even_outside_slurm(site):
     assert (done.returncode, done.stdout) == (5, "a  $b") and "cannot be captured" in done.stderr
 
 
-@pytest.mark.parametrize("job", [7, 1234, 987_654])
-def test_the_wrapper_listens_on_the_port_that_profctl_dials(tmp_path, job):
+@pytest.fixture
+def wrapper_port(tmp_path):
+    """The port that the wrapper would have its daemon listen on."""
     (profctl := tmp_path / "profctl").write_text('#!/bin/sh\necho "$PROFD_LISTEN"\n')
     profctl.chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": str(job)}
-    address = subprocess.check_output([DEPLOY / "slurm/profd-wrap", "true"], env=env, text=True)
-    assert address == f"0.0.0.0:{_job_port(job)}\n"
+
+    def port(job, *arguments, prefix=(), **env):
+        env |= {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": str(job)}
+        command = [*prefix, DEPLOY / "slurm/profd-wrap", "true", *arguments]
+        address = subprocess.check_output(command, env=env, text=True).strip()
+        return None if address == "off" else int(address.removeprefix("0.0.0.0:"))
+
+    return port
+
+
+@pytest.mark.parametrize("job", [7, 1234, 987_654])
+def test_the_wrapper_listens_where_profctl_dials_and_below_the_recipes(wrapper_port, job):
+    assert wrapper_port(job) in _job_ports(job) and _job_ports(job)[-1] < 8000
+
+
+def test_the_wrapper_leaves_a_port_that_the_job_names_or_that_is_taken(wrapper_port):
+    first, second, third, fourth = _job_ports(1234)
+    named = {"MASTER_PORT": str(first)}
+    with socket.create_server(("127.0.0.1", third)):
+        assert wrapper_port(1234, f"--rdzv-endpoint=a:{second}", **named) == fourth
+        assert wrapper_port(1234, f"{second},{fourth}", **named) is None
+    assert wrapper_port(1234, PROFD_LISTEN="0.0.0.0:9") == 9
+
+
+@needs_root
+@pytest.mark.parametrize("start", [7500, 7501])
+def test_the_wrapper_takes_no_port_that_the_kernel_hands_out(wrapper_port, start):
+    widen = f'echo {start} 7699 >/proc/sys/net/ipv4/ip_local_port_range && exec "$@"'
+    host = ["unshare", "--net", "sh", "-c", widen, "sh"]
+    ask = (
+        "import socket\nfor _ in range(3000): print(socket.create_server(('', 0)).getsockname()[1])"
+    )
+    handed = set(map(int, subprocess.check_output([*host, sys.executable, "-c", ask]).split()))
+    assert handed & set(_job_ports(1234))
+    assert wrapper_port(1234, prefix=host) in set(_job_ports(1234)) - handed

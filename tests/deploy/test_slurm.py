@@ -101,6 +101,17 @@ def test_a_wrapped_job_is_captured_by_its_id_and_leaves_no_daemon(home):
     home.profctl("trigger", "--slurm-job", job.id, status=1)
 
 
+def test_a_wrapped_job_can_listen_on_a_port_made_from_its_id(home):
+    task = (
+        "import os, socket\n"
+        "job = int(os.environ['SLURM_JOB_ID'])\n"
+        "for base in (10_000, 15_000, 20_000) if os.environ['SLURM_PROCID'] == '0' else ():\n"
+        "    socket.create_server(('127.0.0.1', base + job % 10_000))"
+    )
+    command = ["srun", "-n2", ROOT / "deploy/slurm/profd-wrap", sys.executable, "-c", task]
+    home.start(command, agent=False, env={"SLURM_TMPDIR": str(home.root)}).wait()
+
+
 def test_a_node_wide_daemon_gives_only_that_jobs_processes(home, shared_cluster):
     node = shared_cluster.host()
     simulate(node, "someone else's", count=2)

@@ -15,12 +15,20 @@ from profd.model._checks import check_arguments
 
 _TIMEOUT_S = 30.0
 _SLURM_JOB = re.compile(r"[0-9]{1,10}([_+][0-9]{1,10})?")
+_JOB_DIRECTORY = re.compile(r"/profd-[0-9]+-job([0-9]+)$")
 
 
 class Host(NamedTuple):
     name: str
     addresses: tuple[Address, ...]
     """The addresses where the host's daemon may listen. The first that answers is used."""
+    slurm_jobs: tuple[str, ...] = ()
+    """Their ids, if it is a node of a Slurm job."""
+
+    def accepts(self, directory: str) -> bool:
+        """Jobs share ports, so the daemon with this directory may be that of another job."""
+        job = _JOB_DIRECTORY.search(directory)
+        return not (job and self.slurm_jobs) or job[1] in self.slurm_jobs
 
 
 class Placement(NamedTuple):
@@ -69,14 +77,15 @@ def in_slurm(job: str, port: int | str) -> Placement:
     node_addresses = dict(
         line.strip().split("|") for line in output.splitlines() if line.count("|") == 1
     )
-    job_ports: dict[str, list[int]] = {}
+    job_ids: dict[str, list[str]] = {}
     for record in running:
         for name in parse_hosts(record.nodes):
-            job_ports.setdefault(name, []).extend(_job_port(int(n)) for n in record.job_ids)
-    hosts = (
-        Host(name, tuple(Address(node_addresses.get(name) or name, p) for p in (*ports, port)))
-        for name, ports in job_ports.items()
-    )
+            job_ids.setdefault(name, []).extend(record.job_ids)
+    hosts = []
+    for name, ids in job_ids.items():
+        ports = dict.fromkeys((*(each for job_id in ids for each in _job_ports(int(job_id))), port))
+        addresses = (Address(node_addresses.get(name) or name, each) for each in ports)
+        hosts.append(Host(name, tuple(addresses), tuple(ids)))
     jobs = dict.fromkeys(f"slurm-{number}" for record in running for number in record.job_ids)
     return Placement(tuple(hosts), tuple(jobs))
 
@@ -101,9 +110,10 @@ def _running_records(job: str) -> list[_SlurmRecord]:
     return running
 
 
-def _job_port(job: int) -> int:
-    """The port of the daemon that deploy/slurm/profd-wrap starts. That script has this formula."""
-    return 20_000 + job % 10_000
+def _job_ports(job: int) -> range:
+    """Those that deploy/slurm/profd-wrap chooses from. That script has this formula."""
+    first = 7500 + job % 64 * 4
+    return range(first, first + 4)
 
 
 class _Metadata(msgspec.Struct):

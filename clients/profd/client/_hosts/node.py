@@ -22,6 +22,7 @@ from profd.model import (
     Capture,
     Death,
     Denied,
+    NotFound,
     Options,
     Postmortem,
     Process,
@@ -92,12 +93,17 @@ class Node:
         self._settings = settings
 
     def connect(self) -> None:
-        errors = []
+        errors, deadline = [], time.monotonic() + _CONNECT_TIMEOUT_S
         for address in self._host.addresses:
+            if time.monotonic() > deadline and address != self._host.addresses[-1]:
+                continue  # a host that is down must not cost a timeout for each port
             client = None
             try:
                 client = _NodeClient(self._settings, address=str(address))
-                self.client, self.instance = client, client.instance()
+                instance = client.instance()
+                if self._host.slurm_jobs and not self._host.accepts(client.info().directory):
+                    raise NotFound(f"The daemon on {address} is another Slurm job's.")
+                self.client, self.instance = client, instance
             except ProfdError as error:
                 errors.append(error)
                 if client is not None:
