@@ -67,11 +67,15 @@ spec:
             - { name: store, mountPath: /var/lib/profd }
             - { name: tls, mountPath: /etc/profd/tls, readOnly: true }
             - { name: tmp, mountPath: /tmp }
+            # For the jobs' memory limits and OOM kills. The pod's own /sys/fs/cgroup has only its own.
+            - { name: cgroups, mountPath: /host/cgroup, readOnly: true, recursiveReadOnly: IfPossible }
       volumes:
         - name: sockets
           hostPath: { path: /run/profd, type: DirectoryOrCreate }
         - name: store
           hostPath: { path: /var/lib/profd, type: DirectoryOrCreate }
+        - name: cgroups
+          hostPath: { path: /sys/fs/cgroup, type: Directory }
         - name: control
           emptyDir: {}
         - name: tmp

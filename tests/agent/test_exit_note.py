@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from profd.client import diagnose_death
-from tests.support.kernel import KEEPS_STATUS
 from tests.support.site import eventually
 
 IN_CHILD = """
@@ -60,8 +59,6 @@ def test_an_ending_is_noted_and_unchanged(shared_site, tmp_path, code):
     if sys.version_info >= (3, 11) or "(1, 2)" not in code:  # 3.10 shows the frame of any wrapper
         assert ours.stderr == plain.stderr
     deaths = [death for each in site.client.postmortems(ours.pid) for death in each.processes]
-    if "SystemExit" in code and not KEEPS_STATUS:
-        pytest.skip("only the kernel can tell what became of a SystemExit")
     if ENDINGS[code] is None:
         assert deaths == []
     else:

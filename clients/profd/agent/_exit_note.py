@@ -6,6 +6,7 @@ installed for exceptions or signals, so the job reports its errors exactly as it
 
 from __future__ import annotations
 
+import atexit
 import posix
 import resource
 import sys
@@ -16,16 +17,19 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from profd.agent._link.link import encode
-from profd.agent._link.protocol import MAX_LINE
+from profd.agent._link.protocol import MAX_LINE, NO_STATUS_YET, STATUS_AT
 from profd.agent._process import exceptions, guard, import_hooks, stacks, threads
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._steps.history import History
 
 _TOP_LEVEL = ("<module>", "_run_module_as_main")
+_STATUS_BYTES = 8
+"""An int, and room for the zero that `fmemopen` puts after what was written."""
+_READ_WRITE, _SHARED = 3, 1
 
 
 class ExitNote:
-    """The file holds one line: an `ExitNote` message."""
+    """The file holds one line, an `ExitNote` message, and at `STATUS_AT` the exit status."""
 
     def __init__(self, history: History) -> None:
         self.file: Descriptor | None = None
@@ -37,7 +41,7 @@ class ExitNote:
     def open(self) -> Descriptor | None:
         """On the link thread, when a daemon asks for the file."""
         # Past `ulimit -f`, a write raises a signal.
-        has_room = not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < MAX_LINE
+        has_room = not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < 2 * MAX_LINE
         if has_room and not (self.file and self.file.intact):
             with suppress(OSError):
                 self.file = Descriptor.in_memory("profd-exit-note")
@@ -82,6 +86,32 @@ class ExitNote:
             self._fields["collectives"] = self.read_collectives()
             self._write()
 
+    def write_status(self, status: bytes) -> None:
+        if self.file is not None:
+            with suppress(OSError):
+                posix.pwrite(self.file.fileno(), status.ljust(_STATUS_BYTES, b"\0"), STATUS_AT)
+
+    def await_status(self) -> None:
+        """Have libc note the status: Python shows a raised `SystemExit` to no exit handler.
+
+        `exit` passes it to `putw`, and flushes that stream last, so a crash until then leaves none.
+        The stream is on a mapping, since the job may still close our descriptor and reuse it.
+        """
+        with suppress(OSError, ImportError, AttributeError):  # only glibc has `on_exit`
+            if self.file is None:
+                return
+            from ctypes import CDLL, c_long, c_size_t, c_void_p
+
+            libc, size = CDLL(None), c_size_t(_STATUS_BYTES)
+            register, put = libc.on_exit, libc.putw
+            libc.mmap.restype = libc.fmemopen.restype = c_void_p
+            file = self.file.fileno()
+            address = libc.mmap(None, size, _READ_WRITE, _SHARED, file, c_long(STATUS_AT))
+            if address != c_void_p(-1).value:
+                posix.pwrite(file, NO_STATUS_YET.ljust(_STATUS_BYTES, b"\0"), STATUS_AT)
+                if stream := libc.fmemopen(c_void_p(address), size, b"r+"):
+                    register(put, c_void_p(stream))
+
     def _begin(self, status: int, fields: dict[str, Any]) -> None:
         self._fields = {"time": time(), "step": self._history.count, "status": status, **fields}
 
@@ -115,11 +145,12 @@ class _Exit:
 
 
 def install(current: Callable[[], ExitNote]) -> None:
-    """Watch the two ways of ending that leave nothing for an exit handler to read.
+    """Watch the ways of ending that leave nothing for an exit handler to read.
 
     Hydra, torch.multiprocessing and many scripts print an exception, and then call `sys.exit`.
     """
     sys.exit = _Exit(current)
+    atexit.register(guard.shield(lambda: current().await_status()))
     import_hooks.when_imported(
         "multiprocessing.process", guard.shield(lambda: _hook_child(current))
     )
@@ -150,13 +181,19 @@ def _hook_child(current: Callable[[], ExitNote]) -> None:
 
 def _hook_end(current: Callable[[], ExitNote]) -> None:
     util: Any = sys.modules["multiprocessing.util"]
-    flush, on_end = util._flush_std_streams, guard.shield(lambda: current().on_python_exit())
+    flush = util._flush_std_streams
+
+    @guard.shield
+    def on_end(caller: FrameType) -> None:
+        current().on_python_exit()
+        if type(status := caller.f_locals.get("exitcode")) is int:
+            current().write_status((status & 0xFF).to_bytes(4, sys.byteorder))
 
     @guard.uncompiled
     def _flush_std_streams() -> None:
         flush()
         if (caller := sys._getframe().f_back) and caller.f_code.co_name == "_bootstrap":
-            on_end()
+            on_end(caller)
 
     util._flush_std_streams = _flush_std_streams
 

@@ -27,12 +27,12 @@ def start(directory: str | None, job: str | None, rank: int | None, inline_finis
         return
     agent = Agent(_options)
     guard.on_failure = _on_failure
+    _exit_note.install(_current_exit_note)  # first, so that its exit handler runs last
     fork_exit.install(
         after_fork=_after_fork,
         on_exit=_on_exit,
         child_options=lambda: {name: value for name, value in _options.items() if name != "rank"},
     )
-    _exit_note.install(_current_exit_note)
     gc_timing.keep_total()
     import_hooks.when_imported("torch", guard.shield(_hook_torch))
     import_hooks.when_imported(

@@ -29,6 +29,7 @@ from profd.daemon._captures.importing import Importer
 from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._deaths.deaths import Deaths
 from profd.daemon._deaths.vitals import Monitor
+from profd.daemon._store.backlog import Backlog
 from profd.daemon._store.checker import Checker
 from profd.daemon._store.incidents import IncidentStore
 from profd.daemon._store.postmortems import PostmortemStore
@@ -43,6 +44,7 @@ from profd.v1 import daemon_pb2, daemon_pb2_grpc
 MAX_CONCURRENT_RPCS = 1024
 _SERVICE = daemon_pb2.DESCRIPTOR.services_by_name["DaemonService"].full_name
 _LOCK_CHECK_S = 5.0
+_FLUSH_S = 2.0
 
 log = structlog.get_logger()
 
@@ -75,8 +77,11 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
             log.error("rule.skipped", error=mistake)
         rules = Rules(settings, bus)
         stack.push_async_callback(rules.close)
-        incidents = IncidentStore(settings.store)
-        deaths = Deaths(PostmortemStore(settings.store), lifecycle, bus, Monitor())
+        backlog = Backlog(settings.store, settings.control_dir / "unstored")
+        stack.push_async_callback(asyncio.to_thread, backlog.close)
+        stack.callback(asyncio.create_task(_keep_flushing(backlog)).cancel)
+        incidents = IncidentStore(settings.store, backlog)
+        deaths = Deaths(PostmortemStore(settings.store, backlog), lifecycle, bus, Monitor())
         capturers = (AutoCapture(registry, lifecycle), IncidentCapture(lifecycle))
         router = IncidentRouter(registry, rules, incidents, *capturers, deaths, bus)
         stack.callback(asyncio.create_task(router.workers.follow()).cancel)
@@ -155,6 +160,13 @@ def _agent_socket(settings: Settings) -> socket.socket:
             listener.close()
             raise Invalid(f"The agent group {name!r} is not one of this user's groups.") from None
     return listener
+
+
+async def _keep_flushing(backlog: Backlog) -> None:
+    while True:
+        if backlog.waiting:
+            await asyncio.to_thread(backlog.flush)
+        await asyncio.sleep(_FLUSH_S)
 
 
 async def _wait_for_stop(stopping: asyncio.Event, lock: int) -> None:

@@ -38,8 +38,10 @@ def check(folder: str | PathLike[str]) -> Checked:
     events = event_counts(trace)
     failures, everyone = Failures(), range(len(trace.ranks))
     bare = failures.attempt("which steps have operators", lambda: step_details(trace)[0], None)
-    missing = failures.attempt("which devices it lacks", lambda: _missing_devices(trace), {})
-    unfinished = failures.attempt(
+    missing: dict[int, str] = failures.attempt(
+        "which devices it lacks", lambda: _missing_devices(trace), {}
+    )
+    unfinished: dict[int, tuple[str, ...]] = failures.attempt(
         "the open operators", lambda: {at: _open_operators(trace, at) for at in everyone}, {}
     )
     summary = analyse(trace, failures=failures)[0] if trace.ranks else None

@@ -69,7 +69,8 @@ def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, lis
     callees, calls, by_rank = read_calls(trace)
     judged = ranks = rank_times(trace, callees, by_rank)
     attempt = failures.attempt
-    warnings = [*trace.warnings, *attempt("the warnings", lambda: _warnings(trace, ranks), [])]
+    warnings = list(trace.warnings)
+    attempt("the warnings", lambda: warnings.extend(_warnings(trace, ranks)), None)
     unrated = _Rates([None] * len(ranks), {})
     rates = attempt("the rates", lambda: _rates(ranks, peak, warnings), unrated)
     if unfinished := unfinished_steps(trace):  # it lasts until the death was noticed

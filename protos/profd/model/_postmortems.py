@@ -50,6 +50,7 @@ class Death(Struct, frozen=True, kw_only=True):
     cause: str = UNKNOWN
     exit_status: int | None = None
     signal: int | None = None
+    may_be_clean: bool = False
     exception: str = ""
     first_exception: str = ""
     first_where: str = ""

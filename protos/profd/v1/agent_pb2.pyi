@@ -632,7 +632,9 @@ class ExitNote(google.protobuf.message.Message):
     """The Unix time of the exception or of `sys.exit`, or else of the exit."""
     step: builtins.int
     status: builtins.int
-    """The exit status, as far as the agent can tell. It cannot see a SystemExit that is raised."""
+    """The exit status, as far as the agent can tell. It cannot see a SystemExit that is raised.
+    The true one follows in the file, at STATUS_AT in the agent's protocol.py.
+    """
     exception: builtins.str
     """The exception that ended the process, or that it was handling when it called `sys.exit`."""
     first_exception: builtins.str

@@ -80,6 +80,7 @@ class Death(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     SIGNAL_FIELD_NUMBER: builtins.int
+    MAY_BE_CLEAN_FIELD_NUMBER: builtins.int
     EXCEPTION_FIELD_NUMBER: builtins.int
     FIRST_EXCEPTION_FIELD_NUMBER: builtins.int
     FIRST_WHERE_FIELD_NUMBER: builtins.int
@@ -117,8 +118,10 @@ class Death(google.protobuf.message.Message):
     exited with status 0 before others of its job failed.
     """
     exit_status: builtins.int
-    """One of these two is set, unless the kernel could not tell."""
+    """One of these two is set, unless neither the kernel nor the agent could tell."""
     signal: builtins.int
+    may_be_clean: builtins.bool
+    """The cause is "unknown", but nothing shows that the process failed."""
     exception: builtins.str
     """The exception's type and message. Then the first exception of its chain, and where that was
     raised.
@@ -191,6 +194,7 @@ class Death(google.protobuf.message.Message):
         cause: builtins.str = ...,
         exit_status: builtins.int | None = ...,
         signal: builtins.int | None = ...,
+        may_be_clean: builtins.bool = ...,
         exception: builtins.str = ...,
         first_exception: builtins.str = ...,
         first_where: builtins.str = ...,
@@ -210,7 +214,7 @@ class Death(google.protobuf.message.Message):
         notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "collectives", b"collectives", "exit_status", b"exit_status", "memory_limit_bytes", b"memory_limit_bytes", "rank", b"rank", "restart", b"restart", "signal", b"signal", "since_step_s", b"since_step_s", "step", b"step", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "job", b"job", "job_ids", b"job_ids", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "job", b"job", "job_ids", b"job_ids", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
     @typing.overload

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from profd.agent._process.limits import free_bytes, ranks_on_host
+from tests.support.kernel import mountinfo
 
 GB = 1 << 30
 
@@ -35,10 +36,11 @@ GB = 1 << 30
 def test_free_memory_is_that_of_the_tightest_cgroup(tmp_path, membership, files, free):
     tree = {f"cgroups/{name}": content for name, content in files.items()}
     tree |= {"proc/meminfo": f"MemAvailable: {64 << 20} kB", "proc/self/cgroup": membership}
+    tree["proc/self/mountinfo"] = mountinfo(tmp_path / "cgroups")
     for name, content in tree.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert free_bytes(f"{tmp_path}/proc", f"{tmp_path}/cgroups") == free
+    assert free_bytes(f"{tmp_path}/proc") == free
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from profd.daemon._agents import exits
 from profd.daemon._deaths.evidence import Observed, examine
 from profd.daemon._deaths.vitals import Monitor
 from profd.model import Process
+from tests.support.kernel import mountinfo
 
 PID = 42
 
@@ -29,7 +31,9 @@ class Kernel:
         (self.cgroup / ("memory.max" if version == 2 else "memory.limit_in_bytes")).write_text(
             "1073741824\n"
         )
-        self.monitor = Monitor(f"{root}/proc", f"{root}/cgroup")
+        (root / "proc/self").mkdir()
+        (root / "proc/self/mountinfo").write_text(mountinfo(root / "cgroup"))
+        self.monitor = Monitor(f"{root}/proc")
         self.count_kills(3, 7)
 
     def count_kills(self, own, on_host):
@@ -85,9 +89,9 @@ def test_a_kill_in_another_cgroup_counts_only_once_the_own_is_gone(kernel):
     ("status", "note", "cause"),
     [
         (None, b"", "unknown"),
-        (None, b'{"status": 0}\n', "clean"),
+        (None, b'{"status": 0}\n', "unknown"),  # it may have raised a SystemExit
         (None, b'{"status": 1, "exception": "KeyError"}\n', "exception"),
-        (None, None, "clean"),  # an agent of release 0.1.0 leaves no note, however it ends
+        (None, None, "unknown"),  # an agent of release 0.1.0 leaves no note, however it ends
         (0, b'{"status": 2, "exception": "KeyError"}\n', "clean"),
         (3 << 8, b'{"status": 2, "exception": "KeyError"}\n', "status"),
         (11, b'{"status": [\n', "signal"),
@@ -100,6 +104,40 @@ def test_the_kernel_has_the_last_word_and_what_it_forgets_is_unknown(tmp_path, s
     assert any("status is unknown" in text for text in death.notes) == (
         status is None and cause != "clean"
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "own_root", "host_root"),
+    [
+        ("/../../pods/job", "/", "/../../.."),
+        ("/../../../node/pods/job", "/", "/../../.."),
+        ("/node/pods/job", "/node/system/profd", "/"),
+    ],
+    ids=["a cgroup namespace", "one that shares only the root", "a mount of its own cgroup"],
+)
+@pytest.mark.parametrize("mounts_the_hosts", [True, False])
+def test_a_daemon_in_a_pod_never_takes_its_own_cgroup_for_the_jobs(
+    kernel, path, own_root, host_root, mounts_the_hosts
+):
+    proc, own, tree = kernel.root / "proc", kernel.cgroup.parent, kernel.root / "host cgroups"
+    for file in kernel.cgroup.iterdir():
+        shutil.copy(file, own)  # a limit of 1 GB
+    limit = "memory.max" if kernel.version == 2 else "memory.limit_in_bytes"
+    for top, pid, size in (("another", 7, 3 << 30), ("node", PID, 2 << 30)):
+        kernel.cgroup = tree / ("" if kernel.version == 2 else "memory") / top / "pods/job"
+        kernel.cgroup.mkdir(parents=True)
+        (kernel.cgroup / "cgroup.procs").write_text(f"{pid}\n")
+        (kernel.cgroup.parent / limit).write_text(f"{size}\n")
+    (proc / f"{PID}/cgroup").write_text(f"{'0:' if kernel.version == 2 else '4:memory'}:{path}\n")
+    mounts = mountinfo(kernel.root / "cgroup", own_root)
+    (proc / "self/mountinfo").write_text(mounts + mountinfo(tree, host_root) * mounts_the_hosts)
+    kernel.count_kills(0, 7)
+    observed = kernel.observe(9)
+    kernel.count_kills(1, 7 if mounts_the_hosts else 8)
+    death = kernel.examine(observed)
+    assert death.cause == "out_of_memory"
+    assert death.memory_limit_bytes == (2 << 30 if mounts_the_hosts else None)
+    assert any("the whole host's" in note for note in death.notes) != mounts_the_hosts
 
 
 @pytest.mark.parametrize("has_pidfd", [True, False])

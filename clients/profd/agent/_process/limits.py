@@ -6,8 +6,12 @@ import errno
 import os
 import re
 import resource
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
+
+Cgroup = tuple[str, bool]
+"""Its folder, and whether it is of version 2."""
 
 _RANKS_ON_HOST = (
     "LOCAL_WORLD_SIZE",
@@ -81,10 +85,10 @@ def _left_of_rlimits() -> dict[int, int]:
     return {kind: max(limits[kind] - used[kind] * resource.getpagesize(), 0) for kind in limits}
 
 
-def free_bytes(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> int:
+def free_bytes(proc: str = "/proc") -> int:
     """The memory available on the machine or in the tightest cgroup, whichever is less."""
     free = [fields(f"{proc}/meminfo").get("MemAvailable:", 1 << 20) * 1024]
-    for folder, unified in cgroup_folders("memory", proc, cgroups):
+    for folder, unified in cgroup_folders("memory", proc):
         files = ("max", "current", "") if unified else _MEMORY_FILES_V1
         limit, used = (read(f"{folder}/memory.{name}").strip() for name in files[:2])
         if limit.isdecimal() and used.isdecimal():
@@ -94,10 +98,10 @@ def free_bytes(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> int:
     return max(min(free), 0)
 
 
-def cpu_quota(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> tuple[float, str] | None:
+def cpu_quota(proc: str = "/proc") -> tuple[float, str] | None:
     """The tightest quota in cores, and the file that counts its throttling."""
     quotas = []
-    for folder, unified in cgroup_folders("cpu", proc, cgroups):
+    for folder, unified in cgroup_folders("cpu", proc):
         names = ("max",) if unified else ("cfs_quota_us", "cfs_period_us")
         words = " ".join(read(f"{folder}/cpu.{name}") for name in names).split()
         if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
@@ -105,17 +109,68 @@ def cpu_quota(proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> tuple[flo
     return min(quotas, default=None)
 
 
-def cgroup_folders(
-    controller: str, proc: str, cgroups: str, process: int | str = "self"
-) -> Iterator[tuple[str, bool]]:
-    """The folders of a process's cgroup, after its ancestors', and whether each is of version 2."""
+def cgroup_folders(controller: str, proc: str, process: int | str = "self") -> list[Cgroup]:
+    """A process's cgroup, after those of its ancestors that can be seen from here.
+
+    It is empty if no mount here has that cgroup, as when the process is in another container.
+    """
+    found: list[Cgroup] = []
     for line in read(f"{proc}/{process}/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers == "" or controller in controllers.split(","):
-            root = f"{cgroups}/{controller}" if controllers else cgroups
-            parts = path.rstrip("/").split("/")
-            for depth in range(1, len(parts) + 1):
-                yield root + "/".join(parts[:depth]), not controllers
+            folders = _locate(proc, process, controllers, path)
+            found += [(folder, not controllers) for folder in folders]
+    return found
+
+
+@lru_cache(maxsize=8)  # a host may have thousands of mounts, and a capture asks four times a second
+def _locate(proc: str, process: int | str, controllers: str, path: str) -> tuple[str, ...]:
+    mounts = {}
+    for line in read(f"{proc}/self/mountinfo").splitlines():
+        mount, _, system = (part.split() for part in line.partition(" - "))
+        is_unified = not controllers and system[:1] == ["cgroup2"]
+        options = system[-1].split(",") if system[:1] == ["cgroup"] else ()
+        if is_unified or controllers.partition(",")[0] in options:
+            mounts[_unescaped(mount[4])] = _unescaped(mount[3])  # it hides any earlier one
+    pid = os.getpid() if process == "self" else int(process)
+    chains = (_chain(folder, root, path, pid) for folder, root in mounts.items())
+    # Its own container's limit is a safer guess for the agent than none.
+    return max(chains, key=len, default=()) or (tuple(mounts)[:1] if process == "self" else ())
+
+
+def _chain(mount: str, root: str, path: str, pid: int) -> tuple[str, ...]:
+    """The folders from a mount of the cgroup `root` down to the cgroup `path`.
+
+    The kernel gives both from the reader's cgroup namespace, with `..` for each level above it.
+    So a mount of the host's tree lacks the names between its root and where the two paths part.
+    """
+    top, names = ([name for name in each.split("/") if name] for each in (root, path))
+    if names[: len(top)] == top and ".." not in names[len(top) :]:
+        routes = [names[len(top) :]]
+    elif set(top) == {".."} and (unnamed := len(top) - names.count("..")) > 0:
+        routes = [[]]
+        for _ in range(unnamed):
+            routes = [[*route, name] for route in routes for name in _subfolders(mount, route)]
+        routes = [[*route, *names[names.count("..") :]] for route in routes]
+        lists = ((route, os.path.join(mount, *route, "cgroup.procs")) for route in routes)
+        routes = [route for route, file in lists if str(pid) in read(file).split()]
+    else:
+        return ()
+    for route in routes[:1]:
+        return tuple(os.path.join(mount, *route[:depth]) for depth in range(len(route) + 1))
+    return ()
+
+
+def _subfolders(mount: str, route: list[str]) -> list[str]:
+    try:
+        with os.scandir(os.path.join(mount, *route)) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+    except (FileNotFoundError, PermissionError):
+        return []
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), text)
 
 
 def fields(path: str) -> dict[str, int]:

@@ -6,6 +6,7 @@ import asyncio
 import fcntl
 import os
 import struct
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,8 @@ _EXITING = 4
 # Fields of /proc/PID/stat, counted from the one after the command's name.
 _STATE, _FLAGS, _START, _EXIT_CODE = 0, 6, 19, 49
 _POLL_S = 0.5
+_REAPED_WITHIN_S, _REAP_POLL_S = 3.0, 0.02
+"""A parent may never reap its child, and the post-mortem must not wait for that."""
 
 
 def on_exit(pid: int, callback: Callable[[], object]) -> Callable[[], None]:
@@ -34,9 +37,21 @@ def on_exit_status(
     def exited(pidfd: int | None) -> None:
         # In this order, since the pidfd has the status only once /proc no longer does.
         status = status_in_proc(pid, start_time)
-        callback(_status_of_pidfd(pidfd) if status is None and pidfd is not None else status)
+        with suppress(OSError):  # Linux before 6.15
+            if status is None and pidfd is not None and (status := _status_of(pidfd)) is None:
+                own = os.dup(pidfd)
+                waiting = asyncio.create_task(_await_reaping(own, callback))
+                waiting.add_done_callback(lambda _: os.close(own))
+                cancels.append(partial(_cancel, waiting))
+                return
+        callback(status)
 
-    return _watch(pid, exited)
+    def cancel() -> None:
+        for each in cancels:
+            each()
+
+    cancels = [_watch(pid, exited)]
+    return cancel
 
 
 def status_in_proc(pid: int, start_time: float) -> int | None:
@@ -49,17 +64,30 @@ def status_in_proc(pid: int, start_time: float) -> int | None:
     if status := int(fields[_EXIT_CODE]):
         return status
     # Zero is also what is shown too early, and to a reader that may not trace the process.
-    is_own = host.status_field(pid, "Uid").split()[:1] == [str(os.geteuid())]
-    return 0 if fields[_STATE] == "Z" and is_own else None
+    return 0 if fields[_STATE] == "Z" and _may_trace(pid) else None
 
 
-def _status_of_pidfd(pidfd: int) -> int | None:
-    """Linux 6.15 and later."""
+def _may_trace(pid: int) -> bool:
+    """Groups and capabilities count too, so ask the kernel, which has the same check here."""
     with suppress(OSError):
-        answer = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
-        mask, status = _PIDFD_INFO.unpack(answer)
-        return int(status) if mask & _PIDFD_INFO_EXIT else None
-    return None
+        return bool(os.readlink(f"/proc/{pid}/ns/pid"))
+    return False
+
+
+def _status_of(pidfd: int) -> int | None:
+    """Anyone may read it, but only once the parent has reaped the process."""
+    answer = fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+    mask, status = _PIDFD_INFO.unpack(answer)
+    return int(status) if mask & _PIDFD_INFO_EXIT else None
+
+
+async def _await_reaping(pidfd: int, callback: Callable[[int | None], object]) -> None:
+    """The loop cannot wait for the pidfd's POLLHUP, as it has been readable since the exit."""
+    status, deadline = None, time.monotonic() + _REAPED_WITHIN_S
+    with suppress(OSError):
+        while (status := _status_of(pidfd)) is None and time.monotonic() < deadline:
+            await asyncio.sleep(_REAP_POLL_S)
+    callback(status)
 
 
 def _watch(pid: int, callback: Callable[[int | None], object]) -> Callable[[], None]:

@@ -67,6 +67,8 @@ class ResultWriter:
             f"The trace could not be put in {self._store.root}: {error.strerror}. The job keeps it "
             "for an hour: make room, then run `profctl daemon stop` and `profctl daemon start`."
         )
+        if is_past(run.options):  # the job has no trace to keep
+            text = f"Cannot write to {self._store.root}: {error.strerror}. Make room with `profctl rm`."
         run.update(slot, Reason(reasons.STORE_FAILED, text), state=State.FAILED, artifacts=())
 
     async def _check(self, run: Run) -> None:

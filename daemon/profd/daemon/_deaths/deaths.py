@@ -245,6 +245,8 @@ def _matters(death: Death, observed: Observed) -> bool:
     process = observed.agent.process
     if death.cause == CLEAN:
         return False
+    if death.may_be_clean:  # as is every script that ends before its agent has been asked
+        return observed.is_rank and bool(process.torch_version or process.step)
     if observed.is_rank or observed.is_launcher or death.cause == OUT_OF_MEMORY:
         return True
     has_failed = death.cause in (EXCEPTION, STATUS) or death.signal in CRASHES

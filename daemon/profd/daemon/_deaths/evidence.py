@@ -6,13 +6,14 @@ import fcntl
 import json
 import os
 import signal
+import sys
 from contextlib import suppress
 
 from google.protobuf import json_format
 from msgspec.structs import replace
 
 from profd import host
-from profd.agent._link.protocol import MAX_LINE, MAX_VALUES
+from profd.agent._link.protocol import MAX_LINE, MAX_VALUES, NO_STATUS_YET, STATUS_AT
 from profd.agent._process import identity
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents.registry import Agent
@@ -28,8 +29,12 @@ from profd.model._postmortems import MemoryReading
 from profd.v1.agent_pb2 import ExitNote
 
 _NO_STATUS = (
-    "Its exit status is unknown: before Linux 6.15, the kernel forgets that as soon as the parent "
-    "has read it."
+    "Its exit status is unknown. Before Linux 6.15, the kernel forgets that as soon as the parent "
+    "has read it. Until then, it tells only a daemon that may trace the process."
+)
+_NO_CGROUP = (
+    "Its cgroup is out of the daemon's sight, so its limit is unknown, and the OOM kills that were "
+    "counted are the whole host's. Mount the host's /sys/fs/cgroup in the daemon's container."
 )
 _NO_OPERATORS = (
     "Operators were not being recorded at the end, so only scopes are known to have been open. "
@@ -105,30 +110,41 @@ class Observed:
 def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
     """It blocks: call it in a thread."""
     note, status = _read_note(observed.note_file), observed.status
+    noted_status = _read(observed.note_file, len(NO_STATUS_YET), STATUS_AT)
+    if status is None and noted_status not in (b"", NO_STATUS_YET):
+        status = (int.from_bytes(noted_status, sys.byteorder) & 0xFF) << 8
+    has_no_note = note is None and observed.note_file is not None
+    is_abrupt = status is None and (has_no_note or noted_status == NO_STATUS_YET)
     moment = min(note.time, ended) if note and observed.agent.process.started < note.time else ended
     death = replace(observed.as_death(ended), time=moment)
     if status is not None and os.WIFSIGNALED(status):
         death = replace(death, signal=os.WTERMSIG(status))
     elif status is not None:
         death = replace(death, exit_status=os.WEXITSTATUS(status))
-    may_be_killed = death.signal == signal.SIGKILL or (status is None and note is None)
+    may_be_killed = death.signal == signal.SIGKILL or is_abrupt or (status is None and not note)
     is_oom = may_be_killed and monitor.was_oom_killed(observed.vitals)
     # The note does not explain a status of another origin, such as a `sys.exit` that was caught.
     is_apt = note is not None and note.status and death.exit_status in (None, note.status)
-    death = replace(death, cause=_cause(death, note, bool(is_apt), is_oom, observed))
+    cause = _cause(death, note, bool(is_apt), is_oom)
+    death = replace(
+        death, cause=cause, may_be_clean=cause == _postmortems.UNKNOWN and not is_abrupt
+    )
     if death.cause == _postmortems.CLEAN:
         return replace(death, step=note.step if note else None)
     death = _with_last_moments(death, observed)
     if note is not None:
         death = _with_note(death, note) if is_apt else replace(death, step=note.step)
     readings = [(at, size) for at, size in observed.vitals.memory if at <= moment]
+    notes = [_NO_STATUS] if status is None else []
+    if may_be_killed and observed.vitals.is_cgroup_hidden:
+        notes.append(_NO_CGROUP)
     return replace(
         death,
         where=describe_stack(death.frames),
         collectives=death.collectives or _unchanged_collectives(death, observed.last_read),
         memory=tuple(MemoryReading(age_s=round(moment - at, 2), bytes=n) for at, n in readings),
         memory_limit_bytes=observed.vitals.limit,
-        notes=(*death.notes, *[_NO_STATUS][status is not None :]),
+        notes=(*death.notes, *notes),
     )
 
 
@@ -146,9 +162,7 @@ def ending(observed: Observed, now: float) -> Death | None:
     return replace(death, where=describe_stack(death.frames))
 
 
-def _cause(
-    death: Death, note: ExitNote | None, note_is_apt: bool, is_oom: bool, observed: Observed
-) -> str:
+def _cause(death: Death, note: ExitNote | None, note_is_apt: bool, is_oom: bool) -> str:
     if is_oom:
         return _postmortems.OUT_OF_MEMORY
     if note is not None and note_is_apt and note.exception:
@@ -157,9 +171,7 @@ def _cause(
         return _postmortems.SIGNAL
     if death.exit_status or note_is_apt:
         return _postmortems.STATUS
-    # With no status, only a note that is missing from its file shows that the end was abrupt.
-    is_abrupt = observed.status is None and note is None and observed.note_file is not None
-    return _postmortems.UNKNOWN if is_abrupt else _postmortems.CLEAN
+    return _postmortems.UNKNOWN if death.exit_status is None else _postmortems.CLEAN
 
 
 def _with_last_moments(death: Death, observed: Observed) -> Death:
@@ -205,11 +217,16 @@ def _unchanged_collectives(death: Death, read: ProcessStacks | None) -> Collecti
 
 
 def _read_note(file: int | None) -> ExitNote | None:
-    if file is not None:
-        with suppress(Exception):  # the types that protobuf raises depend on its version
-            fcntl.fcntl(file, GET_SEALS)  # only a file in memory has them; another might block
-            line = os.pread(file, MAX_LINE, 0).partition(b"\n")[0]
-            if line.count(b",") <= MAX_VALUES:
-                plain = json.loads(line)
-                return json_format.ParseDict(plain, ExitNote(), ignore_unknown_fields=True)
+    line = _read(file, MAX_LINE, 0).partition(b"\n")[0]
+    with suppress(Exception):  # the types that protobuf raises depend on its version
+        if line.count(b",") <= MAX_VALUES:
+            return json_format.ParseDict(json.loads(line), ExitNote(), ignore_unknown_fields=True)
     return None
+
+
+def _read(file: int | None, size: int, offset: int) -> bytes:
+    if file is not None:
+        with suppress(OSError):
+            fcntl.fcntl(file, GET_SEALS)  # only a file in memory has them; another might block
+            return os.pread(file, size, offset)
+    return b""

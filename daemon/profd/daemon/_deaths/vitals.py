@@ -55,14 +55,14 @@ class Vitals:
         self.memory: list[tuple[float, int]] = []
         """Unix times and resident bytes. The older they are, the further they lie apart."""
         self.limit: int | None = None
+        self.is_cgroup_hidden = False
         self.oom_kills: list[_OomKills] | None = None
         """The count of its cgroup, and then that of the whole host."""
 
 
 class Monitor:
-    def __init__(self, proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> None:
+    def __init__(self, proc: str = "/proc") -> None:
         self._proc = proc
-        self._cgroups = cgroups
         self._counts: WeakValueDictionary[str, _OomKills] = WeakValueDictionary()
 
     def read(self, processes: list[Vitals]) -> None:
@@ -87,7 +87,10 @@ class Monitor:
 
     def _find_cgroup(self, vitals: Vitals) -> None:
         files, sizes = [], []
-        folders = limits.cgroup_folders("memory", self._proc, self._cgroups, vitals.pid)
+        folders = limits.cgroup_folders("memory", self._proc, vitals.pid)
+        vitals.is_cgroup_hidden = not folders and bool(
+            limits.read(f"{self._proc}/{vitals.pid}/cgroup")
+        )
         for folder, unified in folders:
             events, limit = ("events", "max") if unified else ("oom_control", "limit_in_bytes")
             if "oom_kill" in limits.fields(f"{folder}/memory.{events}"):

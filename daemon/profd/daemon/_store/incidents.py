@@ -15,6 +15,7 @@ import msgspec
 import structlog
 
 from profd.daemon._store import files
+from profd.daemon._store.backlog import Backlog
 from profd.model import STORE_FORMAT, Death, Incident, Selector
 from profd.v1 import watch_pb2
 
@@ -31,7 +32,8 @@ class _Stored(msgspec.Struct, frozen=True):
 
 
 class IncidentStore:
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Path, backlog: Backlog | None = None) -> None:
+        self._backlog = backlog or Backlog(store)
         self._folder = store / "incidents"
         self._written = 0
         self._logged: set[str] = set()
@@ -41,12 +43,12 @@ class IncidentStore:
         return os.path.exists(self._path(incident))
 
     def add(self, incident: Incident, replaces: Sequence[Incident] = ()) -> None:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files.write_atomically(
-            self._path(incident), [msgspec.json.encode(_Stored(STORE_FORMAT, incident))]
-        )
-        for earlier in replaces:
-            self._path(earlier).unlink(missing_ok=True)
+        content = msgspec.json.encode(_Stored(STORE_FORMAT, incident))
+        try:
+            self._backlog.write(self._path(incident), content)
+        finally:  # if that has failed, the backlog holds it
+            for earlier in replaces:
+                self._backlog.remove(self._path(earlier))
         if self._written % _PRUNE_EVERY == 0:
             for name in self._names()[MAX_INCIDENTS:]:
                 with suppress(OSError):
@@ -61,7 +63,7 @@ class IncidentStore:
     def _read(self) -> Iterator[Incident]:
         for name in self._names():
             try:
-                stored = files.decode(files.read(self._folder / name), _Stored)
+                stored = files.decode(self._backlog.read(self._folder / name), _Stored)
                 files.check_ranges(stored.incident, watch_pb2.Incident, stored.incident.time)
             except FileNotFoundError:
                 continue
@@ -75,9 +77,7 @@ class IncidentStore:
 
     def _names(self) -> list[str]:
         """The incidents' file names, newest first."""
-        with suppress(FileNotFoundError):
-            return sorted(filter(_NAME.fullmatch, os.listdir(self._folder)), reverse=True)
-        return []
+        return sorted(filter(_NAME.fullmatch, self._backlog.names(self._folder)), reverse=True)
 
     def _path(self, incident: Incident) -> Path:
         """An incident that its agent sends again gets the same path, and so is stored once."""

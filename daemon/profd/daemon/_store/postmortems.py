@@ -16,6 +16,7 @@ import structlog
 from msgspec.structs import replace
 
 from profd.daemon._store import files
+from profd.daemon._store.backlog import Backlog
 from profd.daemon._store.incidents import matches
 from profd.model import MANIFEST, STORE_FORMAT, Death, Postmortem, Selector
 from profd.model._deaths.captures import POSTMORTEM_FOLDER, StoredPostmortem
@@ -26,26 +27,27 @@ MAX_OF_ONE_COMMAND = 128
 MAX_BYTES = 64 << 20
 _NAME = re.compile(r"[0-9]{16}-(?P<id>[0-9a-f]{8})-(?P<command>[0-9a-f]{8})\.json")
 _REMOVED = "The capture of its last steps has since been removed."
+_WAITING = "The store cannot be written, so the daemon holds this until it can. Is the disk full?"
 
 log = structlog.get_logger()
 
 
 class PostmortemStore:
-    def __init__(self, store: Path) -> None:
+    def __init__(self, store: Path, backlog: Backlog | None = None) -> None:
         self._store = store
+        self._backlog = backlog or Backlog(store)
         self._folder = store / POSTMORTEM_FOLDER
         self._logged: set[str] = set()
         """The files that the log has named as unreadable."""
 
     def save(self, postmortem: Postmortem) -> None:
         """It replaces the earlier version of itself."""
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         first = postmortem.processes[0]
         command = hashlib.sha256(first.command.encode(errors="replace")).hexdigest()[:8]
         earlier = next((m[0] for m in self._names() if m["id"] == postmortem.id), None)
         name = earlier or f"{int(first.time * 1e6):016}-{postmortem.id}-{command}.json"
         content = msgspec.json.encode(StoredPostmortem(STORE_FORMAT, postmortem))
-        files.write_atomically(self._folder / name, [content])
+        self._backlog.write(self._folder / name, content)
         if earlier is None:
             self._prune()
 
@@ -56,7 +58,7 @@ class PostmortemStore:
     def _read(self, selector: Selector, prefix: str) -> Iterator[Postmortem]:
         for name in (match[0] for match in self._names() if match["id"].startswith(prefix)):
             try:
-                stored = files.decode(files.read(self._folder / name), StoredPostmortem)
+                stored = files.decode(self._backlog.read(self._folder / name), StoredPostmortem)
                 deaths = stored.postmortem.processes
                 if stored.format > STORE_FORMAT or not any(matches(selector, d) for d in deaths):
                     continue
@@ -69,6 +71,8 @@ class PostmortemStore:
                     self._logged.add(name)
                     log.warning("postmortem.unreadable", file=name, error=str(error))
                 continue
+            if self._folder / name in self._backlog.waiting:
+                deaths = tuple(replace(each, notes=(*each.notes, _WAITING)) for each in deaths)
             yield replace(stored.postmortem, processes=tuple(map(self._checked, deaths)))
 
     def _checked(self, death: Death) -> Death:
@@ -96,7 +100,5 @@ class PostmortemStore:
 
     def _names(self) -> list[re.Match[str]]:
         """Newest first."""
-        with suppress(FileNotFoundError):
-            names = sorted(os.listdir(self._folder), reverse=True)
-            return list(filter(None, map(_NAME.fullmatch, names)))
-        return []
+        names = sorted(self._backlog.names(self._folder), reverse=True)
+        return list(filter(None, map(_NAME.fullmatch, names)))

@@ -157,8 +157,10 @@ def _advice(death: Death) -> Iterator[str]:
             yield "gloo also aborts a rank that is sent more than it expects: see its stderr."
         else:
             yield "PYTHONFAULTHANDLER=1 prints the exact line next time."
+    elif death.may_be_clean:
+        yield "It showed no error, so it may have exited cleanly."
     elif death.cause == UNKNOWN:
-        yield "Python did not shut down, so that was a signal or `os._exit`."
+        yield "It did not finish shutting down, so that was a signal or `os._exit`."
 
 
 def _about_memory(death: Death) -> Iterator[str]:
