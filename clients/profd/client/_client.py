@@ -54,6 +54,7 @@ from profd.v1 import daemon_pb2 as pb
 _SHUTDOWN_TIMEOUT_S = 15.0
 
 _MEMORY_TIMEOUT_S = 60.0
+_WITHDRAW_S = 1.0
 
 
 @check_arguments
@@ -69,6 +70,7 @@ class Client:
 
     _timeout_s = TIMEOUT_S
     """The deadline for calls that the daemon can answer without waiting for a job to start."""
+    _trigger_key = ""
 
     def __init__(
         self,
@@ -137,7 +139,12 @@ class Client:
 
     def _trigger(self, request: pb.TriggerRequest) -> Capture:
         """An older daemon ignores the options that it does not know, and would open a window."""
-        capture = wire.value(self._call("Trigger", request).capture, Capture)
+        request.key = self._trigger_key = os.urandom(8).hex()
+        try:
+            capture = wire.value(self._call("Trigger", request).capture, Capture)
+        except KeyboardInterrupt:  # the answer may have been on its way
+            self._withdraw()
+            raise
         asked = wire.value(request.options, Options)
         ignored_ring = asked.recorder == "ring" and not capture.options.recorder
         if ignored_ring or (is_past(asked) and not is_past(capture.options)):
@@ -148,6 +155,16 @@ class Client:
                 "lets the next command start this version."
             )
         return capture
+
+    def _withdraw(self, capture_id: str = "") -> None:
+        """Cancel the latest trigger, unless its window has been ended.
+
+        An older daemon knows no keys, and cancels the capture if it is given the id.
+        """
+        if key := self._trigger_key:
+            request = pb.StopCaptureRequest(id=capture_id, discard=True, trigger_key=key)
+            with suppress(ProfdError):
+                self._channel.call("StopCapture", request, _WITHDRAW_S)
 
     def watch(self, capture_id: str) -> Iterator[Capture]:
         """The capture now, and after each change until its state is final."""

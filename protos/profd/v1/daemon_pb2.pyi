@@ -369,6 +369,9 @@ class TriggerRequest(google.protobuf.message.Message):
     SELECTOR_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """Optional. A random text, with which StopCapture can cancel this before its id is known."""
     @property
     def selector(self) -> global___Selector: ...
     @property
@@ -385,9 +388,10 @@ class TriggerRequest(google.protobuf.message.Message):
         selector: global___Selector | None = ...,
         options: profd.v1.capture_pb2.Options | None = ...,
         share: collections.abc.Iterable[profd.v1.capture_pb2.Target] | None = ...,
+        key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options", "selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["options", b"options", "selector", b"selector", "share", b"share"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "options", b"options", "selector", b"selector", "share", b"share"]) -> None: ...
 
 global___TriggerRequest = TriggerRequest
 
@@ -446,16 +450,22 @@ class StopCaptureRequest(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     DISCARD_FIELD_NUMBER: builtins.int
+    TRIGGER_KEY_FIELD_NUMBER: builtins.int
     id: builtins.str
     discard: builtins.bool
     """Cancel the capture, and keep no trace."""
+    trigger_key: builtins.str
+    """Used in place of both: cancel the trigger with this key, unless it has been stopped or has
+    ended. The answer is empty.
+    """
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         discard: builtins.bool = ...,
+        trigger_key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["discard", b"discard", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["discard", b"discard", "id", b"id", "trigger_key", b"trigger_key"]) -> None: ...
 
 global___StopCaptureRequest = StopCaptureRequest
 

@@ -8,6 +8,8 @@ import sys
 import psutil
 import pytest
 
+from profd.model import State
+from tests.support.cluster import Cluster, simulate
 from tests.support.site import PROFCTL, eventually
 
 START = "import atexit, os, signal, sys\npress = lambda: os.kill(os.getpid(), signal.SIGINT)\n"
@@ -72,3 +74,35 @@ def test_an_interrupted_demo_leaves_no_job_and_has_announced_its_daemon(site):
     eventually(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE)
     first, _ = demo.stderr.splitlines()
     assert "profctl daemon stop" in first
+
+
+AFTER = """
+from {module} import {kind} as kind
+real = kind.{method}
+def then_press(self, *arguments):
+    answer = real(self, *arguments)
+    if kind.__name__ != "Channel" or arguments[0] == "Trigger":
+        press()
+        __import__("time").sleep(0.3)
+    return answer
+kind.{method} = then_press
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "method", "is_remote"),
+    [
+        ("profd.client._channel", "Channel", "call", False),
+        ("profd.client", "Client", "trigger", False),
+        pytest.param("profd.client._channel", "Channel", "call", True, marks=pytest.mark.long),
+        pytest.param("profd.client.fleet", "Fleet", "trigger", True, marks=pytest.mark.long),
+    ],
+)
+def test_ctrl_c_just_as_a_trigger_is_accepted_cancels_it(module, kind, method, is_remote):
+    with Cluster(tls=False) as cluster:
+        host = cluster.host()
+        [pid] = simulate(host).pids
+        who = ("--hosts", host.address) if is_remote else ("--pid", str(pid))
+        setup = AFTER.format(module=module, kind=kind, method=method)
+        assert run(host, setup, "trigger", *who, "--until-stopped") == (130, "")
+        eventually(lambda: [c.state for c in host.client.captures()] == [State.CANCELLED], 10)

@@ -3,11 +3,15 @@
 import os
 import signal
 import subprocess
+import sys
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
 
-from profd.model import ProfdError, State
+from profd.config import daemon_is_up
+from profd.model import ProfdError, State, Unreachable
 from tests.support.site import PROFCTL, eventually
 
 
@@ -60,6 +64,31 @@ def test_a_daemon_killed_while_checking_finishes_the_check_after_its_restart(sit
         reader.kill()
     job.finish()
     assert site.counts(site.result(capture))["aten::mse_loss"] == 3
+
+
+DIES_WHILE_STORING = """
+import os
+from profd.daemon._store.store import Store
+from profd.daemon.main import main
+Store.add = lambda *_: os.kill(os.getpid(), 9)
+main()
+"""
+
+
+def test_past_steps_outlive_a_daemon_that_is_killed_before_it_has_stored_them(site, job):
+    site.stop_daemon()
+    daemon = site.start([sys.executable, "-c", DIES_WHILE_STORING], agent=False)
+    eventually(lambda: daemon_is_up(site.settings))
+    before = eventually(lambda: [p.step for p in site.client.processes() if p.step > 5])[0]
+    with suppress(Unreachable):
+        site.trigger(job, last_steps=3)
+    daemon.process.wait()
+    died = time.time()
+    site._forget_client()
+    capture = site.result(site.client.capture("last"))
+    [target], spans = capture.targets, site.trace(capture)
+    assert target.steps == 3 and target.last_step >= before - 1
+    assert spans.events.end.max() < died * 1e9  # not those before the restart
 
 
 def test_the_agent_ends_the_window_with_neither_client_nor_daemon(site, job):

@@ -171,12 +171,16 @@ def command(
             from profd.client import attach as attach_agents
 
             attach_agents(client, selector, options, on_message=note)
-        capture = client.trigger(selector, options)
-        if detach and not as_json:
-            click.echo(capture.id)
-            note(f"`profctl show {capture.id} --wait` follows it, and `profctl stop` ends it.")
-            return
-        capture = capture if detach else follow(client, capture)
+        try:
+            capture = client.trigger(selector, options)
+            if detach and not as_json:
+                click.echo(capture.id)
+                note(f"`profctl show {capture.id} --wait` follows it, and `profctl stop` ends it.")
+                return
+            capture = capture if detach else follow(client, capture)
+        except KeyboardInterrupt:  # too early for `follow`, which would have ended the window
+            client._withdraw()
+            raise
         raise SystemExit(report(client, capture, as_json, exports))
 
 

@@ -50,10 +50,14 @@ def follow(client: Client, capture: Capture) -> Capture:
 
 def capture_on_hosts(fleet: Fleet, selector: Selector, options: Options) -> Capture:
     """Trigger a capture on other hosts, follow it, and collect it into the local store."""
-    armed = fleet.trigger(selector, options)
-    hosts = {target.host for target in armed.targets if not target.state.final}
-    title, line = f"Capture on {plural(len(hosts), 'host')}", _StatusLine()
-    _follow(title, fleet.watch, fleet.stop)
+    try:
+        armed = fleet.trigger(selector, options)
+        hosts = {target.host for target in armed.targets if not target.state.final}
+        title, line = f"Capture on {plural(len(hosts), 'host')}", _StatusLine()
+        _follow(title, fleet.watch, fleet.stop)
+    except KeyboardInterrupt:
+        fleet._capture.cancel()
+        raise
 
     def progress(done: int, total: int) -> None:
         if done < total:

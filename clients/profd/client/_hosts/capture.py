@@ -53,9 +53,7 @@ class FleetCapture:
         try:
             self._nodes.run(lambda node: node.trigger(plan.options), self._recording())
         except KeyboardInterrupt:
-            # A host that has not answered yet cancels its part itself, when the client goes.
-            with ThreadPoolExecutor(MAX_THREADS) as pool:
-                list(pool.map(Node.cancel, [n for n in self._recording() if n.capture.id]))
+            self.cancel()
             raise
         self._following = self._nodes.start(
             lambda node: node.follow(self._changed.set), self._recording()
@@ -78,6 +76,10 @@ class FleetCapture:
         # The shared pool may be full of threads that are following the capture.
         with ThreadPoolExecutor(MAX_THREADS) as pool:
             list(pool.map(Node.stop, self._recording()))
+
+    def cancel(self) -> None:
+        with ThreadPoolExecutor(MAX_THREADS) as pool:
+            list(pool.map(Node.cancel, self._recording()))
 
     def collect(self, progress: Callable[[int, int], None]) -> Capture:
         for future in self._following:

@@ -90,6 +90,7 @@ class Node:
         self.capture = Capture(id="")
         """This host's part of the fleet's capture, as its daemon last reported it."""
         self._host = host
+        self._is_stopped = False
         self._settings = settings
 
     def connect(self) -> None:
@@ -157,12 +158,14 @@ class Node:
         self._offset = self._offset.narrowed(self.client.clock_offset())
 
     def stop(self) -> None:
+        self._is_stopped = True
         with suppress(ProfdError):  # it has ended already, or `follow` will report the failure
             self.client.stop(self.capture.id)
 
     def cancel(self) -> None:
-        with suppress(ProfdError):  # it has ended already, or will at its timeout
-            self.client.cancel(self.capture.id)
+        """Unless its window has been ended. The trigger's answer need not have come."""
+        if not self._is_stopped:
+            self.client._withdraw(self.capture.id)
 
     def download(self, folder: Path, prefix: str, on_bytes: Callable[[int], None]) -> None:
         """Download the artifacts. Pids repeat between hosts, so the files' names get a prefix."""

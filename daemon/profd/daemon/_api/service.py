@@ -16,6 +16,7 @@ from profd.daemon._agents.selection import STARTING_S
 from profd.daemon._api import callers
 from profd.daemon._api.job_rpcs import JobRpcs
 from profd.daemon._api.rpc import Context, grpc_errors
+from profd.daemon._api.triggers import Triggers
 from profd.daemon._bus import Bus
 from profd.daemon._captures import arming
 from profd.daemon._captures.importing import Importer
@@ -56,6 +57,7 @@ class Service(JobRpcs):
     ) -> None:
         super().__init__(settings, registry, router, deaths)
         self._lifecycle = lifecycle
+        self._triggers = Triggers(lifecycle)
         self._importer = importer
         self._store = store
         self._bus = bus
@@ -94,6 +96,7 @@ class Service(JobRpcs):
             with callers.audited(caller, request) as outcome:
                 capture = await self._lifecycle.trigger(await self._plan(request), caller)
                 outcome["capture"] = capture.id
+            self._triggers.started(request.key, capture.id)
             return pb.TriggerResponse(capture=wire.fields(capture))
 
     async def WatchCapture(
@@ -113,6 +116,9 @@ class Service(JobRpcs):
         self, request: pb.StopCaptureRequest, context: Context
     ) -> pb.StopCaptureResponse:
         async with grpc_errors(context):
+            if request.trigger_key:
+                self._triggers.withdraw(request.trigger_key)
+                return pb.StopCaptureResponse()
             capture = await self._find_capture(request.id)
             run = self._lifecycle.runs.get(capture.id)
             if run is None or run.finished.is_set():

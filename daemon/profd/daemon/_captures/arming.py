@@ -127,6 +127,15 @@ async def take_past(run: Run, rings: Mapping[int, SharedMemory | None], folder: 
     _refuse(run, slots, refusals)
 
 
+async def retake_past(run: Run, slot: Slot, folder: Path) -> None:
+    """After a daemon was killed before it had stored them. The ring may still have them."""
+    if (refusal := await _take(run, slot, None, folder, asked=run.snapshot().created)) is not None:
+        is_gone = refusal.code in (reasons.NO_STEPS, reasons.NOT_HELD)
+        why = "The flight recorder no longer holds them." if is_gone else str(refusal.error)
+        text = f"The daemon was restarted before it had stored these steps. {why}"
+        run.fail(slot, Reason(reasons.NOT_HELD if is_gone else refusal.code, text))
+
+
 def _refuse(run: Run, slots: list[Slot], refusals: list[_Refusal | None]) -> None:
     if all(refusals):
         raise next(filter(None, refusals)).error
@@ -135,14 +144,17 @@ def _refuse(run: Run, slots: list[Slot], refusals: list[_Refusal | None]) -> Non
             run.fail(slot, Reason(refusal.code, str(refusal.error)))
 
 
-async def _take(run: Run, slot: Slot, ring: SharedMemory | None, folder: Path) -> _Refusal | None:
+async def _take(
+    run: Run, slot: Slot, ring: SharedMemory | None, folder: Path, asked: float | None = None
+) -> _Refusal | None:
     if (agent := slot.agent) is None:
         return _gone(slot.target.pid)
     if (ring := ring or await agent.wait_for_ring()) is None:
         return _Refusal(reasons.UNSUPPORTED, _no_ring_error(agent.process))
     try:
         if agent.ended is None:
-            take = partial(past.take, ring, agent.process, run.options, slot.target.start_step)
+            first = slot.target.start_step
+            take = partial(past.take, ring, agent.process, run.options, first, asked=asked)
         else:
             count = run.options.last_steps or 1
             take = partial(past.take_last, ring, agent.process, count, agent.ended)

@@ -24,12 +24,24 @@ class HeldStep(NamedTuple):
 
 
 class HeldSteps:
-    """A reading of the newest `count` marks. `ended` is the Unix time of a dead job's end."""
+    """A reading of the newest `count` marks. `ended` is the Unix time of a dead job's end.
 
-    def __init__(self, memory: SharedMemory, count: int, ended: float | None = None) -> None:
+    With `as_of`, a Unix time too, it leaves out what a living job has done since.
+    """
+
+    def __init__(
+        self,
+        memory: SharedMemory,
+        count: int,
+        ended: float | None = None,
+        as_of: float | None = None,
+    ) -> None:
         self.clock_offset = memory.word(layout.CLOCK_OFFSET_AT)
         # A mark's time is the job's word, so keep it within what Unix time can be.
         self._marks = [mark for mark in memory.marks(count) if mark.time < layout.NEVER // 2]
+        if as_of is not None:
+            ended, until = as_of, int(as_of * 1e9) - self.clock_offset
+            self._marks = [mark for mark in self._marks if mark.time <= until]
         newest = self._marks[-1].time if self._marks else 0
         now = time.time_ns() if ended is None else int(ended * 1e9)
         self.now = max(now - self.clock_offset, newest)
@@ -52,15 +64,17 @@ class HeldSteps:
         ]
 
 
-def read_back(memory: SharedMemory, enough: Callable[[HeldSteps], bool]) -> HeldSteps:
+def read_back(
+    memory: SharedMemory, enough: Callable[[HeldSteps], bool], as_of: float | None = None
+) -> HeldSteps:
     """Reads further back until there is `enough`, which is asked only if some step has ended.
 
     All the marks take some tens of milliseconds: call it in a thread.
     """
     for count in (128, 2048):
-        if (held := HeldSteps(memory, count)).ended and enough(held):
+        if (held := HeldSteps(memory, count, as_of=as_of)).ended and enough(held):
             return held
-    return HeldSteps(memory, layout.MARKS)
+    return HeldSteps(memory, layout.MARKS, as_of=as_of)
 
 
 def _steps(marks: Sequence[Mark], now: int) -> Iterator[HeldStep]:

@@ -145,6 +145,10 @@ class Lifecycle:
                 slot.agent, slot.last_heard = agent, self._clock.monotonic()
                 if run.stopped:
                     agent.connection.send(stop={"capture_id": run.id, "discard": run.cancelled})
+            elif slot and is_same_process(slot.target, agent) and is_past(run.options):
+                if slot.pending and slot.agent is None:
+                    slot.agent = agent
+                    self._tasks.spawn(arming.retake_past(run, slot, self._store.folder(run.id)))
             else:
                 workers.start_recording(run, [agent])
 

@@ -46,10 +46,19 @@ class _Choice(NamedTuple):
 
 
 def take(
-    memory: SharedMemory, process: Process, options: Options, first: int | None, folder: Path
+    memory: SharedMemory,
+    process: Process,
+    options: Options,
+    first: int | None,
+    folder: Path,
+    asked: float | None = None,
 ) -> Taken:
-    """`first` is the step to begin with, if the plan names one. It blocks: call it in a thread."""
-    held = read_back(memory, lambda held: _is_enough(held, options, first))
+    """It blocks: call it in a thread.
+
+    `first` is the step to begin with, if the plan names one. `asked` is the Unix time to count back
+    from, if that is not now.
+    """
+    held = read_back(memory, lambda held: _is_enough(held, options, first), asked)
     if options.last_s is not None:
         choice = _by_time(held, options.last_s)
     else:

@@ -63,12 +63,12 @@ class ResultWriter:
 
     def _fail_to_store(self, run: Run, slot: Slot, error: OSError) -> None:
         slot.stored = False
-        text = (
-            f"The trace could not be put in {self._store.root}: {error.strerror}. The job keeps it "
-            "for an hour: make room, then run `profctl daemon stop` and `profctl daemon start`."
+        text = f"The trace could not be put in {self._store.root}: {error.strerror}. " + (
+            "Make room with `profctl rm`."
+            if is_past(run.options)  # the job has no trace to keep
+            else "The job keeps it for an hour: make room, then run `profctl daemon stop` and "
+            "`profctl daemon start`."
         )
-        if is_past(run.options):  # the job has no trace to keep
-            text = f"Cannot write to {self._store.root}: {error.strerror}. Make room with `profctl rm`."
         run.update(slot, Reason(reasons.STORE_FAILED, text), state=State.FAILED, artifacts=())
 
     async def _check(self, run: Run) -> None:
