@@ -8,6 +8,7 @@ import pytest
 
 from profd.client import Rule
 from profd.model import State
+from profd.trace import load
 from tests.support.cluster import TORCHRUN, launch
 from tests.support.kernel import needs_status
 from tests.support.site import JOBS, eventually
@@ -180,13 +181,15 @@ def test_the_first_to_fail_is_found_across_hosts(cluster):
     assert cluster.home.json("postmortem", part.id, *flags)["finding"] == answer["finding"]
 
 
-def test_last_says_which_capture_it_is_and_points_to_a_newer_death(site, trainers):
+def test_last_says_which_capture_it_is_and_points_to_a_newer_death(site, trainers, monkeypatch):
     capture = site.capture(captured := trainers.start("clean"), last_steps=2)
     trainers.end(captured)
     said = f'"last" is capture {capture.id}, of pid {captured}'
     error = site.profctl("show", "last").stderr
     assert said in error and "postmortem" not in error
     [postmortem] = site.client.postmortems(trainers.run("segfault")[0])
+    monkeypatch.setattr(os, "environ", site.env)
+    assert said in (warning := load("last").warnings[0]) and postmortem.id in warning
     for command in ("open", "rm"):
         error = site.profctl(command, "last", env={"BROWSER": "true"}).stderr
         assert said in error and f"has died: profctl postmortem {postmortem.id}" in error

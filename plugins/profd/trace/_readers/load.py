@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -40,11 +41,13 @@ def load(path: str | PathLike[str], clocks: Clocks | None = None) -> Trace:
 def _load_stored(text: str, clocks: Clocks) -> Trace:
     """The daemon's store may be another user's, so this is the one reader that needs the client."""
     from profd.client import Client
-    from profd.client._stored import downloaded, find_capture
+    from profd.client._stored import downloaded, explain_last, find_capture
 
     try:
-        with Client() as client, downloaded(client, find_capture(client, text)) as folder:
-            return _load(folder, clocks)
+        with Client() as client, downloaded(client, found := find_capture(client, text)) as folder:
+            trace = _load(folder, clocks)
+            said = explain_last(client, client.capture(found)) if text == "last" else []
+            return replace(trace, warnings=(" ".join(said), *trace.warnings)) if said[1:] else trace
     except TraceError:
         raise
     except ProfdError as error:
