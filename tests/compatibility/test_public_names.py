@@ -25,6 +25,8 @@ def parameters(line):
 
 
 def takes_the_same_calls(released, now, lines):
+    if released.startswith("option "):
+        return now == f"{released}..."
     name = released.partition("(")[0]
     if " " in name or not now.startswith(f"{name}("):
         return False
@@ -69,3 +71,8 @@ def test_no_released_name_has_gone_or_changed(version):
 )
 def test_only_an_optional_parameter_may_be_added(now, compatible):
     assert (not broken(["m.f(a: int, b: int = 1, *, k: int = 0) -> int"], [now])) == compatible
+
+
+def test_an_option_may_become_repeatable_but_not_cease_to_be():
+    single, repeatable = ["option p -o PATH"], ["option p -o PATH..."]
+    assert not broken(single, repeatable) and broken(repeatable, single)

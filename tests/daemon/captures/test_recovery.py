@@ -75,6 +75,7 @@ main()
 """
 
 
+@pytest.mark.long
 def test_past_steps_outlive_a_daemon_that_is_killed_before_it_has_stored_them(site, job):
     site.stop_daemon()
     daemon = site.start([sys.executable, "-c", DIES_WHILE_STORING], agent=False)

@@ -49,7 +49,7 @@ def wait_for_agent(site, pid):
 
 def end(site, code, prefix=()):
     """Run a job to its end, and leave it unreaped."""
-    start = "import atexit, os, sys, time; from profd import agent; agent.step(); input()\n"
+    start = "import os, sys, time; from profd import agent; agent.step(); input()\n"
     job = site.start([*prefix, sys.executable, "-c", start + code], cwd=site.root)
     wait_for_agent(site, job.pid)
     job.tell("go")
@@ -107,8 +107,8 @@ def forgetful(shared_site):
             [("unknown", None, None)],
         ),
         (
-            "from profd.agent._process import fork_exit\n"
-            "atexit.register(fork_exit.skip_static_destructors); raise SystemExit(4)",
+            "from profd.agent import _runtime as r\n"
+            "r.agent.on_exit = r.fork_exit.skip_static_destructors; raise SystemExit(4)",
             [("status", 4, None)],
         ),
     ],
