@@ -93,7 +93,7 @@ kind.{method} = then_press
     ("module", "kind", "method", "is_remote"),
     [
         ("profd.client._channel", "Channel", "call", False),
-        ("profd.client", "Client", "trigger", False),
+        pytest.param("profd.client", "Client", "trigger", False, marks=pytest.mark.long),
         pytest.param("profd.client._channel", "Channel", "call", True, marks=pytest.mark.long),
         pytest.param("profd.client.fleet", "Fleet", "trigger", True, marks=pytest.mark.long),
     ],

@@ -1,3 +1,5 @@
+import pytest
+
 from profd.client._hosts.clock import Offset
 from profd.client._hosts.discovery import Host
 from profd.client._hosts.node import Node
@@ -16,6 +18,7 @@ def test_a_daemons_advice_about_a_pid_names_its_host():
     assert node.targets()[0].reason == advice.format(" on node2")
 
 
+@pytest.mark.long
 def test_another_slurm_jobs_daemon_on_a_shared_port_is_passed_over():
     with Cluster(tls=False) as cluster:
         root = cluster.home.root
