@@ -22,6 +22,7 @@ from profd.model import (
     Capture,
     Death,
     Denied,
+    NotFound,
     Options,
     Postmortem,
     Process,
@@ -89,15 +90,21 @@ class Node:
         self.capture = Capture(id="")
         """This host's part of the fleet's capture, as its daemon last reported it."""
         self._host = host
+        self._is_stopped = False
         self._settings = settings
 
     def connect(self) -> None:
-        errors = []
+        errors, deadline = [], time.monotonic() + _CONNECT_TIMEOUT_S
         for address in self._host.addresses:
+            if time.monotonic() > deadline and address != self._host.addresses[-1]:
+                continue  # a host that is down must not cost a timeout for each port
             client = None
             try:
                 client = _NodeClient(self._settings, address=str(address))
-                self.client, self.instance = client, client.instance()
+                instance = client.instance()
+                if self._host.slurm_jobs and not self._host.accepts(client.info().directory):
+                    raise NotFound(f"The daemon on {address} is another Slurm job's.")
+                self.client, self.instance = client, instance
             except ProfdError as error:
                 errors.append(error)
                 if client is not None:
@@ -151,12 +158,14 @@ class Node:
         self._offset = self._offset.narrowed(self.client.clock_offset())
 
     def stop(self) -> None:
+        self._is_stopped = True
         with suppress(ProfdError):  # it has ended already, or `follow` will report the failure
             self.client.stop(self.capture.id)
 
     def cancel(self) -> None:
-        with suppress(ProfdError):  # it has ended already, or will at its timeout
-            self.client.cancel(self.capture.id)
+        """Unless its window has been ended. The trigger's answer need not have come."""
+        if not self._is_stopped:
+            self.client._withdraw(self.capture.id)
 
     def download(self, folder: Path, prefix: str, on_bytes: Callable[[int], None]) -> None:
         """Download the artifacts. Pids repeat between hosts, so the files' names get a prefix."""

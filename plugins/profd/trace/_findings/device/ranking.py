@@ -13,6 +13,7 @@ from profd.trace._findings import communication
 from profd.trace._findings.device import idle_causes, kernel_causes, verdicts
 from profd.trace._findings.device.evidence import DeviceEvidence
 from profd.trace._findings.evidence import Candidate
+from profd.trace._findings.failures import Failures
 from profd.trace._findings.from_verdict import from_verdict
 from profd.trace._findings.verdict import stalls
 
@@ -53,14 +54,17 @@ def pace_setter(ranks: list[RankTime], verdict: Verdict) -> DeviceEvidence | Non
 
 
 def judge_device(
-    seen: DeviceEvidence, ranks: list[RankTime], by_phases: Verdict, others: list[Candidate]
+    seen: DeviceEvidence,
+    ranks: list[RankTime],
+    by_phases: Verdict,
+    others: list[Candidate],
+    failures: Failures,
 ) -> tuple[list[Candidate], Verdict]:
     """The findings, best first, and the verdict. `others` were found by other means."""
     whose = [f"These figures are of {seen.rank.label}."] * (len(ranks) > 1)
     if verdict := verdicts.spoiled(seen):
         return others, others[0].verdict() if others else _with(verdict, whose)
-    for detect in DETECTORS:
-        detect(seen)
+    failures.detect(DETECTORS, seen)
     found = [replace(each, evidence=(*each.evidence, *whose)) for each in seen.found] + others
     judged = [seen.rank] if by_phases.kind == "straggler" else ranks
     blamed = stalls(judged, seen.length / seen.rank.total)
