@@ -6,7 +6,7 @@ SIM := .venv-sim/bin
 SIM_TORCH := $(shell grep -ow 'torch==[0-9.]*' pyproject.toml)
 RING := clients/profd/agent/_recorders/ring
 
-.PHONY: bytecode demo test lint protos baseline docs api programs long exam device-exam faults kills bench soak attaches symbols aarch64 matrix gpu sim
+.PHONY: bytecode demo test lint protos baseline docs api programs long exam device-exam faults kills bench soak exits attaches symbols aarch64 matrix gpu sim
 
 demo: .venv/installed
 	$(BIN)/profctl demo
@@ -63,6 +63,9 @@ bench: .venv-long/installed bytecode
 
 soak: .venv/installed bytecode
 	$(BIN)/python -m tests.soak $(ARGS)
+
+exits: .venv/installed bytecode
+	$(BIN)/python -m tests.exits $(ARGS)
 
 attaches: .venv/installed bytecode
 	$(BIN)/python -m tests.attaches $(ARGS)

@@ -1,7 +1,8 @@
 """`make soak`: thousands of random captures of awkward jobs, while daemons and clients are killed.
 
 The jobs run under the guard allocator, so a use of freed profiler memory is a crash. Afterwards
-each is run again with no agent, for the same number of steps, and must give the same bits.
+each is run again with no agent, for the same number of steps, and must give the same bits. Then
+come the exits and forks of `make exits`.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from msgspec.structs import replace
 from profd.client import Client, Options, Rule
 from profd.model import Busy, NoAgent, ProfdError, State, Unreachable
 from profd.model._records import is_past
+from tests.exits import __main__ as exits
 from tests.support.site import PATIENCE_S, PROFCTL, Site, build_guard, eventually
 
 PROGRAMS = ("plain", "ddp", "threaded", "compiled", "forking", "green", "solver", "forked_tasks")
@@ -147,6 +149,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("--ring", action="store_true", help="use the ring, and not Kineto")
+    parser.add_argument("--exits", type=int, default=1000, help="and as many forks in C")
     arguments = parser.parse_args()
     if not arguments.ring:  # Kineto's window ends with its thread
         arguments.programs = [program for program in arguments.programs if program != "churn"]
@@ -189,6 +192,10 @@ def main():
             assert growth["memory"] < GROWTH_LIMIT and growth["threads"] <= 0 >= growth["files"]
     finally:
         site.close()
+    count = arguments.exits
+    return count and exits.main(
+        [f"--count={count}", f"--forks={count}", f"--seed={arguments.seed}"]
+    )
 
 
 if __name__ == "__main__":

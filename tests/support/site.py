@@ -83,6 +83,10 @@ class Job:
                 return json.loads(rest or "null")
         raise AssertionError(f"status {self.process.wait()} before {word!r}:\n{self.stderr}")
 
+    def remaining_lines(self, timeout=PATIENCE_S):
+        """What it prints until every process that shares its stdout has ended."""
+        return list(iter(lambda: self._lines.get(timeout=timeout), None))
+
     def tell(self, command):
         self.process.stdin.write(command + "\n")
         self.process.stdin.flush()

@@ -16,7 +16,7 @@ from profd.agent._link import address, reasons
 from profd.agent._link.link import Link, Message
 from profd.agent._link.protocol import PROTOCOL
 from profd.agent._plan.request import Request
-from profd.agent._process import guard, identity, import_hooks, stacks, threads
+from profd.agent._process import guard, identity, import_hooks, last_thread, stacks, threads
 from profd.agent._spans import scopes
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History
@@ -111,18 +111,20 @@ class Agent:
             self.on_torch_import(parent._backend.kineto, is_child=True)
 
     def on_exit(self) -> None:
-        try:
-            guard.shield(self.exit_note.on_python_exit)()
-            for reader in self._readers():
-                reader.on_exit()
-            if self.captures is not None:
-                self.captures.on_exit()
-            if (watcher := self._watcher) is not None and self.link.up and watcher.has_unreported():
-                watcher.on_exit()
-                self.link.wait_until(lambda: not watcher.has_unreported())
-        finally:
-            if self._backend is not None:
-                self._backend.on_exit()
+        """Deliver what there is. The job's safety does not rest on it."""
+        guard.shield(self.exit_note.on_python_exit)()
+        if self.captures is not None:
+            self.captures.on_exit()
+        if (watcher := self._watcher) is not None and self.link.up and watcher.has_unreported():
+            watcher.on_exit()
+            self.link.wait_until(lambda: not watcher.has_unreported())
+
+    def shut_down(self) -> None:
+        """Get out of torch, whether or not `on_exit` was cut short."""
+        if self.captures is not None and self._backend is not None:
+            is_idle = self.captures.shut_down()
+            has_ended = [reader.on_exit() for reader in self._readers()]
+            self._backend.on_exit(is_idle and all(has_ended))
 
     def options_changed(self) -> None:
         self._announced = None
@@ -187,6 +189,7 @@ class Agent:
             self._directory = self._options.get("directory")
             self.link.close()
         import_hooks.run_missed()
+        last_thread.exit_if_alone()
         if self.captures is not None:
             self.captures.tick()
         if self._worker_capture is not None and (guard.failure or not self._worker_capture.tick()):
@@ -215,6 +218,7 @@ class Agent:
     def _tick_ring(self) -> float:
         if self._backend is None:
             return _IDLE_TICK_S
+        self._backend.tick()
         if (ring := self._ring()) is None:
             if not guard.failure:
                 self._backend.flight.start_if_due()

@@ -29,10 +29,11 @@ def start(directory: str | None, job: str | None, rank: int | None, inline_finis
     guard.on_failure = _on_failure
     fork_exit.install(
         after_fork=_after_fork,
-        on_exit=_on_exit,
+        connect=lambda: _current().link.start(),
+        on_exit=(lambda: _current().on_exit(), lambda: _current().shut_down()),
         child_options=lambda: {name: value for name, value in _options.items() if name != "rank"},
     )
-    _exit_note.install(_current_exit_note)
+    _exit_note.install(lambda: _current().exit_note)
     gc_timing.keep_total()
     import_hooks.when_imported("torch", guard.shield(_hook_torch))
     import_hooks.when_imported(
@@ -48,26 +49,31 @@ def manual_step() -> None:
 
 def _hook_torch() -> None:
     """Runs once for the process and its forks, on the thread that imported torch."""
+    from profd.agent._process import main_thread
+    from profd.agent._process.pytorch import destructors
     from profd.agent._recorders.kineto.recorder import KinetoBackend
     from profd.agent._steps import loaders
     from profd.agent._steps.optimizers import OptimizerSteps
 
+    fork_exit.raising = main_thread.raising
+    destructors.find()
     kineto = KinetoBackend(_options, _yield_to_user_profiler)
     OptimizerSteps(_automatic_step, _count_step_quickly)
     loaders.time_waits()
-    assert agent is not None
-    agent.on_torch_import(kineto, is_child=identity.is_spawned())
+    _current().on_torch_import(kineto, is_child=identity.is_spawned())
 
 
-def _after_fork(about_to_exec: bool) -> None:
+def _after_fork() -> None:
     global agent
-    parent = agent
-    assert parent is not None
-    agent = Agent(_options)
+    parent, child = _current(), Agent(_options)
     _options.pop("rank", None)
-    agent.inherit(parent)
-    if not about_to_exec:
-        agent.link.start()
+    try:
+        child.inherit(parent)
+    except Exception as error:
+        if guard.raised_by_signal_handler(error):
+            raise
+        guard.fail(error)
+    agent = child
 
 
 def _automatic_step(source: str) -> None:
@@ -99,11 +105,6 @@ def _on_failure() -> None:
         agent.captures.on_failure()
 
 
-def _current_exit_note() -> _exit_note.ExitNote:
+def _current() -> Agent:
     assert agent is not None
-    return agent.exit_note
-
-
-def _on_exit() -> None:
-    if agent is not None:
-        agent.on_exit()
+    return agent

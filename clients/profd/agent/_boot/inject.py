@@ -60,6 +60,11 @@ def real_threads() -> "Any":
 
 try:
     old_torch = getattr(sys.modules.get("torch"), "__version__", "")[:4] in _OLD_TORCH
-    real_threads().start_new_thread(connect_untraced if old_torch else connect, ())
+    threads = real_threads()
+    jobs_size = threads.stack_size(8 << 20)  # the job's own may be too small for an import
+    try:
+        threads.start_new_thread(connect_untraced if old_torch else connect, ())
+    finally:
+        threads.stack_size(jobs_size)
 except RuntimeError:  # the job is exiting, or may have no more threads
     pass

@@ -12,7 +12,7 @@ from profd.agent._capture.supervisor import Supervisor
 from profd.agent._link import reasons
 from profd.agent._link.link import Link
 from profd.agent._plan.request import Request
-from profd.agent._process import fork_exit, guard, threads
+from profd.agent._process import guard, threads
 from profd.agent._process.main_thread import MainThreadCall
 from profd.agent._process.pytorch.autograd import in_backward
 from profd.agent._recorders import input_pipeline
@@ -64,6 +64,8 @@ class CaptureController:
         supervisor = Supervisor(capture, self._history)
         capture.arm()
         self.current, self._supervisor, self._pace_check = capture, supervisor, None
+        if self._exiting:  # since `busy` was asked
+            capture.end(Ending.PROCESS_EXITED)
 
     def stop(self, capture_id: str, discard: bool) -> None:
         if self._supervisor and self.current and self.current.request.id == capture_id:
@@ -139,29 +141,35 @@ class CaptureController:
                 capture.leave_now()
 
     def on_exit(self) -> None:
-        """Deliver what has been recorded. Exiting while recording or finishing would crash."""
+        """Deliver what has been recorded."""
         self._exiting = True
         capture = self.current
         if capture is not None:
-            try:
-                if not self._link.up:
-                    capture.end(Ending.CANCELLED)  # nobody to deliver it to
-                if self._stop_recording(capture, Ending.PROCESS_EXITED):
-                    capture.done.wait(EXIT_WAIT_S)
-            finally:
-                if not capture.done.is_set and capture.uses_profiler:
-                    fork_exit.skip_static_destructors()
-                    capture.remove_files()
+            if not self._link.up:
+                capture.end(Ending.CANCELLED)  # nobody to deliver it to
+            if self._stop_recording(capture, Ending.PROCESS_EXITED):
+                capture.done.wait(EXIT_WAIT_S)
             if capture.done.is_set:
                 self._link.wait_until(lambda: self.current is None)
+
+    def shut_down(self) -> bool:
+        """Give up what is left, with no wait. Returns whether the profiler is out of use."""
+        self._exiting = True
+        capture = self.current
+        if capture is None or capture.done.is_set:
+            return True
+        capture.end(Ending.PROCESS_EXITED)
+        capture.halt()
+        capture.leave_now()
+        capture.remove_files()
+        return not (capture.uses_profiler and capture.begun)
 
     def after_fork(self) -> bool:
         """In a new child. Returns whether it has inherited a running profiler."""
         self.backend.after_fork()
         for capture_id in list(self._undelivered):
             self.forget(capture_id)
-        capture, self.current = self.current, None
-        if capture is None:
+        if (capture := self.current) is None:
             return False
         capture.after_fork()
         return capture.uses_profiler and capture.begun and not capture.done.is_set

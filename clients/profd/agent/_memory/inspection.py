@@ -68,11 +68,11 @@ class Inspector:
         report = {**self._report, **self._history.memory.levels()}
         return [{"request_id": each, "memory": report} for each in requests]
 
-    def on_exit(self) -> None:
-        """Python would end the thread wherever it is, also inside torch."""
+    def on_exit(self) -> bool:
+        """Returns whether the thread has ended. Python would end it anywhere, also inside torch."""
         if (inspection := self._inspection) is not None:
             inspection.is_cancelled = True
-            self._running.acquire(timeout=1)
+        return self._running.acquire(timeout=1)
 
     def _run(self, inspection: _Inspection) -> None:
         try:

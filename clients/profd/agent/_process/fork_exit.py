@@ -7,73 +7,118 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import islice, repeat
 from typing import Any
 
-from profd.agent._process import guard, import_hooks, threads
-from profd.agent._process.paths import BOOT_FOLDER
+from profd.agent._process import guard, import_hooks, stacks, threads
+from profd.agent._process.paths import AGENT_FILES, BOOT_FOLDER
 
 _BOOT = os.path.join(BOOT_FOLDER, "sitecustomize.py")
 _FORK_WRAPPERS = 4
 
+raising: Callable[[BaseException], Callable[[], object]] | None = None
+"""`main_thread.raising`, once the job has loaded ctypes."""
+_held: dict[str, Callable[[], object]] = {}
+"""Raises again what a signal handler has raised in our hook of this fork."""
+
 
 def install(
     *,
-    after_fork: Callable[[bool], None],
-    on_exit: Callable[[], None],
+    after_fork: Callable[[], None],
+    connect: Callable[[], None],
+    on_exit: Sequence[Callable[[], None]],
     child_options: Callable[[], dict[str, Any]],
 ) -> None:
     """Register the hooks.
 
     Args:
-        after_fork: Runs in a new child, and is told whether the child is about to exec.
-        on_exit: Runs at a normal exit.
+        after_fork: Runs in a new child, and again if it was interrupted. It starts no thread.
+        connect: Runs after that, in a child that is to have an agent.
+        on_exit: These run in turn at a normal exit. A signal handler may cut any of them short.
         child_options: The options for the agent of a spawned child.
     """
 
-    @guard.uncompiled
+    def leave_parent() -> None:
+        try:
+            guard.pid = os.getpid()
+            threads.forget_own()
+            after_fork()
+        except BaseException as error:
+            if not isinstance(error, Exception) or guard.raised_by_signal_handler(error):
+                guard.pid = 0  # so the next call into the agent does the rest
+            raise
+
+    def after_fork_in_c() -> None:
+        """Python has not been told of this fork, so a new thread might find its locks held."""
+        leave_parent()
+        guard.failure = guard.failure or "it was forked in C"
+
     def in_child() -> None:
-        # Not shielded: even an agent that is off must keep Kineto from hanging the child.
-        try:
-            after_fork(_about_to_exec())
-        except Exception as error:
-            guard.fail(error)
+        _held.clear()
+        leave_parent()
+        if not _about_to_exec():
+            connect()
 
-    def at_exit() -> None:
-        try:
-            on_exit()
-        except Exception as error:
-            guard.fail(error)
-
-    os.register_at_fork(before=guard.shield(_suppress_fork_warning), after_in_child=in_child)
-    atexit.register(at_exit)
+    guard.on_unseen_fork = after_fork_in_c
+    os.register_at_fork(before=_fork_hook(_before_fork), after_in_child=_fork_hook(in_child))
+    for step in reversed(on_exit):
+        next(hook := _exit_hook(step))
+        atexit.register(next, hook, None)
     import_hooks.when_imported(
         "multiprocessing.spawn", guard.shield(lambda: _hook_spawn(child_options))
     )
 
 
 @guard.uncompiled
+def _exit_hook(step: Callable[[], None]) -> Iterator[None]:
+    """Drops what a signal handler raises: without us, the job would have been past this point.
+
+    A function could be interrupted before it reaches its `try`. A generator waits inside it.
+    """
+    try:
+        yield
+        if os.getpid() != guard.pid:
+            guard.run_even_if_off(guard.on_unseen_fork)
+        guard.run_even_if_off(step)
+    except BaseException:
+        pass
+
+
+def _fork_hook(step: Callable[[], None]) -> Callable[[], None]:
+    """Python would print and drop what a signal handler raises here. Let the fork raise it."""
+
+    @guard.uncompiled
+    def hook() -> None:
+        try:
+            guard.run_even_if_off(step)  # an agent that is off must still not hang the child
+        except BaseException as error:
+            if raising is None:
+                raise
+            _held["error"] = raising(error)
+
+    return hook
+
+
+@guard.shield
+def _before_fork() -> None:
+    _raise_held_error_last()
+    _suppress_fork_warning()
+
+
+@cache
+def _raise_held_error_last() -> None:
+    """At the first fork, and all in C, because a later hook in Python would drop the error too."""
+    hook = partial(next, map(threads.call, map(_held.pop, repeat("error"), repeat(int))))
+    os.register_at_fork(after_in_parent=hook, after_in_child=hook)
+
+
 def _about_to_exec() -> bool:
     """Whether `subprocess` made this child. gevent's forks through a few functions of its own."""
-    frame = sys._getframe(1).f_back
-    for _ in range(_FORK_WRAPPERS):
-        if frame is None or frame.f_code.co_name == "_execute_child":
-            return frame is not None
-        frame = frame.f_back
-    return False
-
-
-def skip_static_destructors() -> None:
-    """End this process, once Python has shut down, without running C++ destructors.
-
-    Kineto's destructor waits for a thread that a forked child does not have, and frees memory that
-    a running finisher uses. The exit status is kept, and C's buffered output is flushed.
-    """
-    import ctypes  # slow to import, and loaded by now, since Kineto has run
-
-    libc = ctypes.CDLL(None)
-    libc.on_exit(libc._exit, None)
-    libc["__cxa_atexit"](libc.fflush, None, None)  # registered last, so it runs first
+    codes = (frame.f_code for frame in stacks.walk_frames(sys._getframe()))
+    callers = (code.co_name for code in codes if not code.co_filename.startswith(AGENT_FILES))
+    return "_execute_child" in islice(callers, _FORK_WRAPPERS)
 
 
 def _suppress_fork_warning() -> None:

@@ -3,6 +3,10 @@
 A signal that comes during a collection is handled at the next bytecode. If that bytecode is in a
 callback, the exception is printed and dropped, and the job has lost a Ctrl-C. So each callback is
 a chain of C iterators, which the collector advances by one item.
+
+A collection may also start at the recursion limit, where calling even a C function raises. `map`
+is called with no such check, and `iter` drops any error from looking up `__iter__`. So that lookup
+does the work. It cannot see the collector's arguments, and tells a stop by the statistics.
 """
 
 from __future__ import annotations
@@ -12,8 +16,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, repeat
-from operator import getitem, sub
+from operator import getitem, itemgetter, lt, mul, ne, sub
 from time import monotonic_ns, time_ns
+from typing import Any
 
 from profd.agent._process.threads import get_native_id
 
@@ -22,10 +27,8 @@ total_ns = deque([0], maxlen=1)
 
 
 def keep_total() -> None:
-    began = deque([monotonic_ns()], maxlen=1)
-    lengths = map(sub, iter(monotonic_ns, None), map(getitem, repeat(began), repeat(0)))
-    starts = map(began.append, iter(monotonic_ns, None))
-    gc.callbacks.append(_callback(starts, map(total_ns.append, accumulate(lengths))))
+    lengths = map(mul, _stops(), _compared(sub, monotonic_ns))
+    gc.callbacks.append(_callback(map(total_ns.append, accumulate(lengths))))
 
 
 class GcEvents:
@@ -34,11 +37,8 @@ class GcEvents:
     def __init__(self) -> None:
         self._marks: deque[tuple[bool, int, int]] = deque(maxlen=20_000)
         self._start = 0
-        self._callback = _callback(self._marking(True), self._marking(False))
-
-    def _marking(self, starting: bool) -> Iterator[None]:
-        marks = zip(repeat(starting), iter(time_ns, None), iter(get_native_id, None))
-        return map(self._marks.append, marks)
+        marks = zip(_stops(), iter(time_ns, None), iter(get_native_id, None))  # noqa: B905
+        self._callback = _callback(map(self._marks.append, marks))
 
     def start(self) -> None:
         gc.callbacks.append(self._callback)
@@ -51,15 +51,28 @@ class GcEvents:
         """Start, end and thread of each collection since the last call."""
         for _ in range(len(self._marks)):
             try:
-                starting, time, tid = self._marks.popleft()
+                stopping, time, tid = self._marks.popleft()
             except IndexError:  # another thread is draining too
                 return
-            if not starting and self._start:
+            if stopping and self._start:
                 yield self._start, time, tid
-            self._start = time if starting else 0
+            self._start = 0 if stopping else time
 
 
-def _callback(starts: Iterator[None], stops: Iterator[None]) -> Callable[..., object]:
-    # The collector calls (phase, info), which getattr takes as a name and a default.
-    phases = {"start": property(partial(next, starts)), "stop": property(partial(next, stops))}
-    return partial(getattr, type("Phases", (), phases)())
+def _compared(compare: Callable[[Any, Any], Any], read: Callable[[], object]) -> Iterator[Any]:
+    """Each reading against the one before. `pairwise` and `islice` would end at the first error."""
+    last = deque([read()], maxlen=2)
+    newer = map(getitem, repeat(last), map(bool, map(last.appendleft, iter(read, None))))
+    return map(compare, newer, map(getitem, repeat(last), repeat(1)))
+
+
+def _stops() -> Iterator[bool]:
+    """For each call, whether it ends a collection: one has been counted since a start."""
+    stops = accumulate(_compared(ne, gc.get_stats), lt, initial=True)
+    next(stops)
+    return stops
+
+
+def _callback(work: Iterator[None]) -> Callable[..., object]:
+    lookup = property(partial(next, map(itemgetter(1), zip(work, repeat(().__iter__)))))
+    return partial(map, int, type("Work", (), {"__iter__": lookup, "__getitem__": int})())

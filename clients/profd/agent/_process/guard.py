@@ -29,6 +29,11 @@ def _no_op(*_: object) -> Any:
 on_failure: Callable[[], object] = _no_op
 """Runs in place of the agent once it is off, so that a capture can leave the job's thread."""
 
+pid = os.getpid()
+"""The process that the agent's state belongs to."""
+on_unseen_fork: Callable[[], object] = _no_op
+"""Runs on the first call into the agent in a child that C code has forked, which runs no hook."""
+
 _skip_code: Callable[[CodeType], None] = _no_op
 _set_eval_frame: Callable[[object], object] = _no_op
 
@@ -59,22 +64,38 @@ def shield(function: Callable[P, R]) -> Callable[P, R | None]:
     def shielded(*args: P.args, **kwargs: P.kwargs) -> R | None:
         compiler = _set_eval_frame(None)
         try:
+            if os.getpid() != pid:
+                on_unseen_fork()
             if not failure:
                 return function(*args, **kwargs)
-            _run_on_failure()
+            run_even_if_off(on_failure)
         except Exception as error:
             if raised_by_signal_handler(error):
                 raise
             # These two mean that the job has run out of stack or memory, not that the agent failed.
             if not isinstance(error, (RecursionError, MemoryError)):
                 fail(error)
-                _run_on_failure()
+                run_even_if_off(on_failure)
         finally:
             _set_eval_frame(compiler)
         return None
 
     shielded.__name__, shielded.__doc__ = function.__name__, function.__doc__
     return shielded
+
+
+@uncompiled
+def run_even_if_off(function: Callable[[], object]) -> None:
+    """Only what a signal handler raises gets out of it."""
+    compiler = _set_eval_frame(None)
+    try:
+        function()
+    except Exception as error:
+        if raised_by_signal_handler(error):
+            raise
+        fail(error)
+    finally:
+        _set_eval_frame(compiler)
 
 
 def fail(error: BaseException) -> None:
@@ -105,15 +126,18 @@ def spawn(function: Callable[[], None]) -> None:
     running = threads.allocate_lock()
 
     def run() -> None:
+        threads.note_own(True)
         running.release()
         try:
             _signal.pthread_sigmask(_signal.SIG_BLOCK, _ASYNCHRONOUS_SIGNALS)
             function()
         except BaseException as error:
             fail(error)
+        finally:
+            threads.note_own(False)
 
     running.acquire()
-    threads.start_new_thread(run, ())
+    threads.start(run)
     running.acquire(timeout=1)  # older Pythons crash if they exit while a thread is starting
 
 
@@ -143,14 +167,6 @@ _ASYNCHRONOUS_SIGNALS = set(range(1, 32)) - {
     _signal.SIGILL,
     _signal.SIGABRT,
 }
-
-
-def _run_on_failure() -> None:
-    try:
-        on_failure()
-    except Exception as error:
-        if raised_by_signal_handler(error):
-            raise
 
 
 def raised_by_signal_handler(error: Exception) -> bool:

@@ -20,6 +20,17 @@ class _Calls(list[Callable[[], bool]]):
     __bool__ = property(list.pop)
 
 
+def raising(error: BaseException) -> Callable[[], object]:
+    """A function in C that has the main thread raise this at its next bytecode."""
+    return _queueing(_Calls([partial((None for _ in ()).throw, error)]))
+
+
+def _queueing(calls: _Calls) -> Callable[[], int]:
+    api, held = ctypes.pythonapi, ctypes.py_object(calls)
+    api["Py_IncRef"](held)  # the queue holds no reference
+    return partial(api["Py_AddPendingCall"], api["PyObject_IsTrue"], held)
+
+
 class MainThreadCall:
     """Asks the main thread to call a function between two of its bytecodes.
 
@@ -31,14 +42,13 @@ class MainThreadCall:
         self._function = function
         self._calls = _Calls()
         self._unfinished: Callable[[], object] = type(None)
-        ctypes.pythonapi["Py_IncRef"](ctypes.py_object(self._calls))  # the queue holds no reference
+        self._queue = _queueing(self._calls)
 
     def request(self) -> None:
         if self._unfinished() is None:
             self._calls.append(partial(self._run))
             self._unfinished = ref(self._calls[-1])
-            api = ctypes.pythonapi
-            if api["Py_AddPendingCall"](api["PyObject_IsTrue"], ctypes.py_object(self._calls)) != 0:
+            if self._queue() != 0:
                 self._calls.clear()
 
     @uncompiled

@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, compress, islice
-from operator import methodcaller
+from operator import indexOf, methodcaller
 from types import BuiltinFunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,10 +32,15 @@ __all__ = [
     "main_ident",
     "poll",
     "sleep",
-    "start_new_thread",
 ]
 
 T = TypeVar("T")
+
+_STACK_BYTES = 8 << 20
+call = methodcaller("__call__")
+"""With `map`, it makes several calls from C: no signal handler or other thread comes in between."""
+own_idents = memoryview(bytearray(64)).cast("Q")
+"""Those of the agent's threads, among zeros. `gil.cpp` reads them."""
 
 
 def _private_copy(module: ModuleType) -> Any:
@@ -55,18 +60,40 @@ def _original(module: ModuleType, name: str) -> Any:
 
 
 if TYPE_CHECKING:
-    from _thread import RLock, allocate_lock, get_ident, get_native_id, start_new_thread
+    from _thread import RLock, allocate_lock, get_ident, get_native_id
     from select import POLLIN, poll
     from time import sleep
 
-    local = _thread._local
+    _real, local = _thread, _thread._local
 else:
     # Always a copy, whose types are its own: eventlet replaces every RLock of Python's type.
     _real = _private_copy(_thread)
     RLock, allocate_lock, local = _real.RLock, _real.allocate_lock, _real._local
     get_ident, get_native_id = _real.get_ident, _real.get_native_id
-    start_new_thread = _real.start_new_thread
     POLLIN, poll, sleep = select.POLLIN, _original(select, "poll"), _original(time, "sleep")
+
+
+def start(function: Callable[[], None]) -> None:
+    """Start a thread with a full stack, whatever `threading.stack_size` the job has chosen."""
+    jobs_size: list[int] = []
+    swap = partial(jobs_size.extend, map(_real.stack_size, (_STACK_BYTES,)))
+    swap_back = partial(list, map(_real.stack_size, jobs_size))
+    try:
+        list(map(call, (swap, partial(_real.start_new_thread, function, ()), swap_back)))
+    finally:
+        swap_back()  # it does nothing the second time
+
+
+def note_own(running: bool) -> None:
+    """On a thread of the agent's, as it begins and as it ends."""
+    old, new = (0, get_ident()) if running else (get_ident(), 0)
+    if old in own_idents:
+        own_idents[indexOf(own_idents, old)] = new
+
+
+def forget_own() -> None:
+    """In a forked child."""
+    own_idents.cast("B")[:] = bytes(own_idents.nbytes)
 
 
 def idents() -> list[int]:
@@ -138,7 +165,7 @@ def atomically(look: Callable[[], list[T]]) -> list[T]:
     note = partial(was_on.extend, once(gc.isenabled))
     steps = chain((note, gc.disable, look), compress((gc.enable,), was_on))
     try:
-        return list(map(methodcaller("__call__"), steps))[2]  # type: ignore[no-any-return]
+        return list(map(call, steps))[2]  # type: ignore[no-any-return]
     except BaseException:
         if was_on == [True]:
             gc.enable()

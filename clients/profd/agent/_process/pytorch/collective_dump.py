@@ -59,9 +59,9 @@ class CollectiveReader:
         requests, self.requests = self.requests, []
         return [{"request_id": each, "collectives": self._result} for each in requests]
 
-    def on_exit(self) -> None:
-        """torch's static objects must not be destroyed under a reading."""
-        self._reading.acquire(timeout=1)
+    def on_exit(self) -> bool:
+        """Returns whether the reading has ended. torch must not be destroyed under it."""
+        return self._reading.acquire(timeout=1)
 
     def _read(self) -> None:
         try:

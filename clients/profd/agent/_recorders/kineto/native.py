@@ -14,9 +14,9 @@ import posix
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import c_int, c_uint64, c_void_p
-from itertools import islice
 from typing import Any
 
+from profd.agent._process import threads
 from profd.agent._process.pytorch import cxx, features, symbols
 from profd.agent._process.pytorch.symbols import Symbol
 
@@ -120,13 +120,13 @@ class Library:
     def can_silence(self) -> bool:
         return self._severity is not None
 
-    def hold_state(self, held: list[Any]) -> None:
-        """Put in `held` a reference to this thread's profiler state, for `state_is_shared`.
+    def hold_state(self, held: list[Any], enable: Callable[[], None] = type(None)) -> None:
+        """Call `enable`, and put in `held` a reference to the profiler state that it makes.
 
+        Otherwise a thread that ends or calls `exit` would destroy the running profiler, and crash.
         C code stores it: a reference that a signal handler made us lose would look like sharing.
         """
-        if not held:
-            held.extend(islice(iter(self._current, None), 1))
+        held.extend(filter(None, map(threads.call, (enable, self._current))))
 
     def state_is_shared(self, state: _SmartPointer, known: int = 1) -> bool:
         """Whether some thread or pending collective may yet write to the recorded events.
@@ -172,19 +172,22 @@ def muted_c_stderr() -> Iterator[None]:
 
 
 @contextmanager
-def muted_while_out_of_descriptors() -> Iterator[None]:
-    """Stopping Kineto opens a file in /proc, and complains on std::cerr if it cannot."""
+def muted_while_proc_is_unreadable() -> Iterator[None]:
+    """Stopping Kineto reads the process's name in /proc, and complains on std::cerr if it cannot.
+
+    That is so if the job is out of descriptors, or its first thread has ended.
+    """
     try:
-        posix.close(posix.open(os.devnull, os.O_RDONLY))
-        out_of_descriptors = False
+        posix.close(posix.open("/proc/self/exe", os.O_PATH))
+        is_unreadable = False
     except OSError:
-        out_of_descriptors = True
-    if out_of_descriptors:
+        is_unreadable = True
+    if is_unreadable:
         _set_cerr_state(_BAD_BIT)
     try:
         yield
     finally:
-        if out_of_descriptors:
+        if is_unreadable:
             _set_cerr_state(0)
 
 

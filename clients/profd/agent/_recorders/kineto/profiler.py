@@ -12,6 +12,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,11 +21,12 @@ from torch._C import _autograd as raw
 from torch._C import _profiler as types
 
 from profd.agent._plan.request import Request
-from profd.agent._process import threads
+from profd.agent._process import last_thread, threads
+from profd.agent._process.pytorch import destructors
 from profd.agent._recorders.kineto import heap, native
 from profd.agent._recorders.kineto.callbacks import SharedCallback
 from profd.agent._recorders.kineto.gpu import Gpu, temporary_variable
-from profd.agent._recorders.kineto.native import LIBRARY, muted_while_out_of_descriptors
+from profd.agent._recorders.kineto.native import LIBRARY, muted_while_proc_is_unreadable
 from profd.agent._recorders.kineto.open_scopes import OpenScopes
 
 # A torch that lacks one fails its check, and must keep the agent's other features.
@@ -123,7 +125,12 @@ class Profiler:
             self._prepare(first)
             self._restore_logging()  # only now, because the first prepare resets Kineto's log level
             self._restore_logging = LIBRARY.silence(kineto=True, warnings=self._memory)
-            _enable(self._config, self._activities, self._scopes)
+            enable = partial(_enable, self._config, self._activities, self._scopes)
+            if LIBRARY.unusable:
+                enable()
+            else:
+                LIBRARY.hold_state(self._state, enable)
+        destructors.suspend()  # now, as the next step may exit or fork
         if self._callback is not None:
             self._callback.take_over()
         torch.autograd.profiler._run_on_profiler_start()  # Inductor annotates only if this is set
@@ -160,7 +167,6 @@ class Profiler:
                 self._stop_inline(path)
             else:
                 self.inline = False
-                LIBRARY.hold_state(self._state)
                 LIBRARY.leave()
         elif not self._leaving:
             self.abandoned = True  # code that the agent cannot see has stopped our profiler
@@ -173,7 +179,7 @@ class Profiler:
     def finish(self, path: Destination) -> None:
         """Stop the profiler and save its trace. It runs on the finisher thread, after `leave`."""
         if self._state:
-            if not self.inline:
+            if self._leaving and not self.inline:
                 self._stop_handed_off(path)
             if not self.held_by_scope:
                 LIBRARY.release(self._state[0])
@@ -209,6 +215,8 @@ class Profiler:
             native.muted_c_stderr() if first else nullcontext(),
         ):
             prepare_over_open_session(lambda: _prepare(self._config, activities))
+        if first:
+            last_thread.helpers[os.getpid()] = 1  # it reloads Kineto's settings
         if quiet and "KINETO_LOG_LEVEL" not in os.environ:
             LIBRARY.reset_log_level()  # or the job's own profiles would never show an error
 
@@ -216,7 +224,6 @@ class Profiler:
         """If it is not, the finisher takes over as it does by default."""
         if self.abandoned or self.held_by_scope:
             return False
-        LIBRARY.hold_state(self._state)
         deadline = monotonic() + _INLINE_GRACE_S
         while LIBRARY.state_is_shared(self._state[0], known=2):  # this thread's, and ours
             if monotonic() > deadline:
@@ -242,7 +249,7 @@ class Profiler:
             self.inline = False
             LIBRARY.leave()
             return
-        with self.gpu.stopping(on_finisher=False), muted_while_out_of_descriptors():
+        with self.gpu.stopping(on_finisher=False), muted_while_proc_is_unreadable():
             result = _disable()
         if file is not None:
             result.save(file)
@@ -252,7 +259,7 @@ class Profiler:
         file = None if self.abandoned or self.held_by_thread or self.held_by_scope else path()
         if not self.abandoned:
             self._note_truncation()
-            with self.gpu.stopping(on_finisher=True), muted_while_out_of_descriptors():
+            with self.gpu.stopping(on_finisher=True), muted_while_proc_is_unreadable():
                 if file is None:
                     _close_session()  # the events are freed when their last holder lets go
                 else:

@@ -13,9 +13,9 @@ import torch
 
 from profd.agent._link import reasons
 from profd.agent._plan.request import Request
-from profd.agent._process import fork_exit, guard, threads
+from profd.agent._process import guard, threads
 from profd.agent._process.patches import Patches
-from profd.agent._process.pytorch import features
+from profd.agent._process.pytorch import destructors, features
 from profd.agent._recorders.kineto import gpu, open_scopes, profiler
 from profd.agent._recorders.kineto.annotations import Annotations
 from profd.agent._recorders.kineto.native import LIBRARY
@@ -78,7 +78,7 @@ class KinetoBackend:
 
     def after_fork(self) -> None:
         if profiler.kineto_started:
-            fork_exit.skip_static_destructors()
+            destructors.suspend_for_good()
 
 
 class KinetoRecorder:

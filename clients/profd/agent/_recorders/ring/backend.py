@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from profd.agent._plan.request import Request
-from profd.agent._process.pytorch import features
+from profd.agent._process.pytorch import destructors, features
 from profd.agent._recorders.kineto import gpu
 from profd.agent._recorders.kineto.recorder import KinetoBackend
 from profd.agent._recorders.recorder import Recorder
@@ -24,13 +24,22 @@ class RingBackend:
     def load(self) -> None:
         """Bind the native library, once it is known which features may be used."""
         self.flight.load()
-        if self.flight.mode != "off":
-            Sampler.gil = Sampler.gil or gil.bind()
+        bound = gil.bind()  # whatever the mode, since that also protects a fork in C
+        if self.flight.mode != "off" and gil.can_sample():
+            Sampler.gil = bound
 
-    def on_exit(self) -> None:
+    def tick(self) -> None:
+        destructors.suspend()
+
+    def on_exit(self, is_idle: bool) -> None:
+        """`is_idle` says that no profiler runs, and no thread of the agent's is inside torch."""
         self.flight.stop()
         if Sampler.gil is not None:
             Sampler.gil.stop()
+        if is_idle:
+            destructors.restore()
+        else:
+            destructors.suspend_for_good()
 
     def refusal(self) -> str:
         return self.kineto.refusal()

@@ -6,10 +6,11 @@ import ctypes
 import platform
 import sys
 from ctypes import c_char, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
 
 from profd.agent._process import guard
-from profd.agent._process.pytorch import features
-from profd.agent._process.threads import get_ident
+from profd.agent._process.pytorch import features, symbols
+from profd.agent._process.threads import get_ident, own_idents
 from profd.agent._recorders.ring import build
 
 # For each version of Python, offsets in the interpreter's state: of the recursion limit, the
@@ -33,7 +34,8 @@ _FUTEX = b"202"
 
 class _Python(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("save", "restore", "finalizing", "gil", "drop", "breaker")),
+        *((name, c_void_p) for name in ("save", "restore", "finalizing", "own_state", "running")),
+        *((name, c_void_p) for name in ("gil", "drop", "breaker", "agent_threads")),
         ("breaker_at", c_size_t),
         ("ident_at", c_size_t),
     )
@@ -66,11 +68,21 @@ def is_tested() -> bool:
     return sys.version_info[:2] in _INTERPRETER
 
 
+def can_sample() -> bool:
+    """The numbers of system calls are known only there."""
+    return platform.machine() == "x86_64"
+
+
 def bind() -> Gil | None:
     """None if there is no library, or this Python's GIL is not as assumed."""
     is_off = features.problem(features.TIMED_SAMPLES)
-    if is_off or platform.machine() != "x86_64" or "t" in sys.abiflags:
+    if is_off or platform.machine() not in symbols.MACHINES or "t" in sys.abiflags:
         return None
+    return _bind()
+
+
+@cache
+def _bind() -> Gil | None:
     try:
         python = _find(min(sys.version_info[:2], max(_INTERPRETER)))
         return None if python is None else Gil(python)
@@ -97,10 +109,14 @@ def _find(version: tuple[int, int]) -> _Python | None:
     )
     if not as_assumed:
         return None
-    finalizing = "Py_IsFinalizing" if version >= (3, 13) else "_Py_IsFinalizing"
-    functions = map(_address, ("PyEval_SaveThread", "PyEval_RestoreThread", finalizing))
+    finalizing, running = "_Py_IsFinalizing", "_PyThreadState_UncheckedGet"
+    if version >= (3, 13):
+        finalizing, running = "Py_IsFinalizing", "PyThreadState_GetUnchecked"
+    own = "PyGILState_GetThisThreadState"
+    names = ("PyEval_SaveThread", "PyEval_RestoreThread", finalizing, own, running)
     flags = (at and interpreter + at for at in (drop_at, breaker_at))
-    return _Python(*functions, gil, *flags, _THREAD_BREAKER_AT, idents[0])
+    ours = ctypes.addressof(c_char.from_buffer(own_idents))
+    return _Python(*map(_address, names), gil, *flags, ours, _THREAD_BREAKER_AT, idents[0])
 
 
 def _address(symbol: str) -> int:

@@ -1,0 +1,130 @@
+"""Keeps torch's static objects alive, whenever the process exits with the agent still at work.
+
+C's `exit` destroys them under the agent's threads, and under a running profiler. It may come from
+any thread, with or without the GIL, so nothing can be stopped first. In a forked child, Kineto's
+destructors also wait for a thread that is not there.
+
+So those destructors are suspended for as long as the agent runs, and an orderly exit restores them
+as its last act. Every other exit handler of the job's runs as it would have. glibc has no call for
+this, but it passes over an entry of its list that is marked as reserved.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import posix
+import re
+import struct
+from collections.abc import Iterator
+from ctypes import c_char_p, c_size_t, c_void_p
+from functools import cache
+from itertools import repeat
+
+from profd.agent._process import guard
+
+_LIBRARIES = re.compile(rb"/lib(torch_cpu|c10|kineto|cupti|roctracer|rocprofiler)[^/]*\Z").search
+_RESERVED, _DESTRUCTOR = 1, 4
+_BLOCK = struct.Struct(f"2N{32 * 4}N")
+"""The next block, the number of entries, and each entry's kind, function, argument and library."""
+_LIBC, _LIBC_WITH_GIL = ctypes.CDLL(None), ctypes.PyDLL(None)
+
+_list: c_size_t | None = None
+"""glibc's pointer to its newest block. None if it was not found."""
+_seen = (0, b"")
+"""The address and content of the newest block at the last `suspend`."""
+_for_good = _restored = False
+
+
+def find() -> None:
+    """Look for glibc's list, which it does not export, and suspend what is on it."""
+    global _list
+    try:
+        _list = _find_list()
+    except (OSError, AttributeError) as error:
+        if guard.raised_by_signal_handler(error):
+            raise
+    suspend()
+
+
+def suspend() -> None:
+    """Call it again and again, from any thread: C++ makes many statics only on their first use."""
+    global _seen
+    if (head := _list) is None or (_restored and not _for_good):
+        return
+    if (newest := _read(head.value)) != _seen:
+        _change(head, _DESTRUCTOR, _RESERVED, last=_seen[0])
+        if head.value == newest[0]:
+            _seen = newest
+
+
+def restore() -> None:
+    """Only once no thread of the agent's can be inside torch, and no profiler is running."""
+    global _restored, _seen
+    if _list is not None and not _for_good:
+        _restored, _seen = True, (0, b"")
+        _change(_list, _RESERVED, _DESTRUCTOR, last=0)
+
+
+def suspend_for_good() -> None:
+    """If the list is unknown, every earlier handler is skipped, but C's output is still flushed."""
+    global _for_good
+    _for_good = True
+    suspend()
+    if _list is None:
+        _LIBC.on_exit(_LIBC._exit, None)
+        _LIBC["__cxa_atexit"](_LIBC.fflush, None, None)  # registered last, so it runs first
+
+
+def _change(head: c_size_t, old: int, new: int, last: int) -> None:
+    kinds = [at for at, kind, library in _entries(head, last) if kind == old and _is_ours(library)]
+    # In one call of C, so that a signal handler cannot leave the work half done.
+    list(map(setattr, map(c_size_t.from_address, kinds), repeat("value"), repeat(new)))
+
+
+def _entries(head: c_size_t, last: int) -> Iterator[tuple[int, int, int]]:
+    """The address, kind and library of each entry, from the newest block to `last`."""
+    block = first = head.value
+    while block:
+        following, used, *words = _BLOCK.unpack(_read(block)[1])
+        if head.value != first:  # an exit may be freeing the blocks
+            return
+        yield from zip(range(block + 16, block + 16 + 32 * used, 32), words[::4], words[3::4])  # noqa: B905
+        block = following if block != last else 0
+
+
+def _read(block: int) -> tuple[int, bytes]:
+    return block, ctypes.string_at(block, _BLOCK.size) if block else b""
+
+
+@cache
+def _is_ours(library: int) -> bool:
+    """Whether the agent calls into the library that has this handle."""
+    found = (c_char_p * 4)()  # a Dl_info, which begins with the path
+    return bool(_LIBC.dladdr(c_void_p(library), found) and _LIBRARIES(found[0] or b""))
+
+
+def _find_list() -> c_size_t | None:
+    """It is the one variable of libc's that points to a block with a handler that we have added."""
+    with open("/proc/self/maps", "rb") as maps:
+        rows = [line.split() for line in maps if re.search(rb" rw-p .*/libc[.-]", line)]
+    mark = int.from_bytes(os.urandom(7), "little")
+    _LIBC["__cxa_atexit"](_LIBC.labs, c_void_p(mark), None)
+    found, (reader, writer) = [], posix.pipe()
+    try:
+        for start, end in ([int(each, 16) for each in row[0].split(b"-")] for row in rows):
+            for index, word in enumerate((c_size_t * ((end - start) // 8)).from_address(start)):
+                # The kernel copies it, because the word may be no address.
+                size = word and _LIBC_WITH_GIL.write(writer, c_void_p(word), c_size_t(_BLOCK.size))
+                if size > 0 and _has_mark(posix.read(reader, size), mark):
+                    found.append(start + 8 * index)
+    finally:
+        posix.close(reader)
+        posix.close(writer)
+    return c_size_t.from_address(found[0]) if len(found) == 1 else None
+
+
+def _has_mark(block: bytes, mark: int) -> bool:
+    _, used, *words = _BLOCK.unpack(block.ljust(_BLOCK.size, b"\0"))
+    entries = list(zip(words[::4], words[2::4], words[3::4], strict=True))
+    return used <= len(entries) and (_DESTRUCTOR, mark, 0) in entries[:used]
