@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from itertools import cycle, product
 from typing import NamedTuple
 
 from profd.client import Options
@@ -35,7 +36,7 @@ class Bench:
     def reference(self, kind):
         """How it ends with no agent."""
         if kind not in self._references:
-            job = self._start("ends", *kind, PROFD_DISABLE="1")
+            job = self.start("ends", *kind, PROFD_DISABLE="1")
             job.expect("ready")
             job.tell("none 0")
             self._references[kind] = self._ending(job)[0]
@@ -43,22 +44,22 @@ class Bench:
 
     def trial(self, kind, moment):
         """How it ends in a capture, and the phase that the capture was really in."""
-        job = self._start("ends", *kind)
+        job = self.start("ends", *kind)
         self._trigger(job.expect("ready"), moment.options())
         job.tell(f"{moment.phase} {moment.delay_s}")
         return self._ending(job)
 
     def c_forks(self, count, seed, patience_s=20):
         """How many children had each status, while captures on both recorders come and go."""
-        job, over = self._start("forks", str(count), str(seed), str(patience_s)), threading.Event()
+        job, over = self.start("forks", str(count), str(seed), str(patience_s)), threading.Event()
         pid = job.expect("ready")
 
         def capture():
-            while not over.is_set():
-                for recorder in ("ring", "kineto"):
-                    started = self._trigger(pid, Options(recorder=recorder, active_iters=12), over)
-                    if started is not True:
-                        self._site.client.wait(started.id)
+            for recorder, stacks in cycle(product(("ring", "kineto"), (False, True))):
+                options = Options(recorder=recorder, active_iters=12, stacks=stacks)
+                if (started := self._trigger(pid, options, over)) is True:
+                    return
+                self._site.client.wait(started.id)
 
         thread = threading.Thread(target=capture)
         thread.start()
@@ -71,7 +72,7 @@ class Bench:
         job.wait()
         return statuses
 
-    def _start(self, *arguments, **env):
+    def start(self, *arguments, **env):
         site, command = self._site, [sys.executable, JOBS / "endings.py", *arguments]
         if site.fork_server is None:
             return site.start(command, env=self._env | env)

@@ -15,6 +15,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 
 import kit
 import torch
@@ -68,6 +69,11 @@ def signal_at_exit():
     atexit.register(tick, random.uniform(5e-5, 2e-3))
 
 
+def py_exit():
+    threading._shutdown = int  # on another thread, it would wait for the main one for ever
+    ctypes.pythonapi.Py_Exit(4)
+
+
 def natively(library, function):
     return lambda: (library(NATIVE).call_on_a_native_thread(function), time.sleep(LIFETIME_S))
 
@@ -82,7 +88,7 @@ WAYS = {
     "exit with the GIL": lambda: LIBC_WITH_GIL.exit(4),
     "quick_exit": lambda: LIBC.quick_exit(4),
     "quick_exit with the GIL": lambda: LIBC_WITH_GIL.quick_exit(4),
-    "Py_Exit": lambda: ctypes.pythonapi.Py_Exit(4),
+    "Py_Exit": py_exit,
     "native exit": natively(ctypes.CDLL, LIBC.exit),
     "native exit while the GIL is held": natively(ctypes.PyDLL, LIBC.exit),
     "native quick_exit": natively(ctypes.CDLL, LIBC.quick_exit),
@@ -169,7 +175,8 @@ def in_child(maker, end):
     elif pid := FORKS[maker]():
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     else:
-        return work()
+        work()
+        return
     kit.say("child", status)
 
 
@@ -205,7 +212,8 @@ def prepare(cpu_s=LIFETIME_S):
 
 def ends(way, place, trainer, actor, process):
     if process.startswith("captured "):
-        return in_captured_child(process.split()[1], (way, place, trainer, actor, "job"))
+        in_captured_child(process.split()[1], (way, place, trainer, actor, "job"))
+        return
     prepare()
     ctypes.CDLL(NATIVE).begin()
     atexit.register(print, "Python's exit handler")
@@ -226,17 +234,17 @@ def ends(way, place, trainer, actor, process):
 
 def in_captured_child(maker, kind):
     if maker == "subprocess":
-        status = subprocess.call([sys.executable, __file__, "ends", *kind])
-    elif maker in ("fork", "thread's_fork"):
-        run = partial(fork_and_wait, kind)
-        return run() if maker == "fork" else on_a_thread(run).join()
+        kit.say("child", subprocess.call([sys.executable, __file__, "ends", *kind]))
+    elif maker == "fork":
+        fork_and_wait(kind)
+    elif maker == "thread's_fork":
+        on_a_thread(partial(fork_and_wait, kind)).join()
     else:
         context = multiprocessing.get_context(maker.removeprefix("multiprocessing_"))
         child = context.Process(target=ends, args=kind, name="child")
         child.start()
         child.join()
-        status = child.exitcode
-    kit.say("child", status)
+        kit.say("child", child.exitcode)
 
 
 def fork_and_wait(kind):
@@ -256,15 +264,50 @@ def forks(count, seed, patience_s):
     kit.command(LIFETIME_S)
     for _ in range(int(count)):
         trainer.step()
-        sum(range(rng.randrange(400_000)))  # long enough for the agent to ask for the GIL
+        work = partial(sum, range(rng.randrange(2_000_000)))  # so the agent asks for the GIL
         fork = FORKS[rng.choice(["c_fork", "c_fork_without_gil"])]
         [end] = rng.choices([os._exit, LIBC.exit, sys.exit], [16, 3, 1])
-        if not (pid := fork()):
+        if not (pid := list(map(methodcaller("__call__"), (work, fork)))[1]):
             for _ in range(2):
                 Trainer("cpu").step(backward=False)
             end(0)
         statuses[wait_or_kill(pid, float(patience_s))] += 1
     kit.say("children", statuses)
+
+
+def small_stacks():
+    threading.stack_size(32768)
+    trainer = Trainer("cpu")
+    for _ in kit.loop(stack_size=threading.stack_size):
+        trainer.step()
+
+
+def signal_in_fork_hook():
+    """A handler raises inside the agent's hook in the child. Another hook in Python follows it."""
+    prepare()
+    os.register_at_fork(after_in_child=lambda: None)
+    parent = os.getpid()
+
+    def on_call(frame, event, _):
+        if os.getpid() != parent and frame.f_code.co_name == "inherit":
+            sys.setprofile(None)
+            send(signal.SIGUSR2)
+
+    sys.setprofile(on_call)
+    if pid := os.fork():
+        sys.setprofile(None)
+        kit.say("child", wait_or_kill(pid, LIFETIME_S))
+
+
+def torchs_destructor(way):
+    """Adds a static object to torch's library, whose destructor prints."""
+    from profd.agent._process.pytorch import destructors, symbols
+
+    inside = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)[symbols.LEAVE.names[0]]
+    LIBC.strdup.restype = ctypes.c_void_p
+    LIBC["__cxa_atexit"](LIBC.puts, ctypes.c_void_p(LIBC.strdup(b"destroyed")), inside)
+    destructors.suspend()
+    WAYS[way]()
 
 
 def wait_or_kill(pid, seconds):

@@ -22,7 +22,7 @@ class _Calls(list[Callable[[], bool]]):
 
 def raising(error: BaseException) -> Callable[[], object]:
     """A function in C that has the main thread raise this at its next bytecode."""
-    return _queueing(_Calls([partial((None for _ in ()).throw, error)]))
+    return _queueing(_Calls([partial((False for _ in ()).throw, error)]))
 
 
 def _queueing(calls: _Calls) -> Callable[[], int]:

@@ -77,7 +77,7 @@ def start(function: Callable[[], None]) -> None:
     """Start a thread with a full stack, whatever `threading.stack_size` the job has chosen."""
     jobs_size: list[int] = []
     swap = partial(jobs_size.extend, map(_real.stack_size, (_STACK_BYTES,)))
-    swap_back = partial(list, map(_real.stack_size, jobs_size))
+    swap_back: Callable[[], object] = partial(list, map(_real.stack_size, jobs_size))
     try:
         list(map(call, (swap, partial(_real.start_new_thread, function, ()), swap_back)))
     finally:

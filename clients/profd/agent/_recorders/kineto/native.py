@@ -120,7 +120,7 @@ class Library:
     def can_silence(self) -> bool:
         return self._severity is not None
 
-    def hold_state(self, held: list[Any], enable: Callable[[], None] = type(None)) -> None:
+    def hold_state(self, held: list[Any], enable: Callable[[], None] = lambda: None) -> None:
         """Call `enable`, and put in `held` a reference to the profiler state that it makes.
 
         Otherwise a thread that ends or calls `exit` would destroy the running profiler, and crash.

@@ -125,10 +125,11 @@ void in_forked_child() {
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&gil.released, &monotonic);
     pthread_cond_init(&gil.switched, &monotonic);
-    if (python.drop_request) {
-      *python.drop_request = 0;
-    } else {
+    if (!python.drop_request) {
       *breaker_of(gil.holder) &= ~uintptr_t(1);
+    } else if (*python.drop_request) {
+      // Python works the breaker out again at the next switch. Left set, it stops a traced thread.
+      *python.drop_request = *python.eval_breaker = 0;
     }
   }
   after_fork();
