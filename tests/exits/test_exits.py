@@ -52,6 +52,10 @@ def test_what_a_signal_handler_raises_in_the_agents_fork_hook_reaches_the_child(
     job.wait()
 
 
+def test_a_fork_of_pythons_is_not_taken_for_one_in_c(bench):
+    assert bench.start("hook_before_the_agents").expect("failure") == ""
+
+
 def test_the_agents_threads_have_full_stacks_and_the_jobs_size_stays(bench, shared_site):
     job = bench.start("small_stacks")
     job.expect("ready")

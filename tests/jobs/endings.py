@@ -299,6 +299,24 @@ def signal_in_fork_hook():
         kit.say("child", wait_or_kill(pid, LIFETIME_S))
 
 
+def hook_before_the_agents():
+    """In the child, a finaliser calls the agent before the agent's hook has run."""
+
+    class Steps:
+        def __del__(self):
+            agent.step()
+
+    local, arrived = threading.local(), threading.Event()
+    on_a_thread(lambda: (setattr(local, "it", Steps()), arrived.set(), time.sleep(9)), daemon=True)
+    arrived.wait()
+    prepare()
+    if pid := os.fork():
+        wait_or_kill(pid, LIFETIME_S)
+    else:
+        kit.say("failure", sys.modules["profd.agent._process.guard"].failure)
+    os._exit(0)
+
+
 def torchs_destructor(way):
     """Adds a static object to torch's library, whose destructor prints."""
     from profd.agent._process.pytorch import destructors, symbols

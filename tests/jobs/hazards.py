@@ -223,6 +223,28 @@ def finalisers():
         kit.train_step(model, optimizer)
 
 
+def full_collection_is_due():
+    """Its steps leave no object behind, so nothing starts that collection."""
+    model, optimizer = kit.small()
+    for _ in range(2100):  # the agent's history is full
+        optimizer.step()
+    kit.train_step(model, optimizer)
+    gc.collect()
+    survivors = [[] for _ in range(len(gc.get_objects()) // 3 + 1000)]
+    while gc.get_count()[2] <= gc.get_threshold()[2]:
+        gc.collect(1)
+
+    def collections():
+        return gc.get_stats()[2]["collections"]
+
+    def allocate():
+        survivors.extend([] for _ in range(3000))
+        return collections()
+
+    for _ in kit.loop(ready_after=25, collections=collections, allocate=allocate):
+        kit.train_step(model, optimizer)
+
+
 def ddp(timeout_s="60"):
     kit.join_ranks(int(timeout_s))
     model, optimizer = kit.small()

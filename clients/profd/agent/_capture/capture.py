@@ -73,7 +73,7 @@ class Capture:
         self.outcome = Outcome(request, self._budget)
         self.outcome.recorder = self._recorder.name
         self._window = Window(request.plan)
-        self._tid = 0
+        self._tid, self._link_tid = 0, threads.get_native_id()
         self._last_step = -1
         self._thread_changes = 0
         self._last_boundary = monotonic()
@@ -406,6 +406,8 @@ class Capture:
             self.outcome.files[dump] = "etdump"
             write()
         self._spans.log_collections()
+        on_link_thread_ms = self._spans.longest_collections.get(self._link_tid, 0) / 1e6
+        self.outcome.pause_ms = max(self.outcome.pause_ms, on_link_thread_ms)
         facts = self.survey.finish(self.source in _COUNTED_SOURCES)
         log.line("facts", facts={**facts, "timed_samples": Sampler.gil is not None})
         for step in steps:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from time import monotonic, perf_counter
 
 from profd.agent._capture.capture import Capture
+from profd.agent._capture.gc_room import GcRoom
 from profd.agent._capture.outcome import Ending, Outcome
 from profd.agent._capture.pace_check import PaceCheck
 from profd.agent._capture.supervisor import Supervisor
@@ -32,6 +33,7 @@ class CaptureController:
         self.current: Capture | None = None
         self._supervisor: Supervisor | None = None
         self._pace_check: PaceCheck | None = None
+        self._gc_room = GcRoom(history)
         self._link = link
         self._history = history
         self._undelivered: dict[str, tuple[Outcome, float]] = {}
@@ -56,12 +58,15 @@ class CaptureController:
         return None
 
     def arm(self, request: Request, facts: Mapping[str, object] = {}) -> None:
-        input_pipeline.prepare(lambda: threads.sleep(_REST_S))
+        self._gc_room = room = GcRoom(self._history)
+        room.make()
+        input_pipeline.prepare(self._rest)
         capture = Capture(request, self.backend)
         capture.outcome.normal_step_s = self._history.pace_s(self._first_uncaptured_step)
         capture.survey.facts.update(facts)
         capture.survey.note_history(self._history)
         supervisor = Supervisor(capture, self._history)
+        room.make()
         capture.arm()
         self.current, self._supervisor, self._pace_check = capture, supervisor, None
         if self._exiting:  # since `busy` was asked
@@ -78,6 +83,7 @@ class CaptureController:
         capture, supervisor = self.current, self._supervisor
         if capture is None or supervisor is None:
             return
+        self._gc_room.make()
         capture.finish_if_due()
         if capture.done.is_set and not self._yielding.locked() and self._pace_is_checked(capture):
             self._undelivered[capture.request.id] = (capture.outcome, monotonic())
@@ -173,6 +179,10 @@ class CaptureController:
             return False
         capture.after_fork()
         return capture.uses_profiler and capture.begun and not capture.done.is_set
+
+    def _rest(self) -> None:
+        threads.sleep(_REST_S)
+        self._gc_room.make()
 
     def _stop_recording(self, capture: Capture, ending: Ending) -> bool:
         """Returns whether the recording thread has left the recorder in time."""

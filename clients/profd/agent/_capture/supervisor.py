@@ -7,7 +7,7 @@ on time even if the daemon has died.
 from __future__ import annotations
 
 import sys
-from itertools import count
+from itertools import count, pairwise
 from time import monotonic
 from typing import Any
 
@@ -41,7 +41,8 @@ class Supervisor:
         """For forward and clock steps, which the history does not count."""
         self._last_progress: tuple[str, int, float] = ("", 0, 0.0)
         self._main_thread = threads.main_ident()
-        longest = max((step.duration for step in history.steps(first_step=_SETTLED)), default=0)
+        starts = (mark[1] for mark in history.marks(_SETTLED, 0))  # `steps` makes many objects
+        longest = max((end - start for start, end in pairwise(starts)), default=0)
         limit = min(_STEPS_ARE_OVER_S, capture.request.timeout_s / 4)
         self._long_step_s = 1.5e-9 * longest if 1.5e-9 * longest <= limit else 0
         """A step that evaluates or saves may be under way. If those are short, it is awaited."""

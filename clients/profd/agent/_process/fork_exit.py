@@ -20,6 +20,8 @@ _FORK_WRAPPERS = 4
 
 raising: Callable[[BaseException], Callable[[], object]] | None = None
 """`main_thread.raising`, once the job has loaded ctypes."""
+_forks_under_way: list[None] = []
+"""An item for each fork that Python is making. Only C changes it, so no signal handler can."""
 _held: dict[str, Callable[[], object]] = {}
 """Raises again what a signal handler has raised in our hook of this fork."""
 
@@ -52,16 +54,22 @@ def install(
 
     def after_fork_in_c() -> None:
         """Python has not been told of this fork, so a new thread might find its locks held."""
-        leave_parent()
-        guard.failure = guard.failure or "it was forked in C"
+        if not _forks_under_way:  # or else `in_child` is still to come
+            leave_parent()
+            guard.failure = guard.failure or "it was forked in C"
 
     def in_child() -> None:
         _held.clear()
+        _forks_under_way.clear()
         leave_parent()
         if not _about_to_exec():
             connect()
 
     guard.on_unseen_fork = after_fork_in_c
+    os.register_at_fork(
+        before=partial(_forks_under_way.append, None),
+        after_in_parent=partial(_forks_under_way.__delitem__, slice(1)),
+    )
     os.register_at_fork(before=_fork_hook(_before_fork), after_in_child=_fork_hook(in_child))
     for step in reversed(on_exit):
         next(hook := _exit_hook(step))

@@ -27,6 +27,8 @@ class SpanRecorder:
         """Changes to torch that `uninstall` undoes."""
         self.notes: list[str] = []
         """What `install` had to leave out."""
+        self.longest_collections: dict[int, int] = {}
+        """In nanoseconds, by the native id of the thread that ran it."""
         self._request = request
         self._log = log
         self._operators = operators
@@ -64,6 +66,7 @@ class SpanRecorder:
         """Move the garbage collections that have ended since the last call into the log."""
         for start, end, tid in self._gc_events.drain():
             self._log.span(self._log.name("garbage collection", "gc"), start, end, tid)
+            self.longest_collections[tid] = max(self.longest_collections.get(tid, 0), end - start)
 
     def open_scope(self, name: str, kind: str, metadata: dict[str, Any] | None) -> object | None:
         if not (self.active and self._request.selects(name, kind)):

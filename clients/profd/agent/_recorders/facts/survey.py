@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -32,11 +33,11 @@ class Survey:
 
     def note_history(self, history: History) -> None:
         self.facts["memory_curve"] = history.memory.columns()
-        steps = history.steps(_HISTORY_STEPS)
+        marks = history.marks(history.count, _HISTORY_STEPS + 1)  # `steps` makes many objects
         self.facts["history"] = {
-            "last_step": steps[-1].number if steps else 0,
-            "duration_us": [step.duration // 1000 for step in steps],
-            "gc_us": [step.gc // 1000 for step in steps],
+            "last_step": marks[-2][0] if len(marks) > 1 else 0,
+            "duration_us": [(b[1] - a[1]) // 1000 for a, b in pairwise(marks)],
+            "gc_us": [(b[3] - a[3]) // 1000 for a, b in pairwise(marks)],
         }
 
     def install(self, patches: Patches) -> None:
