@@ -228,20 +228,27 @@ def full_collection_is_due():
     model, optimizer = kit.small()
     for _ in range(2100):  # the agent's history is full
         optimizer.step()
-    kit.train_step(model, optimizer)
-    gc.collect()
-    survivors = [[] for _ in range(len(gc.get_objects()) // 3 + 1000)]
-    while gc.get_count()[2] <= gc.get_threshold()[2]:
-        gc.collect(1)
+    survivors = []
 
     def collections():
         return gc.get_stats()[2]["collections"]
+
+    def make_due():
+        gc.collect()
+        gc.disable()
+        survivors.extend([] for _ in range(len(gc.get_objects()) // 3 + 1000))
+        while gc.get_count()[2] <= gc.get_threshold()[2]:
+            gc.collect(1)
+        gc.enable()
+        for _ in range(25):
+            kit.train_step(model, optimizer)
+        return collections()
 
     def allocate():
         survivors.extend([] for _ in range(3000))
         return collections()
 
-    for _ in kit.loop(ready_after=25, collections=collections, allocate=allocate):
+    for _ in kit.loop(make_due=make_due, collections=collections, allocate=allocate):
         kit.train_step(model, optimizer)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -262,3 +263,14 @@ def test_a_slow_exporter_on_one_rank_holds_up_no_collective(site, tmp_path):
     site.profctl("trigger", "--pid", first.pid, *flags, env=slow_exporter(tmp_path), status=3)
     first.finish()
     second.wait()
+
+
+@pytest.mark.skipif(sys.version_info[:2] >= (3, 14), reason="its collector may be incremental")
+def test_a_first_capture_brings_on_no_full_collection_even_if_one_is_due(shared_site):
+    shared_site.client.info()
+    job = shared_site.job("hazards.full_collection_is_due")
+    before = job.ask("make_due")
+    shared_site.capture(job, active_iters=20, shapes=True, modules=True)
+    assert job.ask("collections") == before
+    assert job.ask("allocate") == before + 1
+    job.finish()
