@@ -14,6 +14,9 @@ from tests.exits.bench import Bench
 from tests.support.forking import ForkServer
 from tests.support.site import JOBS, Site, job_environment
 
+KINDS = 400
+"""Later exits repeat these at other moments, and need no new run without an agent."""
+
 
 def parse(argv):
     parser = argparse.ArgumentParser(description=__doc__)
@@ -28,8 +31,8 @@ def parse(argv):
 
 def one_exit(bench, number, arguments):
     """Returns its recorder, the phase that it met, and whether it ended as with no agent."""
-    rng = random.Random(f"{arguments.seed} {number}")
-    kind, moment = kinds.random_kind(rng, arguments.device), kinds.random_moment(rng)
+    kind = kinds.random_kind(random.Random(f"{arguments.seed} {number % KINDS}"), arguments.device)
+    moment = kinds.random_moment(random.Random(f"{arguments.seed} moment {number}"))
     expected, (ending, phase) = bench.reference(kind), bench.trial(kind, moment)
     # With torch, Python 3.11 aborts by itself in a child whose last thread returns.
     is_undefined = "thread state already initialized" in expected.stderr

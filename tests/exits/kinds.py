@@ -58,6 +58,8 @@ class Moment(NamedTuple):
 
 def is_sound(kind, device):
     """Whether the job has a defined ending, with no agent."""
+    if kind.process == "captured thread's_fork" and kind.actor == "main":
+        return False  # no Python shuts down there, so the training thread would keep it alive
     on_main = kind.actor == "main" or (kind.trainer, kind.actor) == ("main", "trainer")
     # There, backward runs on a thread of torch's.
     in_torchs_thread = device != "cpu" and kind.place == "backward" and kind.actor == "trainer"

@@ -60,9 +60,21 @@ def test_the_agents_threads_have_full_stacks_and_the_jobs_size_stays(bench, shar
     job = bench.start("small_stacks")
     job.expect("ready")
     shared_site.capture(job, active_iters=2, shapes=True)
-    assert job.ask("stack_size") == 32768
+    assert job.ask("size_is_kept")
     job.finish()
 
+
+STARTS_AFTER_A_FORK = """
+import os
+from profd import agent
+from profd.agent._process import guard
+
+if os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+agent.start()
+agent.step()
+assert not guard.failure
+"""
 
 RECURSES = """
 import gc, profd.agent.auto
@@ -85,7 +97,14 @@ assert 0 < gc_timing.total_ns[0] - before < 0.3e9
 """
 
 
-def test_a_collection_at_the_recursion_limit_is_silent_and_later_ones_are_timed(shared_site):
-    command = [sys.executable, "-c", RECURSES]
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(STARTS_AFTER_A_FORK, id="an agent that starts in a child stays on"),
+        pytest.param(RECURSES, id="a collection at the recursion limit is silent"),
+    ],
+)
+def test_with_no_torch(shared_site, code):
+    command = [sys.executable, "-c", code]
     done = subprocess.run(command, env=shared_site.env, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")

@@ -155,6 +155,21 @@ def on_a_thread(function, **options):
     return thread
 
 
+def wait_for_a_thread(function, **options):
+    """Not with `join` alone: `Py_Exit` would wake this thread, and then end it at any point."""
+    over = threading.Event()
+
+    def run():
+        try:
+            function()
+        finally:
+            over.set()
+
+    thread = on_a_thread(run, **options)
+    over.wait()
+    thread.join()
+
+
 def in_child(maker, end):
     """Fork now. The child takes two steps and ends, and the parent tells its status."""
 
@@ -220,7 +235,7 @@ def ends(way, place, trainer, actor, process):
     print("Python's buffered output")
     end = WAYS[way] if process == "job" else partial(in_child, process, WAYS[way])
     if actor == "other thread":
-        end = partial(lambda function: on_a_thread(function).join(), end)
+        end = partial(wait_for_a_thread, end)
     if trainer == "main":
         train(place, end)
     elif actor == "main":  # it ends the job under a training thread that stands still
@@ -229,7 +244,7 @@ def ends(way, place, trainer, actor, process):
         arrived.wait()
         end()
     else:
-        on_a_thread(partial(train, place, end), daemon=trainer == "daemon").join()
+        wait_for_a_thread(partial(train, place, end), daemon=trainer == "daemon")
 
 
 def in_captured_child(maker, kind):
@@ -276,9 +291,10 @@ def forks(count, seed, patience_s):
 
 
 def small_stacks():
-    threading.stack_size(32768)
+    least = 32768 if sys.version_info < (3, 15) else 53248
+    threading.stack_size(least)
     trainer = Trainer("cpu")
-    for _ in kit.loop(stack_size=threading.stack_size):
+    for _ in kit.loop(size_is_kept=lambda: threading.stack_size() == least):
         trainer.step()
 
 

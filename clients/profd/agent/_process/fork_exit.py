@@ -65,7 +65,7 @@ def install(
         if not _about_to_exec():
             connect()
 
-    guard.on_unseen_fork = after_fork_in_c
+    guard.pid, guard.on_unseen_fork = os.getpid(), after_fork_in_c
     os.register_at_fork(
         before=partial(_forks_under_way.append, None),
         after_in_parent=partial(_forks_under_way.__delitem__, slice(1)),

@@ -29,8 +29,8 @@ def _no_op(*_: object) -> Any:
 on_failure: Callable[[], object] = _no_op
 """Runs in place of the agent once it is off, so that a capture can leave the job's thread."""
 
-pid = os.getpid()
-"""The process that the agent's state belongs to."""
+pid = 0
+"""The process that the agent's state belongs to, once it has started."""
 on_unseen_fork: Callable[[], object] = _no_op
 """Runs on the first call into the agent in a child that C code has forked, which runs no hook."""
 
