@@ -46,6 +46,14 @@ def test_only_an_orderly_exit_destroys_torchs_static_objects(bench, way, printed
     assert bench.start("torchs_destructor", way).remaining_lines() == printed
 
 
+def test_a_first_finish_makes_no_static_that_an_exit_could_destroy_under_it(bench, shared_site):
+    job = bench.start("destructors_of_a_finish")
+    job.expect("ready")
+    shared_site.trigger(job, active_iters=2, recorder="kineto")
+    assert job.expect("added") == 0
+    job.kill()
+
+
 def test_what_a_signal_handler_raises_in_the_agents_fork_hook_reaches_the_child(bench):
     job = bench.start("signal_in_fork_hook")
     assert job.expect("child") == 8

@@ -344,6 +344,24 @@ def torchs_destructor(way):
     WAYS[way]()
 
 
+def destructors_of_a_finish():
+    """Tells how many exit handlers are added from the start of a finish to its end."""
+    from profd.agent._process.pytorch import destructors
+    from profd.agent._recorders.kineto.native import LIBRARY
+
+    def count():
+        return len(list(destructors._entries(destructors._list, last=0)))
+
+    def counted(path, finish=LIBRARY.finish):
+        before = count()
+        finish(path)
+        kit.say("added", count() - before)
+
+    LIBRARY.finish, trainer = counted, Trainer("cpu")
+    for _ in kit.loop():
+        trainer.step()
+
+
 def wait_or_kill(pid, seconds):
     deadline = time.monotonic() + seconds
     while not (found := os.waitpid(pid, os.WNOHANG))[0]:

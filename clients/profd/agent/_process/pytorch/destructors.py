@@ -17,13 +17,16 @@ import posix
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_size_t, c_void_p
 from functools import cache
 from itertools import repeat
 
 from profd.agent._process import guard
+from profd.agent._process.pytorch import imports
 
 _LIBRARIES = re.compile(rb"/lib(torch_cpu|c10|kineto|cupti|roctracer|rocprofiler)[^/]*\Z").search
+_REGISTER = "__cxa_atexit"
 _RESERVED, _DESTRUCTOR = 1, 4
 _BLOCK = struct.Struct(f"2N{32 * 4}N")
 """The next block, the number of entries, and each entry's kind, function, argument and library."""
@@ -58,6 +61,17 @@ def suspend() -> None:
             _seen = newest
 
 
+@contextmanager
+def none_added() -> Iterator[None]:
+    """Surrounds a call without the GIL, whose own new statics an exit would destroy under it."""
+    slots = []
+    with suppress(OSError):
+        slots = _registration_slots()
+    with imports.redirected(slots, _REGISTER, stand_in="labs"):  # any function with no effect
+        suspend()
+        yield
+
+
 def restore() -> None:
     """Only once no thread of the agent's can be inside torch, and no profiler is running."""
     global _restored, _seen
@@ -73,7 +87,12 @@ def suspend_for_good() -> None:
     suspend()
     if _list is None:
         _LIBC.on_exit(_LIBC._exit, None)
-        _LIBC["__cxa_atexit"](_LIBC.fflush, None, None)  # registered last, so it runs first
+        _LIBC[_REGISTER](_LIBC.fflush, None, None)  # registered last, so it runs first
+
+
+@cache
+def _registration_slots() -> list[imports.Slot]:
+    return imports.find_slots(_REGISTER, _LIBRARIES)
 
 
 def _change(head: c_size_t, old: int, new: int, last: int) -> None:
@@ -109,7 +128,7 @@ def _find_list() -> c_size_t | None:
     with open("/proc/self/maps", "rb") as maps:
         rows = [line.split() for line in maps if re.search(rb" rw-p .*/libc[.-]", line)]
     mark = int.from_bytes(os.urandom(7), "little")
-    _LIBC["__cxa_atexit"](_LIBC.labs, c_void_p(mark), None)
+    _LIBC[_REGISTER](_LIBC.labs, c_void_p(mark), None)
     found, (reader, writer) = [], posix.pipe()
     try:
         for start, end in ([int(each, 16) for each in row[0].split(b"-")] for row in rows):

@@ -259,7 +259,11 @@ class Profiler:
         file = None if self.abandoned or self.held_by_thread or self.held_by_scope else path()
         if not self.abandoned:
             self._note_truncation()
-            with self.gpu.stopping(on_finisher=True), muted_while_proc_is_unreadable():
+            with (
+                destructors.none_added(),
+                self.gpu.stopping(on_finisher=True),
+                muted_while_proc_is_unreadable(),
+            ):
                 if file is None:
                     _close_session()  # the events are freed when their last holder lets go
                 else:
