@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from time import monotonic, perf_counter
 
 from profd.agent._capture.capture import Capture
+from profd.agent._capture.gc_room import GcRoom
 from profd.agent._capture.outcome import Ending, Outcome
 from profd.agent._capture.pace_check import PaceCheck
 from profd.agent._capture.supervisor import Supervisor
 from profd.agent._link import reasons
 from profd.agent._link.link import Link
 from profd.agent._plan.request import Request
-from profd.agent._process import fork_exit, guard, threads
+from profd.agent._process import guard, threads
 from profd.agent._process.main_thread import MainThreadCall
 from profd.agent._process.pytorch.autograd import in_backward
 from profd.agent._recorders import input_pipeline
@@ -32,6 +33,7 @@ class CaptureController:
         self.current: Capture | None = None
         self._supervisor: Supervisor | None = None
         self._pace_check: PaceCheck | None = None
+        self._gc_room = GcRoom(history)
         self._link = link
         self._history = history
         self._undelivered: dict[str, tuple[Outcome, float]] = {}
@@ -56,14 +58,19 @@ class CaptureController:
         return None
 
     def arm(self, request: Request, facts: Mapping[str, object] = {}) -> None:
-        input_pipeline.prepare(lambda: threads.sleep(_REST_S))
+        self._gc_room = room = GcRoom(self._history)
+        room.make()
+        input_pipeline.prepare(self._rest)
         capture = Capture(request, self.backend)
         capture.outcome.normal_step_s = self._history.pace_s(self._first_uncaptured_step)
         capture.survey.facts.update(facts)
         capture.survey.note_history(self._history)
         supervisor = Supervisor(capture, self._history)
+        room.make()
         capture.arm()
         self.current, self._supervisor, self._pace_check = capture, supervisor, None
+        if self._exiting:  # since `busy` was asked
+            capture.end(Ending.PROCESS_EXITED)
 
     def stop(self, capture_id: str, discard: bool) -> None:
         if self._supervisor and self.current and self.current.request.id == capture_id:
@@ -76,6 +83,7 @@ class CaptureController:
         capture, supervisor = self.current, self._supervisor
         if capture is None or supervisor is None:
             return
+        self._gc_room.make()
         capture.finish_if_due()
         if capture.done.is_set and not self._yielding.locked() and self._pace_is_checked(capture):
             self._undelivered[capture.request.id] = (capture.outcome, monotonic())
@@ -139,32 +147,42 @@ class CaptureController:
                 capture.leave_now()
 
     def on_exit(self) -> None:
-        """Deliver what has been recorded. Exiting while recording or finishing would crash."""
+        """Deliver what has been recorded."""
         self._exiting = True
         capture = self.current
         if capture is not None:
-            try:
-                if not self._link.up:
-                    capture.end(Ending.CANCELLED)  # nobody to deliver it to
-                if self._stop_recording(capture, Ending.PROCESS_EXITED):
-                    capture.done.wait(EXIT_WAIT_S)
-            finally:
-                if not capture.done.is_set and capture.uses_profiler:
-                    fork_exit.skip_static_destructors()
-                    capture.remove_files()
+            if not self._link.up:
+                capture.end(Ending.CANCELLED)  # nobody to deliver it to
+            if self._stop_recording(capture, Ending.PROCESS_EXITED):
+                capture.done.wait(EXIT_WAIT_S)
             if capture.done.is_set:
                 self._link.wait_until(lambda: self.current is None)
+
+    def shut_down(self) -> bool:
+        """Give up what is left, with no wait. Returns whether the profiler is out of use."""
+        self._exiting = True
+        capture = self.current
+        if capture is None or capture.done.is_set:
+            return True
+        capture.end(Ending.PROCESS_EXITED)
+        capture.halt()
+        capture.leave_now()
+        capture.remove_files()
+        return not (capture.uses_profiler and capture.begun)
 
     def after_fork(self) -> bool:
         """In a new child. Returns whether it has inherited a running profiler."""
         self.backend.after_fork()
         for capture_id in list(self._undelivered):
             self.forget(capture_id)
-        capture, self.current = self.current, None
-        if capture is None:
+        if (capture := self.current) is None:
             return False
         capture.after_fork()
         return capture.uses_profiler and capture.begun and not capture.done.is_set
+
+    def _rest(self) -> None:
+        threads.sleep(_REST_S)
+        self._gc_room.make()
 
     def _stop_recording(self, capture: Capture, ending: Ending) -> bool:
         """Returns whether the recording thread has left the recorder in time."""

@@ -12,6 +12,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -20,11 +21,12 @@ from torch._C import _autograd as raw
 from torch._C import _profiler as types
 
 from profd.agent._plan.request import Request
-from profd.agent._process import threads
+from profd.agent._process import last_thread, threads
+from profd.agent._process.pytorch import destructors
 from profd.agent._recorders.kineto import heap, native
 from profd.agent._recorders.kineto.callbacks import SharedCallback
 from profd.agent._recorders.kineto.gpu import Gpu, temporary_variable
-from profd.agent._recorders.kineto.native import LIBRARY, muted_while_out_of_descriptors
+from profd.agent._recorders.kineto.native import LIBRARY, muted_while_proc_is_unreadable
 from profd.agent._recorders.kineto.open_scopes import OpenScopes
 from profd.agent._recorders.kineto.scratch import Save
 
@@ -124,7 +126,12 @@ class Profiler:
             self._prepare(first)
             self._restore_logging()  # only now, because the first prepare resets Kineto's log level
             self._restore_logging = LIBRARY.silence(kineto=True, warnings=self._memory)
-            _enable(self._config, self._activities, self._scopes)
+            enable = partial(_enable, self._config, self._activities, self._scopes)
+            if LIBRARY.unusable:
+                enable()
+            else:
+                LIBRARY.hold_state(self._state, enable)
+        destructors.suspend()  # now, as the next step may exit or fork
         if self._callback is not None:
             self._callback.take_over()
         torch.autograd.profiler._run_on_profiler_start()  # Inductor annotates only if this is set
@@ -164,7 +171,6 @@ class Profiler:
                 self._stop_inline(destination)
             else:
                 self.inline = False
-                LIBRARY.hold_state(self._state)
                 LIBRARY.leave()
         elif not self._leaving:
             self.abandoned = True  # code that the agent cannot see has stopped our profiler
@@ -177,7 +183,7 @@ class Profiler:
     def finish(self, destination: Destination) -> None:
         """Stop the profiler and save its trace. It runs on the finisher thread, after `leave`."""
         if self._state:
-            if not self.inline:
+            if self._leaving and not self.inline:
                 self._stop_handed_off(destination)
             if not self.held_by_scope:
                 LIBRARY.release(self._state[0])
@@ -218,6 +224,8 @@ class Profiler:
             native.muted_c_stderr() if first else nullcontext(),
         ):
             prepare_over_open_session(lambda: _prepare(self._config, activities))
+        if first:
+            last_thread.helpers[os.getpid()] = 1  # it reloads Kineto's settings
         if quiet and "KINETO_LOG_LEVEL" not in os.environ:
             LIBRARY.reset_log_level()  # or the job's own profiles would never show an error
 
@@ -225,7 +233,6 @@ class Profiler:
         """If it is not, the finisher takes over as it does by default."""
         if self.abandoned or self.held_by_scope:
             return False
-        LIBRARY.hold_state(self._state)
         deadline = monotonic() + _INLINE_GRACE_S
         while LIBRARY.state_is_shared(self._state[0], known=2):  # this thread's, and ours
             if monotonic() > deadline:
@@ -252,7 +259,7 @@ class Profiler:
             self.inline = False
             LIBRARY.leave()
             return
-        with self.gpu.stopping(on_finisher=False), muted_while_out_of_descriptors():
+        with self.gpu.stopping(on_finisher=False), muted_while_proc_is_unreadable():
             result = _disable()
         if save is not None:
             save(result.save)
@@ -260,12 +267,15 @@ class Profiler:
     def _stop_handed_off(self, destination: Destination) -> None:
         self.held_by_thread = not (self.held_by_scope or self._wait_for_other_threads())
         self._end_session()
-        save = (
-            None if self.abandoned or self.held_by_thread or self.held_by_scope else destination()
-        )
+        is_dropped = self.abandoned or self.held_by_thread or self.held_by_scope
+        save = None if is_dropped else destination()
         if not self.abandoned:
             self._note_truncation()
-            with self.gpu.stopping(on_finisher=True), muted_while_out_of_descriptors():
+            with (
+                destructors.none_added(),
+                self.gpu.stopping(on_finisher=True),
+                muted_while_proc_is_unreadable(),
+            ):
                 if save is None:
                     _close_session()  # the events are freed when their last holder lets go
                 else:
