@@ -6,7 +6,6 @@ installed for exceptions or signals, so the job reports its errors exactly as it
 
 from __future__ import annotations
 
-import atexit
 import posix
 import resource
 import sys
@@ -145,12 +144,11 @@ class _Exit:
 
 
 def install(current: Callable[[], ExitNote]) -> None:
-    """Watch the ways of ending that leave nothing for an exit handler to read.
+    """Watch the two ways of ending that leave nothing for an exit handler to read.
 
     Hydra, torch.multiprocessing and many scripts print an exception, and then call `sys.exit`.
     """
     sys.exit = _Exit(current)
-    atexit.register(guard.shield(lambda: current().await_status()))
     import_hooks.when_imported(
         "multiprocessing.process", guard.shield(lambda: _hook_child(current))
     )

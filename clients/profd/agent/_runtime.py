@@ -27,11 +27,15 @@ def start(directory: str | None, job: str | None, rank: int | None, inline_finis
         return
     agent = Agent(_options)
     guard.on_failure = _on_failure
-    _exit_note.install(lambda: _current().exit_note)  # first, so that its exit handler runs last
+    _exit_note.install(lambda: _current().exit_note)
     fork_exit.install(
         after_fork=_after_fork,
         connect=lambda: _current().link.start(),
-        on_exit=(lambda: _current().on_exit(), lambda: _current().shut_down()),
+        on_exit=(
+            lambda: _current().on_exit(),
+            lambda: _current().shut_down(),
+            lambda: _current().exit_note.await_status(),
+        ),
         child_options=lambda: {name: value for name, value in _options.items() if name != "rank"},
     )
     gc_timing.keep_total()
