@@ -60,8 +60,10 @@ def install(
 
     def in_child() -> None:
         _held.clear()
-        _forks_under_way.clear()
-        leave_parent()
+        try:
+            leave_parent()
+        finally:
+            _forks_under_way.clear()  # only now: under --stacks, any call enters the agent
         if not _about_to_exec():
             connect()
 
