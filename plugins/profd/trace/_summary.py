@@ -59,8 +59,8 @@ def analyse(
 
 
 def _storable(summary: Summary) -> Summary:
-    msgspec.json.decode(msgspec.json.encode(summary), type=Summary)
-    return summary
+    """numpy's numbers become Python's."""
+    return msgspec.json.decode(msgspec.json.encode(summary, enc_hook=np.generic.item), type=Summary)
 
 
 def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, list[RankTime]]:

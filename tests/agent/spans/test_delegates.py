@@ -15,7 +15,8 @@ def test_reported_events_sit_under_their_host_call_and_can_be_converted_again(si
     assert "Warning" in wrong.stderr and "1000" in wrong.stderr.replace(",", "")
 
     right = site.profctl("export", "last", "-o", trace, "--converter", "npu=cycles:hz=5e8")
-    assert right.stderr == ""
+    [only_line] = right.stderr.splitlines()
+    assert only_line.startswith('"last" is capture')
     spans = spans_of(trace)
     hosts, convs, gemms = (named(spans, name) for name in ("offload", "conv", "gemm"))
     assert len(hosts) == 3

@@ -108,7 +108,8 @@ def forgetful(shared_site):
         ),
         (
             "from profd.agent import _runtime as r\n"
-            "r.agent.on_exit = r.fork_exit.skip_static_destructors; raise SystemExit(4)",
+            "from profd.agent._process.pytorch import destructors as d\n"
+            "r.agent.on_exit = d.suspend_for_good; raise SystemExit(4)",
             [("status", 4, None)],
         ),
     ],
