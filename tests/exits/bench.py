@@ -28,8 +28,8 @@ class Bench:
         library = site.root / "endings.so"
         source = ROOT / "tests/support/endings.cpp"
         subprocess.run(["g++", "-shared", "-fPIC", "-pthread", source, "-o", library], check=True)
-        self._env = {"PROFD_TEST_LIBRARY": str(library), "PROFD_TEST_DEVICE": device}
-        self._env["PROFD_TEST_TMPDIR"] = str(site.root)
+        self.env = {"PROFD_TEST_LIBRARY": str(library), "PROFD_TEST_DEVICE": device}
+        self.env["PROFD_TEST_TMPDIR"] = str(site.root)
         self._references = {}
         site.client.info()
 
@@ -75,8 +75,8 @@ class Bench:
     def start(self, *arguments, **env):
         site, command = self._site, [sys.executable, JOBS / "endings.py", *arguments]
         if site.fork_server is None:
-            return site.start(command, env=self._env | env)
-        job = site.start(command, env=self._env | env, spawn=site.fork_server.fork)
+            return site.start(command, env=self.env | env)
+        job = site.start(command, env=self.env | env, spawn=site.fork_server.fork)
         job.process.release()
         return job
 

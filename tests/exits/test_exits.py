@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from profd.model import State
 from tests.exits.bench import Bench
 from tests.exits.kinds import Kind, Moment
 
@@ -35,6 +36,15 @@ def test_a_child_ends_with_the_last_thread_of_its_own(bench):
     kind = Kind("return", process="captured thread's_fork")
     ending, _ = bench.trial(kind, Moment("kineto", "recording"))
     assert (ending.status, ending.stdout[-2:]) == (0, ["C++'s destructor", "child 0"])
+
+
+def test_the_tracer_of_calls_stays_out_of_the_jobs_exit_handlers(shared_site, bench):
+    job = shared_site.job("endings.traced_at_exit", env=bench.env)
+    shared_site.trigger(job, until=State.RECORDING, until_stopped=True, stacks=True)
+    assert job.ask("is_traced")
+    job.process.stdin.close()
+    assert job.expect("traced") is False
+    job.wait()
 
 
 def test_children_that_are_forked_in_c_do_not_wait_for_the_agents_threads(bench):

@@ -333,6 +333,13 @@ def hook_before_the_agents():
     os._exit(0)
 
 
+def traced_at_exit():
+    trainer = Trainer("cpu")
+    atexit.register(lambda: kit.say("traced", sys.getprofile() is not None))
+    for _ in kit.loop(is_traced=lambda: sys.getprofile() is not None):
+        trainer.step()
+
+
 def torchs_destructor(way):
     """Adds a static object to torch's library, whose destructor prints."""
     from profd.agent._process.pytorch import destructors, symbols

@@ -21,7 +21,6 @@ from profd.agent._process import exceptions, guard, import_hooks, stacks, thread
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._steps.history import History
 
-_TOP_LEVEL = ("<module>", "_run_module_as_main")
 _STATUS_BYTES = 8
 """An int, and room for the zero that `fmemopen` puts after what was written."""
 _READ_WRITE, _SHARED = 3, 1
@@ -200,4 +199,4 @@ def _uncaught() -> BaseException | None:
     """Debuggers, notebooks and test runners set `sys.last_value` for errors that they caught."""
     error = getattr(sys, "last_value", None)
     traceback = error.__traceback__ if isinstance(error, BaseException) else None
-    return error if traceback and traceback.tb_frame.f_code.co_name in _TOP_LEVEL else None
+    return error if traceback and traceback.tb_frame.f_code.co_name in stacks.TOP_LEVEL else None

@@ -18,6 +18,8 @@ from profd.agent._process.threads import atomically, idents, listed, main_ident,
 Stack = tuple[tuple[str, str, int], ...]
 """Function, file and line of each frame, outermost first."""
 
+TOP_LEVEL = ("<module>", "_run_module_as_main")
+"""The functions with which a program's stack begins."""
 _DEPTH = 400
 _GENERATOR = 0x20
 _SHOWN_DEPTH = 100

@@ -13,7 +13,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from time import time_ns
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from profd.agent._process import guard, stacks
@@ -91,6 +91,8 @@ class CallTracer:
                 _, name, start = calls.pop()
                 if name != _UNNAMED:
                     self._log.span(name, start, time_ns(), self._tid)
+                if not calls and event == _RETURN and _is_the_program(sys._getframe(1)):
+                    self.uninstall()  # or it would run inside the job's exit handlers
             elif event == _RETURN:
                 self._unwind(frame)
         except RecursionError:
@@ -133,3 +135,8 @@ class CallTracer:
             if name != _UNNAMED:
                 self._log.span(name, start, now, self._tid)
         del self._open[depth:]
+
+
+@guard.uncompiled
+def _is_the_program(frame: FrameType) -> bool:
+    return frame.f_back is None and frame.f_code.co_name in stacks.TOP_LEVEL
