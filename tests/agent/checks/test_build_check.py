@@ -131,7 +131,9 @@ def test_a_first_trigger_on_a_newer_cuda_build_waits_for_the_check_and_has_no_pa
     while (done := sim_site.profctl("trigger", "--pid", job.pid, status=None)).returncode:
         assert "profd is checking what works on torch 2.99.0" in done.stderr  # on a busy machine
     [capture] = sim_site.client.captures()
-    assert any(sim_site.trace(capture).spans(Kind.DEVICE)) and capture.targets[0].notes == ()
+    assert any(sim_site.trace(capture).spans(Kind.DEVICE))
+    # Whether the steps just afterwards are slower depends on the machine's other work.
+    assert [note for note in capture.targets[0].notes if not note.startswith("Steps took")] == []
     assert has_past_steps(sim_site, job) and warnings(sim_site, job) == []
     job.finish()
 
