@@ -66,7 +66,9 @@ class Probe:
 def probe_for_good(owner: Any, name: str, before: Before, arguments: int) -> None:
     """For calls that steps are counted by. Without the source, a wrapper is the lesser harm."""
     probe = Probe(getattr(owner, name), before, arguments)
-    probe.switch(lambda: True)
+    if probe.works:
+        probe.switch(lambda: True)
+        return
     enter: Any = _entry(before)
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,8 +82,7 @@ def probe_for_good(owner: Any, name: str, before: Before, arguments: int) -> Non
 
         return wrapper
 
-    if not probe.works:
-        Patches().wrap(owner, name, wrap)
+    Patches().wrap(owner, name, wrap)
 
 
 def _rewrite(

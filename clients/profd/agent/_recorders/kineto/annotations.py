@@ -21,11 +21,10 @@ from profd.agent._plan.request import Request
 from profd.agent._process import guard, threads
 from profd.agent._process.patches import Patches
 from profd.agent._recorders.kineto.profiler import enabled_here
+from profd.agent._recorders.kineto.scope_guard import RecordFunctionFast
 from profd.agent._spans import span_log
 from profd.agent._spans.scopes import CATEGORIES
 
-# Taken now, since a window of the ring replaces it. A torch that lacks it fails its check.
-_RecordFunctionFast: Any = getattr(torch._C._profiler, "_RecordFunctionFast", None)
 # Kineto writes a quote as it is, turns a backslash into a slash, and drops names beyond ASCII.
 _SURVIVES_KINETO = re.compile(r"(?!profd#)[ !#-\[\]-~]*\Z").match
 
@@ -61,7 +60,7 @@ class Annotations:
             span.close = partial(list, map(raw._record_function_with_args_exit, opened))
         else:
             # It aborts on a name that is no str, and raises if a profiler starts while it is open.
-            opening = filterfalse(methodcaller("__enter__"), (_RecordFunctionFast(token),))
+            opening = filterfalse(methodcaller("__enter__"), (RecordFunctionFast(token),))
             span.close = partial(list, map(methodcaller("__exit__", None, None, None), opened))
         self._open[span] = None
         opened.extend(opening)

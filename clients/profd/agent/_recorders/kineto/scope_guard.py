@@ -15,8 +15,8 @@ from profd.agent._recorders.ring import build
 _TP_METHODS = 64
 _NO_ARGUMENTS, _POSITIONAL = 4, 1
 _WAIT_MS = 200
-# Taken now, since a window of the ring replaces it.
-_RecordFunctionFast: Any = getattr(torch._C._profiler, "_RecordFunctionFast", None)
+# Taken now, since a window of the ring replaces it. A torch that lacks it fails its check.
+RecordFunctionFast: Any = getattr(torch._C._profiler, "_RecordFunctionFast", None)
 
 
 class _Method(ctypes.Structure):
@@ -44,7 +44,7 @@ class ScopeGuard:
         get_slot = ctypes.PYFUNCTYPE(c_void_p, py_object, c_int)(
             ("PyType_GetSlot", ctypes.pythonapi)
         )
-        table = _RecordFunctionFast and get_slot(_RecordFunctionFast, _TP_METHODS)
+        table = RecordFunctionFast and get_slot(RecordFunctionFast, _TP_METHODS)
         if not table:
             return
         methods = (_Method * 2).from_address(table)
@@ -52,7 +52,7 @@ class ScopeGuard:
         if found != [(b"__enter__", _NO_ARGUMENTS), (b"__exit__", _POSITIONAL)]:
             return
         # With all three arguments, the one empty field is the pointer to the scope.
-        probe = _RecordFunctionFast("", [], {})
+        probe = RecordFunctionFast("", [], {})
         offsets = range(object.__basicsize__, type(probe).__basicsize__, ctypes.sizeof(c_void_p))
         empty = [at for at in offsets if not c_void_p.from_address(id(probe) + at).value]
         if len(empty) == 1:
