@@ -25,10 +25,11 @@ def choose_device():
 
 def sit(site, name, case, folder, device_env):
     """Keeps the capture, with the job's own times beside it."""
-    slow_ms, capture_id, busy = run(site, name, device_env=device_env)
+    slow_ms, capture_id, busy, past_id = run(site, name, device_env=device_env, past=True)
     fixed_ms = None if case.healthy else run(site, name, fixed=True, device_env=device_env).step_ms
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(site.settings.store / capture_id, folder)
+    shutil.copytree(site.settings.store / past_id, folder / "past")
     if busy is not None:
         (folder / "busy").write_text(str(busy))
     (folder / "times").write_text(json.dumps([slow_ms, fixed_ms]))

@@ -24,6 +24,8 @@ class Run(NamedTuple):
     capture_id: str | None
     busy: float | None
     """The share of the time for which the idlest device worked."""
+    past_id: str | None = None
+    """A capture of the steps before that one, as by `--last`."""
 
 
 class Mark(NamedTuple):
@@ -47,7 +49,7 @@ def count_gpus():
     return int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def run(site, name, fixed=False, device_env=()):
+def run(site, name, fixed=False, device_env=(), past=False):
     """Times the job, and captures it unless it is fixed."""
     case = CASES[name]
     command = [sys.executable, "-m", "tests.exam.job", case.build.__module__, name]
@@ -68,12 +70,17 @@ def run(site, name, fixed=False, device_env=()):
         busy = None if None in shares else min(shares)
         if fixed:
             return Run(step_ms, None, busy)
-        capture = site.client.trigger(Selector(pids=tuple(r.pid for r in ranks)), Options())
-        return Run(step_ms, site.client.wait(capture.id).id, busy)
+        selector = Selector(pids=tuple(rank.pid for rank in ranks))
+        past_id = capture(site, selector, Options(last_s=case.measure_s)) if past else None
+        return Run(step_ms, capture(site, selector, Options()), busy, past_id)
     finally:
         for rank in ranks:
             rank.kill()
             site.jobs.remove(rank)
+
+
+def capture(site, selector, options):
+    return site.client.wait(site.client.trigger(selector, options).id).id
 
 
 def flaw(case, slow_ms, fixed_ms, busy):

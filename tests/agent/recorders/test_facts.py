@@ -1,8 +1,14 @@
 """What a capture notes about a job's hooks and debugging aids."""
 
 import sys
+import threading
+import types
+from unittest import mock
 
 import pytest
+
+from profd.agent._recorders.facts import code as bytecode
+from profd.agent._recorders.facts.code import Code
 
 
 @pytest.fixture(scope="module")
@@ -34,3 +40,33 @@ def test_a_debugging_aid_that_is_left_on_is_noted(shared_site, job, aid, noted):
 def test_the_capture_itself_is_no_debugging_aid(shared_site, job, options):
     job.ask("use nothing")
     assert facts(shared_site, job, **options)["tracer"] == ""
+
+
+def test_the_jobs_loops_and_the_lines_that_name_settings_are_noted():
+    namespace = {}
+    source = """
+from torch.utils.data import DataLoader
+def load(data):
+    return DataLoader(data,
+        num_workers=0)
+def train(note):
+    for _ in range(1):
+        note()
+    while not note:
+        pass
+    return 0
+"""
+    exec(compile(source, "/job/train.py", "exec"), namespace)
+    job, code = types.ModuleType("job"), Code()
+    vars(job).update(namespace, __file__="/job/train.py")
+    namespace["train"](lambda: code.note_running(threading.get_ident()))
+    with (
+        mock.patch.object(sys, "modules", {"job": job}),
+        mock.patch.object(bytecode, "_BUDGET_S", 9),
+    ):
+        found = code.facts()
+    loops = sorted(row[2:] for row in found["loops"] if row[:2] == ("train", "/job/train.py"))
+    assert loops[0] == (7, 8)
+    assert [first for first, _ in loops] == [7, 9]
+    named = {row[3]: row[0] for row in found["mentions"] if row[1] == "/job/train.py"}
+    assert named == {"DataLoader": "load", "num_workers": "load"}

@@ -35,6 +35,7 @@ _NO_SOURCE = (
 )
 
 _observers: list[Observer] = []
+_loss_observers: list[Callable[[Any, Any, Any], None]] = []
 _compiling = False
 
 
@@ -47,12 +48,31 @@ def observe(patches: Patches, observer: Observer) -> str:
         return f"Module calls are not recorded, as {problem}."
     probe = _probe()
     _observers.insert(0, observer)
-    patches.on_undo(partial(_remove, observer))
+    patches.on_undo(partial(_remove, _observers, observer))
     dynamo = sys.modules.get("torch._dynamo")
     if dynamo is not None and not getattr(dynamo.__spec__, "_initializing", False):
         _track_compilations()
     _apply()
     return _NO_SOURCE if not probe.works else _GUARDED if probe.guarded else ""
+
+
+def observe_loss(patches: Patches, observer: Callable[[Any, Any, Any], None]) -> None:
+    """After `observe`: have it told the logits, targets and ignored index of `cross_entropy`."""
+    code = getattr(torch.nn.functional.cross_entropy, "__code__", None)  # a library may replace it
+    if _observers and code and code.co_filename == torch.nn.functional.__file__:
+        _loss_probe()
+        _loss_observers.append(observer)
+        patches.on_undo(partial(_remove, _loss_observers, observer))
+        _apply()
+
+
+@cache
+def _loss_probe() -> Probe:
+    def before(logits: Any, targets: Any, _weight: Any, _average: Any, ignored: Any) -> None:
+        for observer in _loss_observers[:]:
+            observer(logits, targets, ignored)
+
+    return Probe(torch.nn.functional.cross_entropy, before, arguments=5)
 
 
 @cache
@@ -61,14 +81,17 @@ def _probe() -> Probe:
     return Probe(torch.nn.Module._wrapped_call_impl, _before, arguments=3)
 
 
-def _remove(observer: Observer) -> None:
-    _observers.remove(observer)
+def _remove(observers: list[Any], observer: object) -> None:
+    observers.remove(observer)
     _apply()
 
 
 def _apply() -> None:
     probe = _probe()
     probe.switch(lambda: bool(_observers) and not (_compiling or probe.guarded))
+    if _loss_probe.cache_info().currsize:
+        loss = _loss_probe()
+        loss.switch(lambda: bool(_loss_observers) and not (_compiling or loss.guarded))
 
 
 def _before(module: Any, args: Any, kwargs: Any) -> Callable[[bool], None] | None:

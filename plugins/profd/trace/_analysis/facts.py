@@ -48,6 +48,34 @@ class ModuleCall(Struct, frozen=True):
     tensors: tuple[Tensor, ...] = ()
     calls: Count = 1
     stack: tuple[tuple[str, str, int], ...] = ()
+    later_shapes: tuple[tuple[Count, ...], ...] = ()
+    """Of its first input, in its next few calls."""
+
+
+class Layer(Struct, frozen=True):
+    outputs: Count = 0
+    shape: tuple[Count, ...] = ()
+    """Of its input."""
+
+
+class Loss(Struct, frozen=True):
+    """The step's first `cross_entropy`."""
+
+    values: Count = 0
+    """The number of its logits."""
+    ignored: Amount = 0.0
+    """The share of its targets that it ignores. Zero if they are on a device."""
+
+
+class Code(Struct, frozen=True):
+    """From the bytecode of the job's own functions. Each row begins with a function and a file."""
+
+    read: frozenset[tuple[str, str]] = frozenset()
+    """The functions whose loops are known."""
+    loops: tuple[tuple[str, str, Count, Count], ...] = ()
+    """The first and the last line of each."""
+    mentions: tuple[tuple[str, str, Count, str], ...] = ()
+    """A line, and the setting that it names."""
 
 
 class Loader(Struct, frozen=True):
@@ -161,6 +189,9 @@ class Facts(Struct, frozen=True):
     """The first module calls of a step."""
     loops: tuple[ModuleCall, ...] = ()
     """Modules that a step calls many times."""
+    widest_layer: Layer = Layer()
+    loss: Loss = Loss()
+    code: Code = Code()
     loaders: tuple[Loader, ...] = ()
     generators: frozenset[str] = frozenset()
     compilations: tuple[Compilation, ...] = ()

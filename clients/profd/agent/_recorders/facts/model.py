@@ -23,6 +23,7 @@ _MAX_OPTIMIZERS, _MAX_PARAMETERS, _PARAMETERS_READ = 4, 300, 6
 _CALLS_DESCRIBED, _INPUTS_DESCRIBED = 12, 3
 _MAX_CALLS = 2000
 _LOOP_CALLS = 8
+_STEPS_WITH_SHAPES = 4
 _MAX_HOOKS = 16
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 _INSTRUCTIONS = {"float16": b"_fp16", "bfloat16": b"_bf16"}
@@ -30,14 +31,17 @@ _INSTRUCTIONS = {"float16": b"_fp16", "bfloat16": b"_bf16"}
 
 
 class Model:
-    """It sees one step. Whatever it cannot read is left out, as torch changes between versions."""
+    """It sees one step, or the shapes of a few. Whatever it cannot read is left out."""
 
     def __init__(self) -> None:
         self.done = False
-        self._thread = 0
+        self.thread = 0
         self._settings: dict[str, Any] = {}
         self._optimizers: list[dict[str, Any]] = []
-        self._inputs: list[dict[str, Any]] = []
+        self._inputs: dict[int, dict[str, Any]] = {}
+        self._widest: dict[str, Any] = {}
+        self._loss: dict[str, Any] = {}
+        self._steps = 0
         self._calls: dict[int, int] = {}
         self._loops: dict[int, dict[str, Any]] = {}
         self._hooks: dict[str, int] = {}
@@ -48,10 +52,12 @@ class Model:
 
     def on_boundary(self) -> None:
         """Call it as each recorded step begins."""
-        if self._thread:
-            self.done = True
+        self._steps += 1
+        if self.thread:
+            # With no optimizer, each step may be one token of a longer text.
+            self.done |= bool(self._optimizers) or self._steps > _STEPS_WITH_SHAPES
             return
-        self._thread = get_ident()
+        self.thread = get_ident()
         _attempt(lambda: self._settings.update(_settings()))
         _attempt(self._describe_optimizers)
 
@@ -78,47 +84,68 @@ class Model:
                     self._hooks[name] = max(self._hooks.get(name, 0), len(hooks))
 
     def before_call(self, module: Any, frame: FrameType, arguments: tuple[Any, Any]) -> None:
-        if self.done or get_ident() != self._thread:
+        if self.done or get_ident() != self.thread:
             return
         self._seen += 1
         self.done = self._seen >= _MAX_CALLS
+        if id(module) in self._inputs:
+            _attempt(lambda: _note_shape(self._inputs[id(module)], arguments))
+        if self._steps > 1:
+            return
         calls = self._calls[id(module)] = self._calls.get(id(module), 0) + 1
         if calls == 1 and self._updated and len(self._calls) <= _MAX_PARAMETERS:
             _attempt(lambda: self._count_gradients(module))
         if calls == 1 and len(self._calls) <= _MAX_PARAMETERS:
             _attempt(lambda: self._note_hooks(module))
+        if calls == 1 and type(module) is torch.nn.Linear:
+            _attempt(lambda: self._note_widest(module, arguments))
         if calls == 1 and len(self._calls) <= _CALLS_DESCRIBED:
-            _attempt(lambda: self._inputs.append(_describe_call(module, arguments)))
+            _attempt(lambda: self._inputs.update({id(module): _describe_call(module, arguments)}))
         elif calls == _LOOP_CALLS and len(self._loops) < _INPUTS_DESCRIBED:
-            stack = {"stack": stacks.stack_of(self._thread)[-30:]}
+            stack = {"stack": stacks.stack_of(self.thread)[-30:]}
             _attempt(
                 lambda: self._loops.update({id(module): _describe_call(module, arguments) | stack})
             )
 
+    def before_loss(self, logits: Any, targets: Any, ignored: Any) -> None:
+        if not self._loss and get_ident() == self.thread:
+            _attempt(lambda: self._loss.update(tensors.describe_loss(logits, targets, ignored)))
+
+    def _note_widest(self, module: Any, arguments: tuple[Any, Any]) -> None:
+        """The linear layer with the most outputs, which in a language model makes the logits."""
+        outputs = vars(module)["out_features"]
+        if type(outputs) is int and outputs >= self._widest.get("outputs", 0):
+            shape = list(next(_tensors_in(arguments[0])).shape)
+            self._widest = {"outputs": outputs, "shape": shape}
+
     def facts(self) -> dict[str, Any]:
+        inputs = list(self._inputs.values())
         loops = [{**loop, "calls": self._calls[key]} for key, loop in list(self._loops.items())]
-        for found in (*self._inputs, *loops, *self._optimizers):
+        for found in (*inputs, *loops, *self._optimizers):
             found["tensors"] = list(map(tensors.digest, found["tensors"]))
         return {
             **self._settings,
             **self._values,
-            "emulated_type": self._emulated_type(),
+            "emulated_type": _emulated_type(inputs),
+            "widest_layer": self._widest,
+            "loss": tensors.digest_loss(dict(self._loss)),
             "optimizers": self._optimizers,
-            "calls": self._inputs,
+            "calls": inputs,
             "loops": loops,
             "hooks": dict(self._hooks),
         }
 
-    def _emulated_type(self) -> str:
-        used = [call["autocast"] for call in self._inputs]
-        used += [tensor["dtype"] for call in self._inputs for tensor in call["tensors"]]
-        kind = next((each for each in used if each in _INSTRUCTIONS), "")
-        if not kind:
-            return ""
-        with suppress(OSError), open("/proc/cpuinfo", "rb") as file:
-            flags = next((line for line in file if line.startswith(b"flags")), b"")
-            return kind if flags and _INSTRUCTIONS[kind] not in flags else ""
+
+def _emulated_type(calls: list[dict[str, Any]]) -> str:
+    used = [call["autocast"] for call in calls]
+    used += [tensor["dtype"] for call in calls for tensor in call["tensors"]]
+    kind = next((each for each in used if each in _INSTRUCTIONS), "")
+    if not kind:
         return ""
+    with suppress(OSError), open("/proc/cpuinfo", "rb") as file:
+        flags = next((line for line in file if line.startswith(b"flags")), b"")
+        return kind if flags and _INSTRUCTIONS[kind] not in flags else ""
+    return ""
 
 
 def _attempt(read: Callable[[], object]) -> None:
@@ -197,6 +224,12 @@ def _describe_call(module: Any, arguments: tuple[Any, Any]) -> dict[str, Any]:
         "autocast": _autocast_type(),
         "tensors": list(map(tensors.describe, found)),
     }
+
+
+def _note_shape(call: dict[str, Any], arguments: tuple[Any, Any]) -> None:
+    """Of the module's first input, in its next few calls."""
+    if len(shapes := call.setdefault("later_shapes", [])) < _LOOP_CALLS:
+        shapes.append(list(next(_tensors_in((*arguments[0], *arguments[1].values()))).shape))
 
 
 def _autocast_type() -> str:

@@ -13,6 +13,7 @@ from profd.agent._process import limits
 from profd.agent._process.patches import Patches
 from profd.agent._process.pytorch import compilations
 from profd.agent._recorders import module_calls
+from profd.agent._recorders.facts.code import Code
 from profd.agent._recorders.facts.model import Model
 from profd.agent._recorders.facts.usage import Usage
 from profd.agent._steps import gauges, loaders
@@ -30,6 +31,7 @@ class Survey:
         self.facts: dict[str, Any] = {}
         self._usage: Usage | None = None
         self._probe = Patches()
+        self._code = Code()
 
     def note_history(self, history: History) -> None:
         self.facts["memory_curve"] = history.memory.columns()
@@ -46,12 +48,14 @@ class Survey:
         # Compiled code must not be given any reason to recompile.
         if not compilations.recent():
             module_calls.observe(self._probe, self.model.before_call)
+            module_calls.observe_loss(self._probe, self.model.before_loss)
 
     def poll(self, tid: int) -> None:
         """While the window is open. `tid` is the recording thread's."""
         self._usage = self._usage or Usage(tid)
         if torch.is_anomaly_enabled():  # it is global, and may be on for only a part of the step
             self.facts["anomaly_mode"] = True
+        self._code.note_running(self.model.thread)
         if self.model.done:
             self._probe.undo()
 
@@ -64,6 +68,7 @@ class Survey:
         return {
             **self.facts,
             **self.model.facts(),
+            "code": self._code.facts(),
             "loaders": list(self.facts.get("loaders", {}).values()),
             "usage": self._usage.changes() if self._usage else {},
             "local_ranks": limits.ranks_on_host(os.environ),

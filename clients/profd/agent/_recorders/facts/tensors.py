@@ -42,6 +42,22 @@ def digest(found: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
+def describe_loss(logits: Any, targets: Any, ignored: Any) -> dict[str, Any]:
+    if not (is_plain(logits) and is_plain(targets) and type(ignored) is int):
+        return {}
+    found: dict[str, Any] = {"values": logits.numel()}
+    if targets.dtype is torch.int64:
+        found["targets"] = _read(targets, _MAX_TOKENS_READ), ignored
+    return found
+
+
+def digest_loss(found: dict[str, Any]) -> dict[str, Any]:
+    data, ignored = found.pop("targets", (b"", 0))
+    if data:
+        found["ignored"] = memoryview(data).cast("q").tolist().count(ignored) / (len(data) // 8)
+    return found
+
+
 def _length_before_padding(row: bytes) -> int:
     """A row of one value, such as a mask of ones, has no padding."""
     low, high = 0, len(row) // 8
