@@ -12,7 +12,7 @@ from msgspec import Struct
 from profd.model.readback import CheckedTarget
 from profd.model.summary import Summary
 from profd.trace._analysis.device.unseen import unseen_devices
-from profd.trace._analysis.rank import step_details
+from profd.trace._analysis.ranks import step_details
 from profd.trace._clocks import Clocks
 from profd.trace._findings.failures import Failures
 from profd.trace._model import Kind, Trace, printable

@@ -44,6 +44,7 @@ COMMAND_KEY = "profdCommand"
 POSTMORTEM_KEY = "profdPostmortem"
 """The key of the first rank's metadata that explains the end of a job that died in the capture."""
 _STEP = re.compile(STEP_PREFIX + r"([0-9]{1,18})")
+_PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
 _SERVER_STEPS = (
     re.compile(r"step\[[A-Z_]+\b.*\]"),  # SGLang
     re.compile(r"execute_\w*context_[0-9]+.*_generation_[0-9]+.*"),  # vLLM
@@ -398,8 +399,14 @@ def finite_or_text(number: str) -> float | str:
 
 
 def line_label(frame: Frame) -> str:
-    """As in "train (/job/train.py:12)"."""
-    return f"{frame.function} ({frame.file}:{frame.line})"
+    """As in "train (/job/train.py:12)". A scope has no file, and goes by its name."""
+    return f"{frame.function} ({frame.file}:{frame.line})" if frame.file else frame.function
+
+
+def parse_place(where: str) -> Frame | None:
+    """The reverse of `line_label`."""
+    found = _PLACE.fullmatch(where)
+    return found and Frame(found[1], found[2], int(found[3]))
 
 
 def function_label(frame: Frame) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,28 +11,21 @@ from msgspec.structs import replace
 
 from profd.model.summary import Hotspot, Memory, Op, Phases, RankSummary, Shape, StepTime, Summary
 from profd.trace._analysis.calls import Callee, Calls, read_calls
-from profd.trace._analysis.device.account import device_summary
+from profd.trace._analysis.device.summary import device_summary
 from profd.trace._analysis.device.unknown import describe, unknown_spans
 from profd.trace._analysis.memory import peak_memory
-from profd.trace._analysis.rank import RankTime, rank_times, unfinished_steps
+from profd.trace._analysis.rank import RankTime
+from profd.trace._analysis.ranks import active_ranks, rank_times, unfinished_steps
 from profd.trace._analysis.rates.collectives import collectives
 from profd.trace._analysis.rates.peaks import Peak, given_peak
 from profd.trace._analysis.rates.shapes import Shapes
 from profd.trace._analysis.roles import OP_KINDS, Role
-from profd.trace._analysis.sampled_rank import (
-    SampledRank,
-    active_ranks,
-    hottest_lines,
-    sampled_ranks,
-)
+from profd.trace._findings import caveats
+from profd.trace._findings.answer import answer
 from profd.trace._findings.failures import UNJUDGED, Failures
-from profd.trace._findings.ranking import answer
-from profd.trace._findings.sampled import judge_samples
-from profd.trace._findings.unrecorded_steps import operator_warnings
-from profd.trace._findings.unseen_device import device_warnings
-from profd.trace._model import Frame, Trace, loaded, printable
+from profd.trace._model import Trace, loaded, printable
 
-_MAX_SAMPLED_HOTSPOTS = 200
+_MAX_HOTSPOTS = 200
 
 
 def summarize(
@@ -46,7 +38,7 @@ def summarize(
 def analyse(
     trace: Trace, peak: Peak | None = None, failures: Failures | None = None
 ) -> tuple[Summary, list[RankTime]]:
-    """The summary, and the measurements behind it. Ranks that were only sampled have none."""
+    """The summary, and the measurements behind it."""
     failures, peak = failures or Failures(), peak or given_peak(None, None)
     bare = Summary(verdict=UNJUDGED, warnings=tuple(map(printable, trace.warnings)))
     unmeasured: tuple[Summary, list[RankTime]] = bare, []
@@ -64,8 +56,6 @@ def _storable(summary: Summary) -> Summary:
 
 
 def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, list[RankTime]]:
-    if sampled := sampled_ranks(trace):
-        return _summarize_samples(trace, sampled, failures), []
     callees, calls, by_rank = read_calls(trace)
     judged = ranks = rank_times(trace, callees, by_rank)
     attempt = failures.attempt
@@ -96,15 +86,9 @@ def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, lis
 
 
 def _warnings(trace: Trace, ranks: list[RankTime]) -> list[str]:
-    warnings = [*device_warnings(ranks), *operator_warnings(ranks)]
+    warnings = list(caveats.warnings(ranks))
     if len(unknown := unknown_spans(trace)):
         warnings.append(f"{describe(trace, unknown)} are left out of the figures")
-    if any(rank.device and rank.device.lacks_kernels for rank in ranks):
-        warnings.append("many kernels were launched and not recorded, so idle time is not blamed")
-    elif any(rank.thinned for rank in ranks):
-        warnings.append(
-            "many of the recorded events are missing, so gaps between them are not blamed"
-        )
     return warnings
 
 
@@ -123,14 +107,14 @@ def _rates(ranks: list[RankTime], peak: Peak, warnings: list[str]) -> _Rates:
     return _Rates(shapes.utilization, shapes.product_totals(), shapes.largest())
 
 
-def _step_times(rank: RankTime, operators: bool) -> tuple[StepTime, ...]:
+def _step_times(rank: RankTime) -> tuple[StepTime, ...]:
     phases = {name: (times / 1e6).tolist() for name, times in rank.phase_times.items()}
     return tuple(
         StepTime(
             step=number,
             duration_ms=int(rank.lengths[at]) / 1e6,
             phases=Phases(**{name: times[at] for name, times in phases.items()}),
-            operators=operators,
+            operators=bool(rank.has_operators[at]),
         )
         for at, number in enumerate(rank.numbers)
     )
@@ -139,30 +123,24 @@ def _step_times(rank: RankTime, operators: bool) -> tuple[StepTime, ...]:
 def _rank_summary(
     rank: RankTime, memory: tuple[Memory, ...], utilization: float | None
 ) -> RankSummary:
-    rest, lengths = rank.without_operators, rank.lengths
-    steps = _step_times(rank, operators=rest is not rank)
-    if rest is not None and rest is not rank:
-        steps = tuple(sorted((*steps, *_step_times(rest, False)), key=lambda step: step.step))
-        lengths = np.append(lengths, rest.lengths)
-    phases = {name: (times / 1e6).tolist() for name, times in rank.phase_times.items()}
-    mean = Phases(**{name: sum(times) / len(times) for name, times in phases.items()})
-    median = float(np.median(lengths))
+    steps = _step_times(rank)
+    mean = Phases(**{name: time / 1e6 for name, time in rank.mean_phases().items()})
+    normal = rank.before[0] if rank.before else rank.normal_step
     delegates = rank.calls.having(Role.DELEGATE)
     return RankSummary(
         rank=rank.rank.number,
         pid=rank.rank.pid,
         label=rank.label,
         steps=steps,
-        median_step_ms=median / 1e6 if steps else None,
-        normal_step_ms=(rank.normal_step and rank.normal_step / 1e6)
-        if rank.runs_ahead
-        else rank.rank.normal_step_ms,
+        median_step_ms=float(np.median(rank.lengths)) / 1e6 if steps else None,
+        normal_step_ms=normal / 1e6 if normal else rank.rank.normal_step_ms,
         slowdown=rank.slowdown,
-        profiler_ms=rank.profiler_cost() / len(rank.lengths) / 1e6 if rank.normal_step else None,
+        profiler_ms=rank.profiler_cost / len(rank.lengths) / 1e6 if rank.before else None,
         phases=mean if rank.has_host else None,
         device=device_summary(rank, rank.device) if rank.device else None,
         delegate_us=rank.calls.time(delegates).total / 1e3 if delegates.any() else None,
         memory=memory,
+        samples=len(rank.samples) if rank.only_sampled else None,
         utilization=utilization,
     )
 
@@ -201,35 +179,10 @@ def _ops(
 def _hotspots(ranks: list[RankTime]) -> tuple[Hotspot, ...]:
     found = [
         Hotspot(**site.frame._asdict(), step_ms=site.total / len(rank.lengths) / 1e6)
-        for rank in ranks
+        for rank in active_ranks(ranks)
         for site in rank.hotspots
     ]
     longest: dict[tuple[str, str], Hotspot] = {}
     for spot in sorted(found, key=lambda spot: -spot.step_ms):
         longest.setdefault((spot.function, spot.file), spot)
-    return tuple(longest.values())
-
-
-def _summarize_samples(trace: Trace, ranks: list[SampledRank], failures: Failures) -> Summary:
-    longest: dict[Frame, float] = {}
-    for rank in active_ranks(ranks):
-        for frame, count in hottest_lines(rank.samples):
-            longest[frame] = max(longest.get(frame, 0), count * rank.interval_ms)
-    hottest = sorted(longest.items(), key=lambda pair: -pair[1])[:_MAX_SAMPLED_HOTSPOTS]
-    return Summary(
-        verdict=failures.attempt("the verdict", lambda: judge_samples(ranks), UNJUDGED),
-        ranks=tuple(map(_sampled_rank_summary, ranks)),
-        hotspots=tuple(Hotspot(**frame._asdict(), step_ms=time) for frame, time in hottest),
-        warnings=tuple(map(printable, trace.warnings)),
-    )
-
-
-def _sampled_rank_summary(rank: SampledRank) -> RankSummary:
-    times = {phase: count * rank.interval_ms for phase, count in Counter(rank.phases).items()}
-    return RankSummary(
-        rank=rank.rank.number,
-        pid=rank.rank.pid,
-        label=rank.label,
-        phases=Phases(**times),
-        samples=len(rank.samples),
-    )
+    return tuple(longest.values())[:_MAX_HOTSPOTS]

@@ -1,261 +1,241 @@
-"""Gives every moment of a rank's steps to a line and a state. docs/slow.md has the method.
-
-The trace divides the time exactly into a few parts, such as large operators and long gaps. The
-stack samples that fall in a part share its time, and say whose it is.
-"""
+"""One rank's account of time: the one thing that rules read, whatever recorded it."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from enum import Enum
+import copy
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
-from profd.model.summary import Line
-from profd.trace._analysis import call_sites, places
+from profd.trace._analysis import places, unrecorded
 from profd.trace._analysis.calls import Calls
+from profd.trace._analysis.device.kernel_slices import kernel_slices
+from profd.trace._analysis.device.runtime import RuntimeCalls
 from profd.trace._analysis.graph import Graph
+from profd.trace._analysis.host_slices import (
+    HostSlices,
+    host_parts,
+    only_called_backward,
+    refine,
+    working_samples,
+)
 from profd.trace._analysis.intervals import Intervals
-from profd.trace._analysis.operators import LARGE_OPERATOR_NS, MOVES_MEMORY, usually_slow
-from profd.trace._analysis.phases import LONG_GAP_NS
-from profd.trace._analysis.places import Places, Stack
+from profd.trace._analysis.operator_stacks import OperatorStacks
+from profd.trace._analysis.operators import named
+from profd.trace._analysis.pace import Pace
+from profd.trace._analysis.places import Places
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import Role
-from profd.trace._model import Frame, Ints, Sample, line_label
-
-_MAX_SAMPLES = 3000
-_MAX_LINES = 100
-_ENCLOSING_SEARCHED = 200
-_MAX_PROFILER_SHARE = 0.6
-_COMPILER = re.compile(
-    r"torch/(_dynamo/(convert_frame|output_graph)|_inductor/(compile_fx|codecache))\.py$"
+from profd.trace._analysis.slices import (
+    OPERATORS,
+    WORKING,
+    Slice,
+    State,
+    heaviest,
+    times_of,
+    total,
+    totals,
 )
-DISTRIBUTED = re.compile(r"torch/distributed/")
+from profd.trace._analysis.thresholds import SIGNIFICANT, SIGNIFICANT_WITH_DEVICE
+from profd.trace._model import Frame
 
-
-class State(Enum):
-    ARITHMETIC = "arithmetic"
-    MEMORY = "moving memory"
-    CALLS = "small operators"
-    PYTHON = "Python"
-    COMPILING = "compiling"
-    GC = "garbage collection"
-    SLEEP = "sleep or I/O"
-    INPUT = "waiting for input"
-    THREAD = "waiting for a thread"
-    GIL = "waiting for the GIL"
-    RANK = "waiting for a rank"
-    DEVICE = "waiting for the device"
-    CORE = "waiting for a core"
-    IDLE = "idle"
-
-
-OPERATORS = (State.ARITHMETIC, State.MEMORY, State.CALLS)
-RUNNING = (*OPERATORS, State.PYTHON, State.COMPILING, State.GC)
-_PHASE_STATES = {
-    "gc_ms": State.GC,
-    "communication_ms": State.RANK,
-    "input_ms": State.INPUT,
-    "device_wait_ms": State.DEVICE,
-}
-
-
-@dataclass(eq=False, slots=True)
-class Slice:
-    """The time that one stack sample stands for."""
-
-    time: int
-    step: int
-    """An index into the rank's steps."""
-    weight: float
-    """Nanoseconds of the mean step."""
-    state: State
-    stack: Stack
-    """In backward, that of the forward line which made the node, if it is known."""
-    thread_state: str = ""
-    phase: str = ""
-    operator: str = ""
-    """The innermost one that was running, or else the next to run."""
-    in_graph: bool = False
-    """Whether it is part of backward, or of a forward that backward went through."""
-    sampled_stack: Stack = ()
-
-
-def total(slices: Iterable[Slice]) -> float:
-    return sum(each.weight for each in slices)
+_MAX_PROFILER_SHARE, _MAX_TRACER_SHARE = 0.6, 0.95
+_SPORADIC_SHARE = 0.7
+_IN_OPERATORS = (*OPERATORS, State.DEVICE, State.COPY, State.ALLOCATOR, State.LAUNCHING, State.RANK)
 
 
 class Account:
-    def __init__(self, rank: RankTime) -> None:
-        self.rank = rank
-        calls = rank.host
-        self.operators = calls.take(
-            calls.having(Role.OPERATOR, Role.BACKWARD) & rank.on_training_threads
+    """The slices' exposed time adds up to the mean step."""
+
+    def __init__(self, rank: RankTime, peers: Sequence[RankTime] = ()) -> None:
+        self.rank, self.facts, self.peers, self.pace = rank, rank.facts, peers, Pace(rank)
+        self.step = rank.total / len(rank.lengths)
+        """The mean of all its steps."""
+        self.significant = SIGNIFICANT_WITH_DEVICE if rank.device else SIGNIFICANT
+        self.operators = rank.host.take(
+            rank.host.having(Role.OPERATOR, Role.BACKWARD) & rank.on_training_threads
         )
         self.graph = Graph(rank, self.operators)
-        samples = _working_samples(rank)
+        self.runtime = RuntimeCalls(rank, rank.device) if rank.device else None
+        samples = working_samples(rank)
         self.sample_count = len(samples)
-        self.places = Places([sample.stack for sample, _ in samples])
-        self.slices = self._divide(samples)
-        self._follow_graph()
-        self._remove_profiler()
-        learning = (each for each in self.slices if each.in_graph)
-        self.common_functions = {frame.function for each in learning for frame in each.stack}
-        """The functions that the model's own passes run under."""
-
-    def line(self, each: Slice) -> Frame | None:
-        return self.places.line(each.stack)
-
-    def scale(self, factor: float) -> None:
-        for each in self.slices:
-            each.weight *= factor
-
-    def lines(self) -> tuple[Line, ...]:
-        unscheduled = self.rank.facts.usage.unscheduled_share
-        found: dict[Frame | None, Counter[State]] = defaultdict(Counter)
-        for each in self.slices:
-            lost = unscheduled if each.state in RUNNING else 0
-            states = found[self.line(each)]
-            states[each.state] += round(each.weight * (1 - lost))
-            states[State.CORE] += round(each.weight * lost)
-        longest = sorted(found.items(), key=lambda pair: -pair[1].total())[:_MAX_LINES]
-        return tuple(
-            Line(
-                where=frame and line_label(frame),
-                step_ms=states.total() / 1e6,
-                states={state.value: time / 1e6 for state, time in (+states).most_common()},
-            )
-            for frame, states in longest
+        self.has_stacks = bool(samples or len(rank.python_rows))
+        self.parts = host_parts(rank, self.operators, self.runtime) if rank.has_host else {}
+        """When the host was in each state, as far as the trace shows it without samples."""
+        self.slices = self._fill(HostSlices(rank, self.operators, samples))
+        self._find_stacks()
+        self.places = Places(
+            [s.sampled_stack for s in self.slices if s.sampled_stack and s.on_host]
         )
+        unrecorded.complete(self.slices, self.places, self.pace.long, bool(rank.unseen_device))
+        self._set_profiler_aside()
+        self._open = self.slices
 
-    def _parts(self) -> dict[State, Intervals]:
-        rank, calls = self.rank, self.operators
-        parts = {state: rank.phases[phase] for phase, state in _PHASE_STATES.items()}
-        rest = Intervals.of(*rank.steps)
-        for part in parts.values():
-            rest -= part
-        large = usually_slow(rank, calls, calls.self_time >= LARGE_OPERATOR_NS)
-        parts[State.ARITHMETIC] = rest & calls.time(large)
-        if rank.device is None:  # the small calls inside a large one may be most of it
-            parts[State.ARITHMETIC] -= calls.time(calls.duration < LARGE_OPERATOR_NS)
-        gaps = rest - calls.time(calls.duration > 0)
-        parts[State.PYTHON] = gaps.take(gaps.lengths >= LONG_GAP_NS)
-        parts[State.CALLS] = rest - parts[State.ARITHMETIC] - parts[State.PYTHON]
-        return parts
+    def without(self, taken: Collection[Slice]) -> Account:
+        """A view whose `select` leaves these out."""
+        view = copy.copy(self)
+        view._open = [each for each in self.slices if each not in taken]
+        return view
 
-    def _divide(self, samples: list[tuple[Sample, str]]) -> list[Slice]:
-        rank, steps = self.rank, len(self.rank.lengths)
-        times = call_sites.sample_times([sample for sample, _ in samples])
-        step, interval = rank.steps.holding(times), rank.total / max(len(samples), 1)
-        phases = {name: time.find(times) >= 0 for name, time in rank.phases.items()}
-        slices = []
-        for state, part in self._parts().items():
-            index = part.find(times)
-            inside = np.flatnonzero(index >= 0)
-            if part and not len(inside):
-                slices.append(Slice(int(part.start[0]), -1, part.total / steps, state, ()))
-            # A stretch that is shorter than the interval stands also for those that were missed.
-            index = index[inside]
-            weights = np.maximum(part.lengths[index], interval) / np.bincount(index)[index]
-            weights *= part.total / steps / max(weights.sum(), 1)
-            for at, weight in zip(inside.tolist(), weights.tolist(), strict=True):
-                (sample, doing), phase = samples[at], next((n for n in phases if phases[n][at]), "")
-                name = self._operator_at(sample)
-                found = _refine(state, sample.stack, doing, name)
-                slices.append(
-                    Slice(
-                        sample.time, int(step[at]), weight, found, sample.stack, doing, phase, name
-                    )
+    def select(self, *states: State, test: Callable[[Slice], object] = bool) -> list[Slice]:
+        """The unexplained slices that are in one of these states, or any, and pass the test."""
+        return [s for s in self._open if (not states or s.state in states) and test(s)]
+
+    def during(self, calls: Calls | str, slices: Sequence[Slice]) -> list[Slice]:
+        """Those that fall in these calls or in their backward. A pattern chooses calls by name."""
+        calls = named(self.rank, calls) if isinstance(calls, str) else calls
+        if not (len(calls) and slices):
+            return []
+        running, times = calls.time(), times_of(slices)
+        inside = running.find(times) >= 0
+        if self.graph:
+            backward = np.array([each.phase == "backward_ms" for each in slices])
+            inside |= backward & (running.find(self.graph.made_at(times)) >= 0)
+        return list(compress(slices, inside))
+
+    def share(self, slices: Sequence[Slice]) -> float:
+        """Of the mean step or, if that is more, of a usual one: a stall hides no other cause."""
+        usual = total(each for each in slices if not self.pace.long[each.step])
+        return max(total(slices) / self._job_step, usual / self._usual_time)
+
+    def per_step(self, count: int) -> float:
+        """For a number of calls, which only the steps with operators have."""
+        return count / max(int(self.rank.has_operators.sum()), 1)
+
+    def where(self, slices: Sequence[Slice]) -> Frame | None:
+        """The heaviest line of the heaviest function."""
+        sure = [each for each in slices if each.sure and each.stack]
+        return self.places.heaviest((s.stack, s.exposed_ns or s.ns / 1e3) for s in sure or slices)
+
+    def mention(self, *settings: str) -> Frame | None:
+        """The job's line that names the first of these settings, if only one function does."""
+        code = self.facts.code
+        for setting in settings:
+            rows = sorted(row for row in code.mentions if row[3] == setting)
+            # Of several, it may be one that runs, or that has made a function which runs.
+            near = [
+                row
+                for row in rows
+                if any(
+                    file == row[1] and f"{name}.".startswith(f"{row[0]}.")
+                    for name, file in code.read
                 )
-        for each in slices:
-            each.sampled_stack = each.stack
-        return slices
+            ]
+            if len({row[:2] for row in near or rows}) == 1:
+                return self.places.line((Frame(*(near or rows)[0][:3]),))
+        return None
 
-    def _operator_at(self, sample: Sample) -> str:
-        calls = self.operators
-        stop = int(np.searchsorted(calls.start, sample.time, "right"))
-        recent = slice(max(stop - _ENCLOSING_SEARCHED, 0), stop)
-        running = calls.start[recent] + calls.duration[recent] > sample.time
-        if self.rank.has_pool:
-            running &= calls.track[recent] == sample.track
-        at = recent.start + int(np.flatnonzero(running)[-1]) if running.any() else stop
-        return self.rank.callees[calls.callee[at]].name if at < len(calls) else ""
+    def long_steps_holding(self, slices: Sequence[Slice]) -> set[int]:
+        """The unusually long steps that this time makes long, if it is mostly in those."""
+        rank, pace = self.rank, self.pace
+        by_step = totals((each.step, each.exposed_ns * len(rank.lengths)) for each in slices)
+        steps = {
+            step
+            for step, time in by_step.items()
+            if pace.long[step] and 3 * time >= rank.lengths[step] - pace.usual
+        }
+        inside = sum(by_step[step] for step in steps)
+        return steps if inside >= _SPORADIC_SHARE * sum(by_step.values()) else set()
 
-    def _follow_graph(self) -> None:
-        working = [each for each in self.slices if each.state in (*OPERATORS, State.PYTHON)]
-        backward = [each for each in working if each.phase == "backward_ms"]
-        others = [each for each in working if each.phase != "backward_ms" and each.stack]
-        fed = self.graph.feeds_backward(_times(others))
-        forward = [each for each, feeds in zip(others, fed, strict=True) if feeds]
-        for each in (*backward, *forward):
-            each.in_graph = True
-        # A hook or a recomputation in backward has lines of its own.
-        backward = [each for each in backward if _only_called_backward(each.stack)]
-        sources = self.graph.forward_samples(_times(backward), _times(forward))
-        for each, source in zip(backward, sources.tolist(), strict=True):
-            if source >= 0:
-                each.stack = forward[source].stack
+    @cached_property
+    def forward(self) -> Calls:
+        """The outermost operators outside backward and the optimizer, in order."""
+        calls, phases = self.operators.outermost(), self.rank.phases
+        elsewhere = phases["backward_ms"] | phases["optimizer_ms"] | phases["input_ms"]
+        return calls.take((calls.role == Role.OPERATOR) & (elsewhere.find(calls.start) < 0))
 
-    def _remove_profiler(self) -> None:
-        """Recording costs the same for each event, so it falls on the small ones."""
-        states = (State.CALLS, State.PYTHON) if len(self.rank.python_rows) else (State.CALLS,)
-        small = [each for each in self.slices if each.state in states]
-        share = self.rank.profiler_cost() / len(self.rank.lengths) / max(total(small), 1)
-        for each in small:
-            each.weight *= 1 - min(share, _MAX_PROFILER_SHARE)
+    @cached_property
+    def training_functions(self) -> set[tuple[str, str]]:
+        """The functions that the model's own passes run under."""
+        stacks = {each.stack for each in self.slices if each.in_graph}
+        return {places.function_of(frame) for stack in stacks for frame in stack}
 
+    @cached_property
+    def _job_step(self) -> float:
+        return max(total(filter(is_the_jobs, self.slices)), 1)
 
-def _times(slices: list[Slice]) -> Ints:
-    return np.array([each.time for each in slices], np.int64)
+    @cached_property
+    def _usual_time(self) -> float:
+        usual = (each for each in self.slices if not self.pace.long[each.step])
+        return max(total(filter(is_the_jobs, usual)), 1)
 
-
-def _only_called_backward(stack: Stack) -> bool:
-    return bool(stack) and "torch/autograd/" in stack[-1].file
-
-
-def _working_samples(rank: RankTime) -> list[tuple[Sample, str]]:
-    """The training thread's samples or, for a pool, those of whichever threads were at work."""
-    tracks = {rank.thread}
-    if rank.has_pool:
-        tracks.update(np.unique(rank.host.track[rank.on_training_threads]).tolist())
-    by_time = defaultdict(list)
-    for sample, state in zip(rank.all_samples, rank.sample_states, strict=True):
-        if sample.track in tracks and sample.stack:
-            by_time[sample.time].append((sample, state))
-    found = []
-    for together in by_time.values():
-        found += [pair for pair in together if not places.is_waiting(pair[0].stack)] or together[:1]
-    if rank.serving:
-        found = sorted([*rank.serving.working, *rank.serving.idle], key=lambda pair: pair[0].time)
-    if not found:
+    def _fill(self, host: HostSlices) -> list[Slice]:
+        rank, device = self.rank, self.rank.device
         window = Intervals.of(*rank.steps)
-        found = [(s, "") for s in call_sites.python_probes(rank.trace, rank.python_rows, window)]
-    inside = rank.steps.holding(call_sites.sample_times([sample for sample, _ in found])) >= 0
-    found = [pair for pair, kept in zip(found, inside, strict=True) if kept]
-    return found[:: -(-len(found) // _MAX_SAMPLES) or 1]
+        if device is None or self.runtime is None:
+            return host.divide(self.parts, window, self.pace.long)
+        waiting = device.idle - self.runtime.unseen - device.between_kernels
+        if not rank.has_host:
+            window = Intervals.of(*(edge[:0] for edge in rank.steps))
+        if not rank.numbers:  # the trace's edges are no gaps
+            end = (device.calls.start + device.calls.duration).max(keepdims=True)
+            waiting -= self.parts.get(State.CALLS, window) - Intervals.of(
+                device.calls.start[:1], end
+            )
+        slices = host.divide(self.parts, waiting, self.pace.long)
+        queued = device.between_kernels - self.runtime.unseen
+        for state, part in (
+            (State.QUEUED, queued),
+            (State.UNSEEN, device.idle - (waiting & window) - queued),
+        ):
+            slices += HostSlices(rank, self.operators, []).share_out(part, state, True)
+        return [*slices, *kernel_slices(rank, device)]
+
+    def _find_stacks(self) -> None:
+        """Backward counts for its forward line, and a kernel for the line that launched it."""
+        rank, known = self.rank, OperatorStacks(self.rank, self.graph)
+        slices = [each for each in self.slices if each.phase or each.on_host]
+        times = times_of(slices)
+        for each, feeds in zip(slices, self.graph.feeds_backward(times).tolist(), strict=True):
+            each.in_graph = each.state in WORKING and (feeds or each.phase == "backward_ms")
+        if len(rank.python_rows) or not self.sample_count:
+            unsampled = [each for each in slices if not each.stack]
+            for each, at in zip(unsampled, known.in_spans(times_of(unsampled)), strict=True):
+                each.stack = each.sampled_stack = known.stacks[at]
+                each.state = refine(each.state, each) if each.on_host else each.state
+        backward = heaviest((s.stack, 1) for s in slices if only_called_backward(s.stack)) or ()
+        moved = [each for each in slices if self._follows_operator(each)]
+        for each, at, away in zip(moved, *known.at(times_of(moved)), strict=True):
+            if each.phase == "backward_ms" and not (at and self.graph):
+                each.stack = each.stack or backward
+            elif at:
+                each.stack, each.sure = known.stacks[at], not away
+            each.sampled_stack = each.sampled_stack or each.stack
+        for each in slices:  # DDP's hooks launch these, and no forward line
+            if each.state is State.RANK and not each.on_host and self._in_backward(each):
+                each.stack = each.sampled_stack or backward
+
+    def _follows_operator(self, each: Slice) -> bool:
+        if each.state is State.RANK and self._in_backward(each):
+            return False
+        if each.phase == "backward_ms":
+            own = each.on_host and any(frame.file for frame in each.stack)
+            return each.state in WORKING and (not own or only_called_backward(each.stack))
+        return not each.on_host or (not each.stack and each.state in _IN_OPERATORS)
+
+    def _in_backward(self, each: Slice) -> bool:
+        return self._backward.holds(each.time)
+
+    @cached_property
+    def _backward(self) -> Intervals:
+        return self.operators.time(self.operators.role == Role.BACKWARD)
+
+    def _set_profiler_aside(self) -> None:
+        """Recording costs the same for each event, so it falls on the small ones."""
+        traced = len(self.rank.python_rows)
+        states = (State.CALLS, State.PYTHON) if traced else (State.CALLS,)
+        small = [each for each in self.slices if each.state in states and each.exposed_ns]
+        time = total(small)
+        most = (_MAX_TRACER_SHARE if traced else _MAX_PROFILER_SHARE) * time
+        if cost := min(self.rank.profiler_cost / len(self.rank.lengths), most):
+            for each in small:
+                each.ns = each.exposed_ns = each.ns * (1 - cost / time)
+            usual = int(self.pace.long.argmin())
+            self.slices.append(Slice(small[0].time, usual, cost, cost, State.PROFILER, ()))
 
 
-def _refine(part: State, stack: Stack, doing: str, operator: str) -> State:
-    """What the sample adds to the trace: whether the thread ran, or what it waited for."""
-    if places.has_file(stack, _COMPILER):
-        return State.COMPILING
-    if doing == "gil" and part is not State.GC:
-        return State.GIL
-    if part not in (State.ARITHMETIC, State.CALLS, State.PYTHON):
-        return part
-    if part is State.ARITHMETIC and operator.startswith("aten::"):
-        return State.MEMORY if MOVES_MEMORY.match(operator) else part
-    if places.is_idle(stack):
-        return State.IDLE
-    if doing == "lock" or (doing not in ("python", "run") and places.is_waiting(stack)):
-        return State.RANK if places.has_file(stack[-3:], DISTRIBUTED) else State.THREAD
-    if doing in ("sleep", "io"):
-        return State.SLEEP
-    return State.PYTHON if doing == "python" and part is State.ARITHMETIC else part
-
-
-def calls_on(rank: RankTime, track: int) -> Calls:
-    return rank.host.take((rank.host.track == track) & rank.host.having(Role.OPERATOR))
+def is_the_jobs(each: Slice) -> bool:
+    """Whether the job's later steps will have this time too, when nothing records them."""
+    return each.state not in (State.PROFILER, State.START_UP, State.UNSEEN)

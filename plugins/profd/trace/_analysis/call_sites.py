@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from profd.agent._process.paths import LOADER_FETCH
 from profd.trace._analysis.intervals import Intervals
-from profd.trace._model import Frame, Ints, Sample, Trace, line_label, printable
+from profd.trace._analysis.slices import Stack
+from profd.trace._model import Frame, Ints, Sample, Trace, printable
 from profd.trace._nesting import enclosing
 
 _PYTHON_SPAN = re.compile(r"(.+)\(([0-9]{1,9})\): (.+)", re.DOTALL)
@@ -31,17 +32,9 @@ class Site(NamedTuple):
     def total(self) -> float:
         return float(self.weights.sum())
 
-    def __str__(self) -> str:
-        return line_label(self.frame)
-
 
 def sample_times(samples: Sequence[Sample]) -> Ints:
     return np.array([sample.time for sample in samples], np.int64)
-
-
-def samples_during(samples: Sequence[Sample], during: Intervals) -> list[Sample]:
-    inside = during.find(sample_times(samples)) >= 0
-    return [samples[at] for at in np.flatnonzero(inside).tolist()]
 
 
 def by_time(samples: Sequence[Sample], during: Intervals, sparse: bool = False) -> list[Site]:
@@ -62,19 +55,13 @@ def by_time(samples: Sequence[Sample], during: Intervals, sparse: bool = False) 
     return _sites([samples[at] for at in inside.tolist()], weights.tolist())
 
 
-def by_count(samples: Sequence[Sample]) -> list[Site]:
-    """The sites of these samples, most frequent first. Each sample has a weight of 1."""
-    return _sites(samples, [1.0] * len(samples))
+def by_count(samples: Sequence[Sample], interval: int) -> list[Site]:
+    """The sites of these samples, most frequent first. Each sample stands for one interval."""
+    return _sites(samples, [float(interval)] * len(samples))
 
 
 def from_python_spans(trace: Trace, rows: Ints, during: Intervals) -> list[Site]:
     """The sites in `during`, from one thread's Python spans, probed at even distances in time."""
-    probes = python_probes(trace, rows, during)
-    return _sites(probes, [during.total / _PROBES] * len(probes))
-
-
-def python_probes(trace: Trace, rows: Ints, during: Intervals) -> list[Sample]:
-    """The stacks that one thread's Python spans show, at even distances through `during`."""
     if not len(rows) or not during:
         return []
     events = trace.events
@@ -86,21 +73,21 @@ def python_probes(trace: Trace, rows: Ints, during: Intervals) -> list[Sample]:
         frames = (parse_frame(trace.names[events.name[rows[span]]]) for span in spans)
         stack = tuple(filter(None, frames))
         probes.append(Sample(int(events.track[rows[0]]), int(times[probe]), stack))
-    return probes
+    return _sites(probes, [during.total / _PROBES] * len(probes))
 
 
 def is_loading(sample: Sample) -> bool:
     return any(_LOADER_FOLDER in frame.file for frame in sample.stack)
 
 
-def is_fetching(sample: Sample) -> bool:
-    return any(frame.file.endswith(LOADER_FETCH) for frame in sample.stack)
+def is_fetching(stack: Stack) -> bool:
+    return any(frame.file.endswith(LOADER_FETCH) for frame in stack)
 
 
-def below_loader(sample: Sample) -> Sample:
-    """The sample without the outer frames, which only asked the DataLoader for a batch."""
-    inside = [_LOADER_FOLDER in frame.file for frame in sample.stack]
-    return sample._replace(stack=sample.stack[inside.index(True) :]) if any(inside) else sample
+def below_loader(stack: Stack) -> Stack:
+    """Without the outer frames, which only asked the DataLoader for a batch."""
+    inside = [_LOADER_FOLDER in frame.file for frame in stack]
+    return stack[inside.index(True) :] if any(inside) else stack
 
 
 def _sites(samples: Sequence[Sample], weights: Sequence[float]) -> list[Site]:

@@ -117,6 +117,11 @@ class Usage(Struct, frozen=True):
             return 0.0
         return min(lost / (lost + self.running_s), 0.99) if self.running_s > 0 else 0.0
 
+    @property
+    def kernel_share(self) -> float:
+        """Of the process's CPU time."""
+        return min(max(self.system_s, 0) / max(self.user_s + self.system_s, 1e-9), 1)
+
     def rate(self, amount: float) -> float:
         """For each second of the window."""
         return max(amount, 0) / self.seconds if self.seconds > 1e-3 else 0.0

@@ -15,7 +15,6 @@ from profd.trace._model import FLOWS, Ints, Mask
 _SEQUENCE = re.compile(rb'"Sequence number": ?([0-9]{1,18})')
 _LAUNCH_FLOWS = ("ac2g", "async_gpu", "async_cpu_to_gpu", "async")
 _NEAR_NS = 200_000
-_NEAR_NODES = 3
 
 
 class Graph:
@@ -66,25 +65,6 @@ class Graph:
         made: Ints = self._made_at[np.maximum(node, before)]
         return made
 
-    def forward_samples(self, backward: Ints, forward: Ints) -> Ints:
-        """For each time in backward, the index of a time in `forward` at the same line, or -1.
-
-        Few forward operators are ever sampled. But steps repeat, so a sample from any step will do
-        if it is at about the same position in that step's graph.
-        """
-        if not (self and len(forward) and len(backward)):
-            return np.full(len(backward), -1, np.int64)
-        wanted, count = self._position(self.made_at(backward))
-        known, _ = self._position(_span_at(self._forward, forward)[0])
-        order = np.argsort(known)
-        after = np.minimum(np.searchsorted(known[order], wanted), len(order) - 1)
-        sides = order[np.stack((np.maximum(after - 1, 0), after))]
-        distance = np.abs(known[sides] - wanted)
-        nearest = np.take_along_axis(sides, distance.argmin(axis=0)[None], 0)[0]
-        # Between two samples of a long loop there are many nodes, and no other line.
-        reach = np.maximum(_NEAR_NODES / count, 3 / len(forward))
-        return np.where(distance.min(axis=0) <= reach, nearest, -1)
-
     def makes_node(self, time: int) -> bool:
         """Whether the operator at this time added to an autograd graph, which numbers its nodes."""
         calls, trace = self._operators, self._rank.trace
@@ -99,14 +79,6 @@ class Graph:
             return next((int(match[1]) for match in found if match), -1)
 
         return 0 <= number_from(edges[0]) < number_from(edges[1])
-
-    def _position(self, times: Ints) -> tuple[np.ndarray, Ints]:
-        """How far through its step's nodes each time is, from 0 to 1, and how many those are."""
-        steps = self._rank.steps
-        step = np.maximum(steps.holding(times), 0)
-        first = np.searchsorted(self._made, steps.start[step])
-        count = np.maximum(np.searchsorted(self._made, steps.end[step]) - first, 1)
-        return (np.searchsorted(self._made, times) - first) / count, count
 
 
 def _span_at(spans: Intervals, times: Ints) -> tuple[Ints, Ints]:

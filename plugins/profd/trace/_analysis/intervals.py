@@ -9,6 +9,8 @@ import numpy as np
 
 from profd.trace._model import Ints, Mask
 
+_GOLDEN_RATIO = 0.6180339887498949
+
 
 @dataclass(frozen=True, eq=False)
 class Intervals:
@@ -28,6 +30,12 @@ class Intervals:
         start, end = start[order], np.maximum.accumulate(end[order])
         apart = start[1:] > end[:-1]
         return Intervals(start[np.append(True, apart)], end[np.append(apart, True)])
+
+    @staticmethod
+    def joined(one: Intervals, other: Intervals) -> Intervals:
+        """The intervals of two sets that do not overlap. Those that touch stay apart."""
+        start, end = np.append(one.start, other.start), np.append(one.end, other.end)
+        return Intervals(np.sort(start), np.sort(end))
 
     def __len__(self) -> int:
         return len(self.start)
@@ -89,8 +97,9 @@ class Intervals:
         return np.maximum(reached, start)
 
     def spread(self, count: int) -> Ints:
-        """`count` times at even distances through the set, skipping its gaps."""
-        offsets = ((np.arange(count) + 0.5) * (self.total / count)).astype(np.int64)
+        """A time in each of `count` equal shares of the set, in step with no period."""
+        places = np.arange(count) + (np.arange(count) * _GOLDEN_RATIO + 0.5) % 1
+        offsets = (places * (self.total / count)).astype(np.int64)
         index = (
             np.minimum(np.searchsorted(self._cumulative_lengths, offsets, "right"), len(self)) - 1
         )

@@ -12,8 +12,7 @@ import numpy as np
 
 from profd.model import MemorySite
 from profd.model.summary import Memory
-from profd.trace._analysis.device.source_lines import SourceLines
-from profd.trace._analysis.operator_lines import OperatorLines
+from profd.trace._analysis.operator_stacks import operator_lines
 from profd.trace._analysis.rank import RankTime
 from profd.trace._model import Trace
 
@@ -72,14 +71,9 @@ def _peak(device: str, changes: list[Change], rank: RankTime | None) -> Memory:
 
 def _sites(live: list[Change], rank: RankTime) -> tuple[MemorySite, ...]:
     times = np.array([change.time for change in live], np.int64)
-    if rank.all_samples:
-        numbers: dict[str | None, int] = {None: 0}
-        tracks = np.array([change.track for change in live])
-        line, away = OperatorLines(rank, numbers).at(tracks, times)
-        labels = list(numbers)
-    else:
-        lines = SourceLines(rank)
-        labels, line, away = lines.labels, lines.at(times), times * 0
+    numbers: dict[str | None, int] = {None: 0}
+    line, away = operator_lines(rank, times, np.array([change.track for change in live]), numbers)
+    labels = list(numbers)
     sizes = np.array([change.size for change in live], np.float64)
     held, blocks, unsure = (np.bincount(line, each) for each in (sizes, None, sizes * (away > 0)))
     return tuple(

@@ -7,11 +7,10 @@ import re
 import numpy as np
 
 from profd.trace._analysis.calls import Calls
+from profd.trace._analysis.device import kernels
 from profd.trace._analysis.rank import RankTime
 from profd.trace._model import Mask
 
-LARGE_OPERATOR_NS = 30_000
-"""An operator that takes this long is computing: that is several times the cost of its call."""
 COMPILED_REGION = "Torch-Compiled Region"
 
 MOVES_MEMORY = re.compile(
@@ -28,13 +27,14 @@ LAYERS = re.compile(
 def is_compiled(rank: RankTime) -> bool:
     """Whether the job uses torch.compile."""
     regions = any(callee.name.startswith(COMPILED_REGION) for callee in rank.callees)
-    return regions or bool(rank.facts.compilations)
+    fused = rank.device is not None and rank.device.named(kernels.COMPILED).any()
+    return bool(regions or fused or rank.facts.compilations)
 
 
 def named(rank: RankTime, pattern: str) -> Calls:
     """The host's calls whose names begin with a match of this pattern."""
     matches = np.array([bool(re.match(pattern, c.name)) for c in rank.callees], np.bool_)
-    return rank.host.take(matches[rank.host.callee])
+    return rank.host.take(matches[rank.host.callee] if matches.any() else slice(0))
 
 
 def usually_slow(rank: RankTime, calls: Calls, slow: Mask) -> Mask:
@@ -48,7 +48,8 @@ def usually_slow(rank: RankTime, calls: Calls, slow: Mask) -> Mask:
     # of the calls of its name are slow.
     mostly = 5 * np.bincount(callee)[callee] >= np.bincount(calls.callee)[callee]
     result = np.zeros(len(calls), np.bool_)
-    result[at] = mostly | (2 * times[place] > max(len(rank.lengths), 2))
-    if len(rank.lengths) == 1:  # with no other step to compare, a very long call counts too
-        result[at] |= calls.self_time[at] >= rank.total / 4
+    steps = int(rank.has_operators.sum())
+    result[at] = mostly | (2 * times[place] > max(steps, 2))
+    if steps == 1:  # with no other step to compare, a very long call counts too
+        result[at] |= calls.self_time[at] >= rank.recorded.total / 4
     return result

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from profd.trace._analysis.operator_lines import OperatorLines
+from profd.trace._analysis.operator_stacks import operator_lines
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK
 from profd.trace._model import Ints, Trace
@@ -39,4 +39,5 @@ class Origins:
             at = np.append(at, own[found])
             track = np.append(track, launches.track[found])
             time = np.append(time, launches.start[found])
-        self.line[at], self.away[at] = OperatorLines(rank, self.lines).at(track, time)
+        if rank.all_samples or len(rank.python_rows):
+            self.line[at], self.away[at] = operator_lines(rank, time, track, self.lines)

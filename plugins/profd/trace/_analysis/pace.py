@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from profd.trace._analysis.rank import RankTime
+from profd.trace._model import Ints
 
 _WARM_UP_STEPS = 3
 _LONG_FACTOR = 1.8
@@ -34,10 +35,15 @@ class Pace:
         settled = numbers > _WARM_UP_STEPS
         self.before = before[settled]
         """The lengths of the steps before the capture."""
+        collecting = np.array(history.gc_us[: len(before)], np.float64) * 1e3
+        self.collecting = np.pad(collecting, (0, len(before) - len(collecting)))[settled]
+        """The time of each of those in garbage collection."""
+        # The host's steps in the history say nothing of a device's that it runs ahead of.
+        self._first = len(self.before) if rank.runs_ahead else 0
         self.lengths = np.append(self.before, rank.lengths)
         recorded = np.array(rank.numbers or [0], np.float64)
         self._numbers = np.append(numbers[settled], recorded)
-        recent = self.lengths[-max(2 * len(rank.lengths), 50) :]
+        recent = self.lengths[self._first :][-max(2 * len(rank.lengths), 50) :]
         self.usual = float(np.quantile(recent, 0.4, method="lower"))
         self.long = rank.lengths >= max(_LONG_FACTOR * self.usual, self.usual + _MIN_EXCESS_NS)
         """Marks the window's steps that are much longer than usual."""
@@ -50,7 +56,12 @@ class Pace:
     def recurrence(self, excess: float) -> Recurrence:
         """How often a step is longer than usual by about this much, or more."""
         hits = np.flatnonzero(self.lengths - self.usual >= excess / 2)
-        mean = float((self.lengths[hits] - self.usual).mean()) if len(hits) else excess
+        recorded = hits[hits >= self._first]
+        return self.recurrence_of(recorded if len(recorded) > 1 else hits)
+
+    def recurrence_of(self, hits: Ints) -> Recurrence:
+        """How often these steps come. They are indices into `lengths`."""
+        mean = float((self.lengths[hits] - self.usual).mean()) if len(hits) else 0.0
         if len(hits) < 2:
             return Recurrence(len(hits), len(self.lengths), False, mean, False)
         gaps = np.diff(self._numbers[hits])

@@ -11,17 +11,12 @@ from profd.trace._analysis.call_sites import is_loading, sample_times
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.roles import WORK, Role
+from profd.trace._analysis.thresholds import LONG_GAP_NS, MIN_STEPS, STALL_NS
 from profd.trace._model import Ints, Mask, Sample
 
-# Python takes microseconds to get from one operator to the next. Longer gaps are something else.
-LONG_GAP_NS = 200_000
-# No scheduler keeps a thread waiting this long, so such a gap is a stall even if it occurs once.
-_CERTAIN_STALL_NS = 100_000_000
 _LIKELY_STALL_NS = 10_000_000
 # Code that runs in one step of twenty still counts as recurring.
 _RECURRING_SHARE = 0.05
-MIN_STEPS = 3
-"""With fewer steps than this, what recurs cannot be told from what happened once."""
 TRAINING_PHASES = ("forward_ms", "backward_ms", "optimizer_ms")
 
 
@@ -50,10 +45,11 @@ def split_into_phases(
     calls: Calls,
     on_training_threads: Mask,
     steps: StepBounds,
+    recorded: StepBounds,
     device_comm: Intervals,
     samples: Sequence[Sample],
 ) -> Breakdown:
-    """Split the steps into phases. Autograd's threads count as training threads."""
+    """Split the steps into phases. Only the `recorded` ones have their operators."""
 
     def time(*roles: Role) -> Intervals:
         return calls.time(calls.having(*roles) & on_training_threads)
@@ -71,12 +67,14 @@ def split_into_phases(
     communication = waiting | time(Role.COMM_CALL) | (sync & device_comm)
 
     gaps = window - (work | (gc | communication | fetching | optimizer))
-    long = gaps.lengths >= LONG_GAP_NS
-    stalled = _recurs(gaps, long, calls, is_work, steps)
+    with_operators = Intervals.of(*recorded)
+    gaps = Intervals.joined(gaps & with_operators, gaps - with_operators)
+    long, known = gaps.lengths >= LONG_GAP_NS, with_operators.find(gaps.start) >= 0
+    stalled = _recurs(gaps, long & known, calls, is_work, recorded) & known
     # torch has no span for starting a loader's workers, and none for the loader at all if the user
     # scope is not recorded. Stack samples show that time instead.
     loading = _mostly_loading(gaps, samples)
-    fetching |= gaps.take(stalled & loading)
+    fetching |= gaps.take((stalled | (long & ~known)) & loading)
     stalls = gaps.take(stalled & ~loading) if work else EMPTY
 
     passes, updates, afterwards = _backward_ranges(steps, work, backward, optimizer)
@@ -93,7 +91,7 @@ def split_into_phases(
     phases, rest = {}, window
     for name, claim in claims.items():
         phases[name], rest = rest & claim, rest - claim
-    return Breakdown({**phases, "other_ms": rest}, stalls, gaps.take(long & ~stalled))
+    return Breakdown({**phases, "other_ms": rest}, stalls, gaps.take(long & known & ~stalled))
 
 
 def _waits_inside_backward(calls: Calls, on_training_threads: Mask) -> Intervals:
@@ -142,7 +140,7 @@ def _recurs(gaps: Intervals, long: Mask, calls: Calls, is_work: Mask, steps: Ste
     times_seen = np.bincount(index[long_places[index] == places], minlength=len(long_places))
     count = len(steps.start)
     often = times_long >= np.maximum(_RECURRING_SHARE * times_seen, 2 if count >= MIN_STEPS else 1)
-    result: Mask = gaps.lengths >= _CERTAIN_STALL_NS
+    result: Mask = gaps.lengths >= STALL_NS
     result[long] |= often[long_place]
     # A deep model has the same pair many times in a step, so a position in the step counts too.
     if count > 1:

@@ -2,44 +2,29 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
-from itertools import chain, compress, pairwise, repeat
-from operator import or_
+from functools import cached_property
 
 import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
 from profd.model.summary import PHASE_TITLES
-from profd.trace._analysis import call_sites
+from profd.trace._analysis import call_sites, sampled
 from profd.trace._analysis.call_sites import Site
 from profd.trace._analysis.calls import Callee, Calls
 from profd.trace._analysis.device.time import DeviceTime
-from profd.trace._analysis.device.unseen import UnseenDevice, unseen_devices
+from profd.trace._analysis.device.unseen import UnseenDevice
 from profd.trace._analysis.facts import Facts, read_facts
 from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES, StepBounds, split_into_phases
 from profd.trace._analysis.roles import ON_DEVICE, Role
-from profd.trace._analysis.serving import Serving
-from profd.trace._model import (
-    CLOCK_STEPS_KEY,
-    STEP_ENDED,
-    STEP_OPERATORS,
-    STEP_THREAD,
-    Ints,
-    Kind,
-    Sample,
-    Step,
-    Trace,
-)
+from profd.trace._analysis.serving import Serving, Stated
+from profd.trace._model import CLOCK_STEPS_KEY, Ints, Kind, Mask, Step, Trace
 
 # More than any recorder was seen to spend on one event. The rest of a slowdown has other causes.
 _MAX_COST_PER_EVENT_NS = 10_000
-# A last step under this share of the shortest other one may be torch.profiler's empty step.
-_EMPTY_STEP_SHARE = 0.05
 _STEPS_BEFORE = 30
 _PROBES, _MAX_INDEX_GAP = 40, 4
 _STEPS_WITH_WAITS = 200
@@ -55,26 +40,32 @@ class RankTime:
         callees: list[Callee],
         calls: Calls,
         steps: list[Step],
-        samples: Sequence[Sample],
+        has_operators: list[bool],
+        samples: Sequence[Stated],
         unseen_device: UnseenDevice | None,
-        step_threads: Collection[object] = (),
-        states: Sequence[str] = (),
+        step_threads: Collection[object],
     ) -> None:
         """`step_threads` are the ids of further threads that have ended steps."""
-        self.without_operators: RankTime | None = None
-        """The steps for which the flight recorder kept no operators. It may be this very rank."""
         self.trace, self.callees = trace, callees
         self.rank, self.label = trace.ranks[index], trace.rank_label(index)
-        on_device = calls.having(*ON_DEVICE)
+        self.only_sampled = bool(self.rank.sample_interval_ns)
         self.unseen_device = unseen_device
         """Set if the rank uses a device that the trace does not show."""
+        on_device = calls.having(*ON_DEVICE)
         on_host = ~on_device & (calls.role != Role.DELEGATE)
-        self.has_host = bool(steps) or bool(on_host.any())
+        self.all_samples = [sample for sample, _ in samples]
+        self.sample_states = [state for _, state in samples]
+        self.thread = self._training_thread(index, calls.track[on_host])
+        self.samples = [sample for sample in self.all_samples if sample.track == self.thread]
+        self.has_host = bool(steps or on_host.any() or (self.only_sampled and self.samples))
 
-        steps = steps if self.rank.options else _without_empty_last_step(steps, calls)
         self.numbers = [step.number for step in steps]
-        self.steps = _step_bounds(steps, calls if not on_host.any() else calls.take(on_host))
+        self.steps = self._step_bounds(steps, calls.take(on_host) if on_host.any() else calls)
         """On the host."""
+        self.has_operators = np.array(has_operators or [not self.only_sampled])
+        """False for a step of which the flight recorder kept only scopes and samples."""
+        recorded = StepBounds(*(edge[self.has_operators] for edge in self.steps))
+        self.recorded = Intervals.of(*recorded)
         self.device = None
         if on_device.any() and not unseen_device:
             self.device = DeviceTime(trace, callees, calls, self.steps, self.numbers)
@@ -87,59 +78,59 @@ class RankTime:
         self.lengths = self.paced_steps.end - self.paced_steps.start
         self.total = max(int(self.lengths.sum()), 1)
 
-        self.thread = _training_thread(trace, index, calls.track[on_host])
-        pid = trace.tracks[self.thread].pid if self.thread >= 0 else None
-        # In a capture, the other processes are DataLoader workers. A plain trace file has only one
-        # process.
-        in_other_process = np.array([track.pid != pid for track in trace.tracks], np.bool_)
+        self._find_threads(on_host, step_threads)
+        exposed = self.device.exposed if self.device else EMPTY
+        self.phases, self.stalls, self.random_gaps = split_into_phases(
+            self.host, self.on_training_threads, self.steps, recorded, exposed, self.samples
+        )
+        if interval := self.rank.sample_interval_ns:
+            self.phases = sampled.phases_of(self.samples, interval)
+        self.serving = self._serving(samples)
+        """Set if the rank does not train, and spends time waiting for requests."""
+        gaps = self.stalls | self.random_gaps
+        self.idle_gaps = self.serving.idle_gaps(gaps) if self.serving else EMPTY
+        self.stalls -= self.idle_gaps
+
+    def _find_threads(self, on_host: Mask, step_threads: Collection[object]) -> None:
+        tracks, calls = self.trace.tracks, self.calls
+        own = tracks[self.thread] if self.thread >= 0 else None
+        self.in_other_process = np.array([not own or t.pid != own.pid for t in tracks], np.bool_)
+        """Marks the tracks of DataLoader workers."""
         # Ascend's profiler lists the runtime's calls in a process of their own.
         runtimes = np.flatnonzero(np.bincount(calls.track[calls.having(Role.RUNTIME, Role.SYNC)]))
-        twins = [
-            at for at in runtimes.tolist() if trace.tracks[at].tid == trace.tracks[self.thread].tid
-        ]
-        in_other_process[twins] = False
-        in_workers = on_host & in_other_process[calls.track]
+        twins = [at for at in runtimes.tolist() if own and tracks[at].tid == own.tid]
+        self.in_other_process[twins] = False
+        in_workers = on_host & self.in_other_process[calls.track]
         self.host = calls.take(on_host & ~in_workers) if (in_workers | ~on_host).any() else calls
         self.workers = calls.take(in_workers)
-        threads = np.zeros(len(trace.tracks) + 1, np.bool_)
+        threads = np.zeros(len(tracks) + 1, np.bool_)
         threads[self.host.track[self.host.role == Role.BACKWARD]] = threads[self.thread] = True
         threads[twins] = True
         for track in np.flatnonzero(np.bincount(self.host.track)).tolist() if step_threads else ():
-            threads[track] |= trace.tracks[track].tid in step_threads
+            threads[track] |= tracks[track].tid in step_threads
         operators = self.host.track[self.host.role == Role.OPERATOR]
-        hands_over = not threads[operators].any()  # the thread that ends the steps has no work
-        if hands_over:
-            threads[operators] = True
+        # The thread that ends the steps has no work.
+        hands_over = bool(len(operators)) and not threads[operators].any()
+        threads[operators] |= hands_over
         self.has_pool = hands_over or bool(step_threads)
         self.on_training_threads = threads[self.host.track]
         """Marks the host's calls on the threads that take the steps, and on autograd's."""
 
-        self.all_samples = samples
-        self.sample_states = states or [""] * len(samples)
-        """One for each of `all_samples`."""
-        self.samples = [sample for sample in samples if sample.track == self.thread]
-        self.in_other_process = in_other_process
-        """Marks the tracks of DataLoader workers."""
-        self.worker_samples = [
-            sample
-            for sample in samples
-            if in_other_process[sample.track] and call_sites.is_fetching(sample)
-        ]
-        exposed = self.device.exposed if self.device else EMPTY
-        self.phases, self.stalls, self.random_gaps = split_into_phases(
-            self.host, self.on_training_threads, self.steps, exposed, self.samples
-        )
-        self.serving = self._serving()
-        """Set if the rank does not train, and spends time waiting for requests."""
-        if self.serving:
-            self.stalls -= self.serving.idle_gaps(self.stalls)
-
-    def _serving(self) -> Serving | None:
-        if not self.all_samples or self.host.having(Role.BACKWARD, Role.OPTIMIZER).any():
+    def _serving(self, samples: Sequence[Stated]) -> Serving | None:
+        trains = self.phases["backward_ms"] or self.phases["optimizer_ms"]
+        if not samples or trains or self.host.having(Role.BACKWARD, Role.OPTIMIZER).any():
             return None
-        pairs = zip(self.all_samples, self.sample_states, strict=True)
-        own = [(s, state) for s, state in pairs if s.stack and not self.in_other_process[s.track]]
-        return Serving(own, set(self.host.track[self.host.role == Role.OPERATOR].tolist())) or None
+        own = [(s, state) for s, state in samples if s.stack and not self.in_other_process[s.track]]
+        tracks = set(self.host.track[self.host.role == Role.OPERATOR].tolist())
+        return Serving(own, tracks | {self.thread} if self.only_sampled else tracks) or None
+
+    def phases_at(self, times: Ints) -> list[str]:
+        """Empty for a time outside the steps."""
+        names = np.full(len(times), "", object)
+        for name, time in self.phases.items():
+            names[time.find(times) >= 0] = name
+        found: list[str] = names.tolist()
+        return found
 
     def per_step(self, time: Intervals) -> Ints:
         """How much of `time` lies in each step."""
@@ -159,10 +150,27 @@ class RankTime:
         times["device_wait_ms"] = self.lengths - sum(times.values())
         return {name: times[name] for name in PHASE_TITLES}
 
-    @property
-    def training_time(self) -> Intervals:
-        """When the rank was in forward, backward or the optimizer."""
-        return reduce(or_, (self.phases[name] for name in TRAINING_PHASES))
+    def mean_phases(self) -> dict[str, float]:
+        """A step without operators is taken to divide its usual work as the recorded ones do."""
+        times = {name: each.astype(float) for name, each in self.phase_times.items()}
+        known, unknown = self.has_operators, ~self.has_operators
+        if known.any() and unknown.any():
+            usual = {name: times[name][known].mean() for name in (*TRAINING_PHASES[:2], "other_ms")}
+            share = np.minimum(times["other_ms"][unknown] / max(sum(usual.values()), 1), 1)
+            for name in TRAINING_PHASES[:2]:
+                times[name][unknown] += share * usual[name]
+                times["other_ms"][unknown] -= share * usual[name]
+        return {name: float(each.mean()) for name, each in times.items()}
+
+    @cached_property
+    def collective_waits(self) -> Intervals:
+        """When the rank lost time to collectives."""
+        waiting = self.phases["communication_ms"]
+        if self.device and self.device.comm:
+            return self.device.exposed & self.device.window
+        if self.unseen_device:  # the call of a device's collective only queues it
+            return waiting & self.host.time(self.host.having(Role.COLLECTIVE))
+        return waiting & self.starved if self.device or self.thinned else waiting
 
     @property
     def normal_step(self) -> float | None:
@@ -203,7 +211,9 @@ class RankTime:
     @cached_property
     def starved(self) -> Intervals:
         """When the device is known to have had nothing to run."""
-        return self.device.idle - self.device.queued if self.device and not self.thinned else EMPTY
+        if self.device is None or self.thinned:
+            return EMPTY
+        return self.device.idle - self.device.queued - self.device.between_kernels
 
     @cached_property
     def facts(self) -> Facts:
@@ -211,179 +221,82 @@ class RankTime:
         return structs.replace(facts, usage=facts.usage.of_pool()) if self.has_pool else facts
 
     @cached_property
-    def slowdown(self) -> float | None:
-        """The recorded steps against those before. It is believed only as far as their medians and
-        their means agree: steps that alternate between short and long have no steady median."""
-        if self.normal_step is None:
+    def before(self) -> tuple[float, float] | None:
+        """A step before the capture, and a recorded one: both medians, or both means.
+
+        A slowdown is believed only as far as the two agree. Steps that alternate between short and
+        long have no steady median.
+        """
+        if self.normal_step is None or self.by_clock or self.facts.history.interrupted:
             return None
-        rest = self.without_operators
-        lengths = np.append(self.lengths, rest.lengths if rest and rest is not self else [])
-        ratios = [float(np.median(lengths)) / self.normal_step]
-        before = self.facts.history.duration_us[-max(len(lengths), _STEPS_BEFORE) :]
-        if sum(before):
-            ratios.append(float(lengths.mean()) / (1e3 * sum(before) / len(before)))
-        return min(ratios, key=lambda ratio: max(ratio, 1 / max(ratio, 1e-9)))
+        recorded = self.lengths.mean() if self.runs_ahead else np.median(self.lengths)
+        pairs = [(self.normal_step, max(float(recorded), 1))]
+        earlier = self.facts.history.duration_us[-max(len(self.lengths), _STEPS_BEFORE) :]
+        if sum(earlier):
+            pairs.append((1e3 * sum(earlier) / len(earlier), self.total / len(self.lengths)))
+        return min(pairs, key=lambda pair: max(pair) / min(pair))
+
+    @property
+    def slowdown(self) -> float | None:
+        return self.before and self.before[1] / self.before[0]
+
+    @cached_property
+    def profiler_cost(self) -> float:
+        """An estimate for all the steps, from the slowdown and the number of events."""
+        events = len(self.host) + len(self.python_rows)
+        excess = self.total * max(1 - 1 / (self.slowdown or 1), 0)
+        return min(excess, events * _MAX_COST_PER_EVENT_NS)
 
     @cached_property
     def python_rows(self) -> Ints:
+        """Those of a rank that was only sampled are made from its samples, and are left out."""
         trace = self.trace
-        return np.flatnonzero((trace.kinds == Kind.PYTHON) & (trace.events.track == self.thread))
+        own = (trace.kinds == Kind.PYTHON) & (trace.events.track == self.thread)
+        return np.flatnonzero(own & (not self.only_sampled))
 
     @cached_property
     def hotspots(self) -> list[Site]:
-        """The functions that ran during the stalls, longest first."""
-        return self.sites(self.stalls)
-
-    def sites(self, during: Intervals) -> list[Site]:
-        """What the training thread ran in this time. Samples are preferred: they know the line."""
+        """The functions that ran during the stalls, longest first. Samples know the line."""
+        during = Intervals.of(*self.steps) if self.only_sampled else self.stalls
         samples = [sample for sample, _ in self.serving.working] if self.serving else self.samples
+        if self.only_sampled:
+            return call_sites.by_count(samples, self.rank.sample_interval_ns or 0)
         sites = call_sites.by_time(samples, during)
         if 2 * sum(site.total for site in sites) >= during.total:
             return sites
         exact = call_sites.from_python_spans(self.trace, self.python_rows, during)
         return exact or call_sites.by_time(samples, during, sparse=not self.serving)
 
-    def samples_at_work(self, calls: Calls) -> list[Sample]:
-        """The training thread's samples or, for a pool, each thread's inside its own `calls`."""
-        if not self.has_pool:
-            return self.samples
-        by_track = defaultdict(list)
-        for sample in self.all_samples:
-            by_track[sample.track].append(sample)
-        found: list[Sample] = []
-        for track, own in by_track.items():
-            busy = calls.time(calls.track == track).find(call_sites.sample_times(own)) >= 0
-            found += compress(own, busy)
-        return found
-
-    def profiler_cost(self, during: Intervals | None = None) -> float:
-        """Estimate the profiler's cost in this time, or in all, from the number of events in it."""
-        if self.normal_step is None:
-            return 0.0
-        starts = np.append(self.host.start, self.trace.events.start[self.python_rows])
-        excess = max(float(np.median(self.lengths)) - self.normal_step, 0) * len(self.lengths)
-        if self.facts.history.duration_us and self.slowdown:
-            excess = min(excess, self.total * max(1 - 1 / self.slowdown, 0))
-        each = min(excess / max(len(starts), 1), _MAX_COST_PER_EVENT_NS)
-        return each * (len(starts) if during is None else int((during.find(starts) >= 0).sum()))
-
     def longest(self, calls: Calls, times: NDArray[np.int64]) -> tuple[str, float]:
         """Add up `times` by the calls' names, and return the top name with its sum."""
         sums = np.bincount(calls.callee, times)
         return (self.callees[sums.argmax()].name, float(sums.max())) if len(calls) else ("", 0.0)
 
+    def _step_bounds(self, steps: list[Step], calls: Calls) -> StepBounds:
+        if steps:
+            start = np.array([step.start for step in steps], np.int64)
+            return StepBounds(start, start + np.array([step.duration for step in steps], np.int64))
+        if self.samples and (interval := self.rank.sample_interval_ns):
+            times = call_sites.sample_times(self.samples)
+            return StepBounds(times[:1], times[-1:] + interval)
+        if not len(calls):
+            return StepBounds(np.zeros(1, np.int64), np.zeros(1, np.int64))
+        return StepBounds(calls.start[:1], (calls.start + calls.duration).max(keepdims=True))
 
-def rank_times(
-    trace: Trace, callees: list[Callee], calls: list[Calls], without: Collection[Step] = ()
-) -> list[RankTime]:
-    """The steps in `without` are left out, with their calls."""
-    steps, samples, states = defaultdict(list), defaultdict(list), defaultdict(list)
-    for step in trace.steps:
-        if step not in without:
-            steps[step.rank].append(step)
-    if without:
-        calls = [_during(own, steps[index]) for index, own in enumerate(calls)]
-    for sample, state in zip(trace.samples, chain(trace.sample_states, repeat("")), strict=False):
-        samples[trace.tracks[sample.track].rank].append(sample)
-        states[trace.tracks[sample.track].rank].append(state)
-    unseen = unseen_devices(trace)
-    marked, threads = step_details(trace)
-    bare = {
-        index: starts
-        for index, starts in marked.items()
-        if any(step.start in starts for step in steps[index])
-    }
-    # Ranks are compared with each other, so all have steps with operators or none does.
-    none_recorded = any(
-        all(s.start in starts for s in steps[index]) for index, starts in bare.items()
-    )
+    def _training_thread(self, index: int, host_tracks: NDArray[np.int32]) -> int:
+        """The track that has the steps.
 
-    def rank_time(index: int, chosen: list[Step], own: Calls) -> RankTime:
-        return RankTime(
-            trace,
-            index,
-            callees,
-            own,
-            chosen,
-            samples[index],
-            unseen[index],
-            threads.get(index, ()),
-            states[index],
-        )
-
-    def split(index: int, own: Calls) -> RankTime:
-        if not (none_recorded or index in bare):
-            return rank_time(index, steps[index], own)
-        lacking = [s for s in steps[index] if none_recorded or s.start in bare[index]]
-        recorded = [s for s in steps[index] if not (none_recorded or s.start in bare[index])]
-        scopes = own.take(~own.having(Role.OPERATOR, Role.BACKWARD, Role.SYNC, Role.COMM_CALL))
-        rest = rank_time(index, lacking, _during(scopes, lacking))
-        rank = rank_time(index, recorded, _during(own, recorded)) if recorded else rest
-        rank.without_operators = rest
-        return rank
-
-    return [split(index, own) for index, own in enumerate(calls)]
-
-
-def unfinished_steps(trace: Trace) -> list[Step]:
-    """Those in which a process died, unless that was its only one."""
-    rows = trace.rows(Kind.STEP)
-    rows = rows[trace.events.args_size[rows] > len("{}")]
-    starts = {int(trace.events.start[r]) for r in rows if trace.args(r).get(STEP_ENDED) is False}
-    pairs = pairwise(trace.steps)
-    return [step for before, step in pairs if step.start in starts and step.rank == before.rank]
-
-
-def step_details(trace: Trace) -> tuple[dict[int, set[int]], dict[int, set[object]]]:
-    """By rank: the starts of the steps that lack operators, and other threads that ended steps."""
-    bare: dict[int, set[int]] = {}
-    threads: dict[int, set[object]] = {}
-    rows = trace.rows(Kind.STEP)
-    for row in rows[trace.events.args_size[rows] > len("{}")].tolist():
-        args, index = trace.args(row), int(trace.event_ranks[row])
-        if args.get(STEP_OPERATORS) is False:
-            bare.setdefault(index, set()).add(int(trace.events.start[row]))
-        if isinstance(tid := args.get(STEP_THREAD), int):
-            threads.setdefault(index, set()).add(tid)
-    return bare, threads
-
-
-def _during(calls: Calls, steps: list[Step]) -> Calls:
-    if not steps:
-        return calls
-    time = Intervals.of(*_step_bounds(steps, calls))
-    inside = time.find(calls.start) >= 0
-    return calls.take(inside | (time.within(calls.start, calls.start + calls.duration) > 0))
-
-
-def _without_empty_last_step(steps: list[Step], calls: Calls) -> list[Step]:
-    """torch.profiler opens one more step as the loop ends, and closes it with nothing in it."""
-    if len(steps) < 2 or steps[-1].duration > _EMPTY_STEP_SHARE * min(
-        s.duration for s in steps[:-1]
-    ):
-        return steps
-    used = (calls.start[calls.role == Role.OPERATOR] >= steps[-1].start).any()
-    return steps if used else steps[:-1]
-
-
-def _step_bounds(steps: list[Step], calls: Calls) -> StepBounds:
-    if steps:
-        start = np.array([step.start for step in steps], np.int64)
-        return StepBounds(start, start + np.array([step.duration for step in steps], np.int64))
-    if not len(calls):
-        return StepBounds(np.zeros(1, np.int64), np.zeros(1, np.int64))
-    return StepBounds(calls.start[:1], (calls.start + calls.duration).max(keepdims=True))
-
-
-def _training_thread(trace: Trace, index: int, host_tracks: NDArray[np.int32]) -> int:
-    """The track that has the steps.
-
-    With no steps, it is the busy track that starts first, since autograd's thread is busy too.
-    """
-    steps = np.flatnonzero(trace.kinds == Kind.STEP)
-    if len(steps := steps[trace.event_ranks[steps] == index]):
-        return int(np.bincount(trace.events.track[steps]).argmax())
-    if not len(host_tracks):
-        return -1
-    counts = np.bincount(host_tracks)
-    return int(host_tracks[(counts >= counts.max() / 5)[host_tracks].argmax()])
+        With no steps, it is the busy track that starts first, since autograd's thread is busy too.
+        """
+        trace, pid = self.trace, self.rank.pid
+        if self.only_sampled:
+            own = [sample for sample in self.all_samples if trace.tracks[sample.track].pid == pid]
+            main = next((s.track for s in own if trace.tracks[s.track].tid == pid), -1)
+            return sampled.busiest_thread(own, main)
+        steps = np.flatnonzero(trace.kinds == Kind.STEP)
+        if len(steps := steps[trace.event_ranks[steps] == index]):
+            return int(np.bincount(trace.events.track[steps]).argmax())
+        if not len(host_tracks):
+            return -1
+        counts = np.bincount(host_tracks)
+        return int(host_tracks[(counts >= counts.max() / 5)[host_tracks].argmax()])

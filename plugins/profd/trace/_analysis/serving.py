@@ -16,7 +16,7 @@ import numpy as np
 from profd.trace._analysis import places
 from profd.trace._analysis.call_sites import is_loading, sample_times
 from profd.trace._analysis.intervals import Intervals
-from profd.trace._analysis.places import Stack
+from profd.trace._analysis.slices import Stack
 from profd.trace._model import Sample
 
 _SERVER_FILES = re.compile(r"/(socketserver|asyncio/(events|base_events|runners))\.py$")

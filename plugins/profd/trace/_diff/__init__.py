@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from math import inf, sqrt
-from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,22 +12,18 @@ from numpy.typing import NDArray
 
 from profd.model import Invalid, NotFound
 from profd.model.diff import Change, Diff, Side, Significance
-from profd.model.summary import PHASE_TITLES, Finding
+from profd.model.summary import PHASE_TITLES
 from profd.trace._analysis.calls import read_calls
-from profd.trace._analysis.phases import MIN_STEPS
-from profd.trace._analysis.rank import RankTime, rank_times
+from profd.trace._analysis.rank import RankTime
+from profd.trace._analysis.ranks import active_ranks, rank_times
 from profd.trace._analysis.roles import ON_DEVICE, OP_KINDS
-from profd.trace._analysis.sampled_rank import SampledRank, active_ranks, sampled_ranks
+from profd.trace._analysis.sampled import phase_of
+from profd.trace._analysis.thresholds import MIN_STEPS
 from profd.trace._diff import findings, memory, tails
+from profd.trace._findings import caveats
+from profd.trace._findings.answer import answer
 from profd.trace._findings.failures import Failures
-from profd.trace._findings.ranking import answer
-from profd.trace._findings.sampled import judge_samples
-from profd.trace._findings.unrecorded_steps import operator_warnings
-from profd.trace._findings.unseen_device import device_warnings
-from profd.trace._model import Trace, function_label, loaded, printable
-from profd.trace._summary import summarize
-
-R = TypeVar("R", RankTime, SampledRank)
+from profd.trace._model import Mask, Trace, function_label, loaded, printable
 
 # A change must exceed this many standard errors. Hundreds of names are compared at once, so the
 # usual two would flag several by chance.
@@ -76,31 +71,62 @@ class _Tally:
         return max(self.squares - self.total**2 / steps, 0) / (steps - 1) / steps
 
 
-class _TracedSide:
-    """One side of a diff that has operators."""
+class _Side:
+    """The steps of the chosen ranks, pooled. If it has only samples, slices of it act as steps."""
 
     def __init__(self, trace: Trace, wanted: int | None) -> None:
         callees, _, calls = read_calls(trace)
-        self.ranks = _select(rank_times(trace, callees, calls), wanted)
-        self.steps = sum(len(rank.lengths) for rank in self.ranks)
+        every_rank = rank_times(trace, callees, calls)
+        self.ranks = active_ranks(_select(every_rank, wanted))
+        self.sampled = bool(self.ranks) and all(rank.only_sampled for rank in self.ranks)
         self.numbered_steps = sum(len(rank.numbers) for rank in self.ranks)
-        self.has_enough_steps = min(len(rank.numbers) for rank in self.ranks) >= MIN_STEPS
+        self.has_operators = any(rank.has_operators.any() for rank in self.ranks)
+        self.steps = self._detailed_steps = 0
         self.tallies: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
         for rank in self.ranks:
-            self.tallies["step", "step"].add(rank.lengths)
-            for name, times in rank.phase_times.items() if rank.has_host else ():
-                self.tallies["phase", PHASE_TITLES[name]].add(times)
-            for site in rank.hotspots:
-                step = np.maximum(rank.steps.holding(site.times), 0)
-                self.tallies["function", function_label(site.frame)].add(
-                    np.bincount(step, site.weights)
-                )
-            self._add_calls(rank)
+            (self._add_samples if self.sampled else self._add_steps)(rank)
+        if not self.steps:
+            raise NotFound("One of the captures holds no sample. Sample the job again.")
+        self.has_enough_steps = min(len(rank.numbers) for rank in self.ranks) >= MIN_STEPS
+        self.has_enough_steps |= self.sampled and self.steps >= _SLICES
         self.failures = Failures()
-        self.verdict = answer(self.ranks, self.failures).verdict
+        self.verdict, found, *_ = answer(self.ranks, self.failures)
+        if wanted is not None:  # whether a rank is late shows only beside the others
+            chosen = {None, *(rank.rank.number for rank in self.ranks)}
+            found = tuple(f for f in answer(every_rank, self.failures).findings if f.rank in chosen)
+        self.findings = found
         self.lengths = tails.step_lengths(self.ranks)
 
-    def _add_calls(self, rank: RankTime) -> None:
+    def steps_of(self, kind: str) -> int:
+        """All steps have a length, but only those with operators have the rest."""
+        return self.steps if kind == "step" else self._detailed_steps
+
+    def _add_samples(self, rank: RankTime) -> None:
+        """Each slice is scaled to 1 s."""
+        for part in filter(len, np.array_split(np.arange(len(rank.samples)), _SLICES)):
+            self.steps = self._detailed_steps = self.steps + 1
+            samples = [rank.samples[at] for at in part]
+            counts = Counter({("step", "step"): len(part)})
+            counts.update(("phase", PHASE_TITLES[phase_of(sample.stack)]) for sample in samples)
+            sites = filter(None, (sample.site for sample in samples))
+            counts.update(("function", printable(function_label(site))) for site in sites)
+            for key, count in counts.items():
+                self.tallies[key].add(np.array([1e9 * count / len(part)]))
+
+    def _add_steps(self, rank: RankTime) -> None:
+        detailed = rank.has_operators | (not self.has_operators)
+        self.steps += len(rank.lengths)
+        self._detailed_steps += int(detailed.sum())
+        self.tallies["step", "step"].add(rank.lengths)
+        for name, times in rank.phase_times.items() if rank.has_host else ():
+            self.tallies["phase", PHASE_TITLES[name]].add(times[detailed])
+        for site in rank.hotspots:
+            step = np.maximum(rank.steps.holding(site.times), 0)
+            times = np.bincount(step, site.weights, len(detailed))[detailed]
+            self.tallies["function", function_label(site.frame)].add(times)
+        self._add_calls(rank, detailed)
+
+    def _add_calls(self, rank: RankTime, detailed: Mask) -> None:
         calls, steps = rank.calls, len(rank.lengths)
         # Workers can run outside the steps, so a call counts for the last step that began before
         # it, or before its launch.
@@ -108,6 +134,7 @@ class _TracedSide:
         if rank.device:
             start[calls.having(*ON_DEVICE)] = rank.device.launches.start
         step = np.maximum(np.searchsorted(rank.steps.start, start, "right") - 1, 0)
+        calls, step = calls.take(detailed[step]), step[detailed[step]]
         cells, cell = np.unique(calls.callee.astype(np.int64) * steps + step, return_inverse=True)
         times = np.bincount(cell, calls.self_time).astype(np.float64)
         counts = np.bincount(calls.callee, calls.counted)
@@ -118,42 +145,17 @@ class _TracedSide:
             tally.calls = (tally.calls or 0) + int(counts[at])
 
 
-class _SampledSide:
-    """One side that has only samples. Slices of the window act as steps, each scaled to 1 s."""
-
-    def __init__(self, ranks: list[SampledRank], wanted: int | None) -> None:
-        self.ranks = active_ranks(_select(ranks, wanted))
-        self.verdict = judge_samples(self.ranks)
-        self.steps = self.numbered_steps = 0
-        self.lengths = tails.step_lengths([])
-        self.tallies: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
-        for rank in self.ranks:
-            for part in filter(len, np.array_split(np.arange(len(rank.samples)), _SLICES)):
-                self.steps += 1
-                sites = filter(None, (rank.samples[at].site for at in part))
-                counts = Counter({("step", "step"): len(part)})
-                counts.update(("phase", PHASE_TITLES[rank.phases[at]]) for at in part)
-                counts.update(("function", printable(function_label(site))) for site in sites)
-                for key, count in counts.items():
-                    self.tallies[key].add(np.array([1e9 * count / len(part)]))
-        if not self.steps:
-            raise NotFound("One of the captures holds no sample. Sample the job again.")
-        self.has_enough_steps = self.steps >= _SLICES
-
-
 def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = None) -> Diff:
     """What takes longer or shorter in a step of `b` than in one of `a`.
 
     A rank is given by its number, or else its pid. Without one, the steps of all ranks are pooled.
     """
-    sampled_a, sampled_b = sampled_ranks(loaded(a)), sampled_ranks(loaded(b))
-    if bool(sampled_a) != bool(sampled_b):
+    before, after = _Side(loaded(a), rank_a), _Side(loaded(b), rank_b)
+    if before.sampled != after.sampled:
         raise Invalid(
             "One side has only stack samples, and the other has operators, so their times do not "
             "compare. Take both with --sample, or both without."
         )
-    before = _SampledSide(sampled_a, rank_a) if sampled_a else _TracedSide(a, rank_a)
-    after = _SampledSide(sampled_b, rank_b) if sampled_b else _TracedSide(b, rank_b)
     keys = dict.fromkeys([*before.tallies, *after.tallies])
     step, *rest = (_compare(key, before, after) for key in keys)
     tail = tails.compare(before.lengths, after.lengths)
@@ -162,25 +164,23 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
     )
     if by_tail or tails.have_shifted(before.lengths, after.lengths):
         step = _compare(("step", "step"), before, after, is_certain=True)
-    if lopsided := _has_operators(before) != _has_operators(after):
+    if lopsided := before.has_operators != after.has_operators:
         rest = [each for each in rest if each.kind == "phase" and each.name in _FROM_SCOPES]
     changes = sorted(
         (change for change in rest if change.kind != "phase"),
         key=lambda change: (change.significance != "change", -abs(change.delta_ms)),
     )
     warnings = [printable(text) for text in dict.fromkeys((*a.warnings, *b.warnings))]
-    if not (sampled_a or (before.numbered_steps and after.numbered_steps)):
+    if not (before.sampled or (before.numbered_steps and after.numbered_steps)):
         warnings.append("a trace with no steps is compared whole, as if it were one step")
     for letter, side in (("A", before), ("B", after)):
-        if isinstance(side, _TracedSide):
-            warnings += [f"in {letter}, {text}" for text in device_warnings(side.ranks)]
-            warnings += [f"in {letter}, {text}" for text in operator_warnings(side.ranks)]
-            warnings += [f"in {letter}, {text}" for text in side.failures.warnings]
+        lacks = (*caveats.warnings(side.ranks), *side.failures.warnings)
+        warnings += [f"in {letter}, {text}" for text in lacks]
     if lopsided:
         warnings.append("so only the step, and the phases that scopes show, are compared")
     if unequal := _unequal_options(before, after):
         warnings.append(f"the captures differ in {unequal}, and so in the profiler's own cost")
-    found = findings.compare(_findings(a, before, rank_a), _findings(b, after, rank_b))
+    found = findings.compare(before.findings, after.findings)
     for letter, side, status in (("A", before, "new"), ("B", after, "gone")):
         if not side.has_enough_steps and any(each.status == status for each in found):
             warnings.append(f"{letter} is so short that it may have a cause and not show it")
@@ -191,7 +191,7 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
         phases=tuple(change for change in rest if change.kind == "phase"),
         changes=tuple(changes),
         warnings=tuple(warnings),
-        sampled=bool(sampled_a),
+        sampled=before.sampled,
         tail=tail,
         memory=memory.compare(
             memory.measure(a, [each.rank for each in before.ranks]),
@@ -201,39 +201,30 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
     )
 
 
-def _side(side: _TracedSide | _SampledSide) -> Side:
+def _side(side: _Side) -> Side:
     return Side(steps=side.numbered_steps, verdict=side.verdict, tail=tails.measure(side.lengths))
-
-
-def _findings(trace: Trace, side: _TracedSide | _SampledSide, wanted: int | None) -> list[Finding]:
-    """The trace's findings, without those that blame a rank that was not chosen."""
-    chosen = {None, *(each.rank.number for each in side.ranks)}
-    return [each for each in summarize(trace).findings if wanted is None or each.rank in chosen]
-
-
-def _has_operators(side: _TracedSide | _SampledSide) -> bool:
-    return isinstance(side, _TracedSide) and side.ranks[0].without_operators is not side.ranks[0]
 
 
 def _compare(
     key: tuple[str, str],
-    before: _TracedSide | _SampledSide,
-    after: _TracedSide | _SampledSide,
+    before: _Side,
+    after: _Side,
     is_certain: bool = False,
 ) -> Change:
     """`is_certain` says that the spread of the steps is itself the change, and is no noise."""
     a, b = before.tallies.get(key, _Tally()), after.tallies.get(key, _Tally())
-    a_ms, b_ms = a.total / before.steps, b.total / after.steps
+    a_steps, b_steps = before.steps_of(key[0]), after.steps_of(key[0])
+    a_ms, b_ms = a.total / a_steps, b.total / b_steps
     noise: float | None = None
     significance: Significance = "unknown"
-    if before.has_enough_steps and after.has_enough_steps:
-        error = sqrt(a.variance_of_mean(before.steps) + b.variance_of_mean(after.steps))
+    if before.has_enough_steps and after.has_enough_steps and min(a_steps, b_steps) > 1:
+        error = sqrt(a.variance_of_mean(a_steps) + b.variance_of_mean(b_steps))
         # As in Student's t, a spread that comes from few steps is itself uncertain.
-        error *= 1 + 2 / (min(before.steps, after.steps) - 1)
+        error *= 1 + 2 / (min(a_steps, b_steps) - 1)
         # A few very slow steps inflate the error. If the two sides' ranges do not even overlap, the
         # change is real whatever the error.
-        disjoint = a.always_above(b, before.steps) or b.always_above(a, after.steps)
-        if is_certain or (disjoint and min(before.steps, after.steps) >= _MIN_STEPS_FOR_RANGES):
+        disjoint = a.always_above(b, a_steps) or b.always_above(a, b_steps)
+        if is_certain or (disjoint and min(a_steps, b_steps) >= _MIN_STEPS_FOR_RANGES):
             error = 0
         step_ms = max(side.tallies["step", "step"].total / side.steps for side in (before, after))
         noise = max(
@@ -251,11 +242,11 @@ def _compare(
     )
     if a.calls is None and b.calls is None:
         return change
-    a_calls, b_calls = (a.calls or 0) / before.steps, (b.calls or 0) / after.steps
+    a_calls, b_calls = (a.calls or 0) / a_steps, (b.calls or 0) / b_steps
     return replace(change, a_calls=a_calls, b_calls=b_calls)
 
 
-def _select(ranks: list[R], wanted: int | None) -> list[R]:
+def _select(ranks: list[RankTime], wanted: int | None) -> list[RankTime]:
     if wanted is None:
         return ranks
     chosen = [rank for rank in ranks if rank.rank.number == wanted]
@@ -265,7 +256,7 @@ def _select(ranks: list[R], wanted: int | None) -> list[R]:
     raise NotFound(f"The trace has no rank {wanted}. It has {labels}.")
 
 
-def _unequal_options(before: _TracedSide | _SampledSide, after: _TracedSide | _SampledSide) -> str:
+def _unequal_options(before: _Side, after: _Side) -> str:
     a, b = before.ranks[0].rank.options, after.ranks[0].rank.options
     if a is None or b is None:
         return ""

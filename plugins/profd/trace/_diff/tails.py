@@ -30,11 +30,7 @@ _MIN_SHARE_OF_TIME = 0.1
 
 def step_lengths(ranks: list[RankTime]) -> Steps:
     """The slowest rank's time for each step, so that a stall counts once however many share it."""
-    by_rank = []
-    for rank in ranks:
-        parts = (rank, rank.without_operators or rank)
-        steps = {n: int(ns) for p in parts for n, ns in zip(p.numbers, p.lengths, strict=False)}
-        by_rank.append([steps[number] for number in sorted(steps)])
+    by_rank = [rank.lengths.tolist() for rank in ranks if rank.numbers]
     slowest = [max(step) / 1e6 for step in zip_longest(*by_rank, fillvalue=0)]
     return np.array(sorted(slowest, reverse=True), np.float64)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 from typing import TypeVar
 
 from profd.model.summary import Verdict
@@ -39,7 +38,3 @@ class Failures:
                 )
             )
             return otherwise
-
-    def detect(self, detectors: Iterable[Callable[[T], None]], seen: T) -> None:
-        for detector in detectors:
-            self.attempt(f"the check {detector.__name__!r}", partial(detector, seen), None)

@@ -12,16 +12,15 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from profd.trace._analysis import places
-from profd.trace._analysis.account import Slice, total
-from profd.trace._analysis.places import Stack
-from profd.trace._findings.evidence import Evidence, totals
-from profd.trace._findings.wording import Wording
+from profd.trace._analysis.account import Account
+from profd.trace._analysis.slices import Slice, Stack, total, totals
+from profd.trace._analysis.thresholds import DOMINANT
+from profd.trace._findings.rule import Wording
 from profd.trace._model import Frame
 
 Callees = Sequence[tuple[Stack, float]]
 """The library frames that a line has called, each time with a weight."""
 
-_MOST = 0.4
 _NODE = "autograd::engine::evaluate_function: "
 
 
@@ -31,10 +30,10 @@ class Known(NamedTuple):
     """A pattern to search for in a frame's `file:function`."""
     operators: str = ""
 
-    def among(self, seen: Evidence, slices: Sequence[Slice]) -> list[Slice]:
+    def among(self, account: Account, slices: Sequence[Slice]) -> list[Slice]:
         if self.operators:
-            return seen.during(self.operators, slices)
-        return [each for each in slices if self.is_in(seen.places.below(each.stack))]
+            return account.during(self.operators, slices)
+        return [each for each in slices if self.is_in(account.places.below(each.stack))]
 
     def is_in(self, stack: Stack) -> bool:
         return bool(self.frames) and any(_matches(self.frames, frame) for frame in stack)
@@ -59,6 +58,7 @@ CHECKPOINT = Wording(
     0.9,
     "Saving checkpoints in {} takes much of the job's time.",
     "Save less often (save_steps, every_n_train_steps), save less, or write asynchronously.",
+    ("save_steps", "every_n_train_steps"),
 )
 LOGGING = Wording(
     "logging",
@@ -66,6 +66,28 @@ LOGGING = Wording(
     0.9,
     "Logging in {} takes much of the job's time.",
     "Log less often, as every hundredth step, and log summaries instead of whole tensors.",
+    ("logging_steps", "log_every_n_steps"),
+)
+EVALUATION = Wording(
+    "evaluation",
+    "host-code",
+    0.9,
+    "Evaluation in {} takes much of the job's time.",
+    "Evaluate less often, or on fewer samples, in eval() mode and under torch.no_grad(). The "
+    "setting is eval_steps for a Trainer, and val_check_interval for Lightning.",
+    ("eval_steps", "val_check_interval"),
+)
+PERIODIC = Wording(
+    "periodic",
+    "host-code",
+    0.9,
+    "{} stalls the job from time to time.",
+    "Run {} less often, make it cheaper, or move it to another thread or process.",
+)
+KEEP_ON_DEVICE = (
+    "Keep values on the device: sum losses and metrics there, and call .item(), .cpu() or print "
+    "only every so many steps. Drop any synchronize(), make constants there once, and avoid "
+    "`if tensor`, nonzero and boolean masks in the step."
 )
 
 IN_FUNCTIONS = (
@@ -187,14 +209,14 @@ COLLECTIVES = (
 )
 
 
-def recognise(seen: Evidence, slices: Sequence[Slice], table: Sequence[Known]) -> Wording | None:
-    enough = _MOST * total(slices)
-    return next((k.wording for k in table if total(k.among(seen, slices)) > enough), None)
+def recognise(account: Account, slices: Sequence[Slice], table: Sequence[Known]) -> Wording | None:
+    enough = DOMINANT * total(slices)
+    return next((k.wording for k in table if total(k.among(account, slices)) > enough), None)
 
 
 def advice_before(advice: str, callees: Callees, function: str) -> str:
     """For code of which there are only samples, as a loader's workers."""
-    enough = _MOST * sum(weight for _, weight in callees)
+    enough = DOMINANT * sum(weight for _, weight in callees)
     for known in IN_FUNCTIONS:
         if sum(weight for stack, weight in callees if known.is_in(stack)) > enough:
             words = known.wording
@@ -202,12 +224,12 @@ def advice_before(advice: str, callees: Callees, function: str) -> str:
     return advice
 
 
-def library_call(callees: Callees) -> list[str]:
-    """A sentence on the library function that takes most of the time, if one does."""
+def library_call(callees: Callees) -> tuple[str, float]:
+    """The library function that takes much of the time, with its owner, and its share."""
     whole = sum(weight for _, weight in callees)
     calls = ((s[0], weight) for s, weight in callees if s and not places.is_module_call(s[0]))
     for (function, file), time in totals((places.function_of(f), w) for f, w in calls).items():
         owner = places.package_of(Frame(function, file, 0)) or PurePath(file).name
-        if time > _MOST * whole:
-            return [f"{time / whole:.0%} of it is in {function}, of {owner}."]
-    return []
+        if time > DOMINANT * whole:
+            return f"{function}, of {owner}", time / whole
+    return "", 0.0

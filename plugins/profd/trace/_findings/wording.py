@@ -1,11 +1,13 @@
-"""Formats the times, names and advice that verdicts share."""
+"""Formats the times, names and advice that findings share."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from profd.model.summary import VerdictKind
+from profd.trace._analysis.account import Account
+from profd.trace._analysis.operators import is_compiled
 from profd.trace._analysis.rank import RankTime
+from profd.trace._model import Frame
 
 # For each thing that a verdict may ask for: the advice for profd, and that for torch.profiler.
 _HOW_TO_RECORD = {
@@ -37,21 +39,45 @@ _HOW_TO_RECORD = {
 }
 
 
-class Wording(NamedTuple):
-    """`{}` stands for the function's name."""
-
-    cause: str
-    kind: VerdictKind
-    gain: float
-    headline: str
-    advice: str
-
-
 def how_to_record(rank: RankTime, wanted: str) -> str:
     """Advice on how to record `wanted`, for whichever profiler recorded this rank."""
+    options = rank.rank.options
     if rank.is_etdump:
         return "Record more runs in the ETDump"
-    return _HOW_TO_RECORD[wanted][rank.rank.options is None]
+    if rank.only_sampled and wanted != "longer":
+        return "Record steps and operators, with `profctl trigger --attach`"
+    if wanted == "operators" and not rank.has_operators.all():
+        return "Capture without --last, or start the job with PROFD_RECORDER=always"
+    return _HOW_TO_RECORD[wanted][options is None]
+
+
+def fewer_calls(rank: RankTime) -> str:
+    if rank.is_etdump:
+        return "Lower more of the model to a delegate, which runs many operators in one call."
+    ways, optimizers = ["use a larger batch"], rank.facts.optimizers
+    if any(each.can_fuse and not each.fused for each in optimizers):
+        ways.append("give the optimizer fused=True")
+    if not is_compiled(rank):
+        ways.append("use torch.compile")
+    ways.append("replace Python loops with tensor operations")
+    return f"Do more in each operator: {listed(ways, 'or')}."
+
+
+def name_of(place: Frame | None) -> str:
+    """For use in a sentence. A lambda and a script's top level go by their line: "train.py:12"."""
+    if place is None:
+        return "This code"
+    name = place.function.rpartition("<locals>.")[2]
+    return f"{place.file.rpartition('/')[2]}:{place.line}" if name.endswith(">") else name
+
+
+def listed(items: Sequence[str], conjunction: str) -> str:
+    """As in "a, b or c"."""
+    return f"{', '.join(items[:-1])} {conjunction} {items[-1]}" if items[1:] else "".join(items)
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:]}."
 
 
 def time_text(nanoseconds: float) -> str:
@@ -61,26 +87,20 @@ def time_text(nanoseconds: float) -> str:
     return f"{nanoseconds / 1e3:.{1 if nanoseconds < 1e4 else 0}f} µs"
 
 
-def per_step_text(rank: RankTime, total: float) -> str:
-    """A total over the window, as in "50.0 ms a step"."""
-    return f"{time_text(total / len(rank.lengths))} {'a step' if rank.numbers else 'in all'}"
+def share_text(account: Account, time: float) -> str:
+    """A part of the mean step, as in "50.0 ms of the 62.5 ms step (80%)"."""
+    whole = f"{time_text(account.step)} {'step' if account.rank.numbers else 'trace'}"
+    return f"{time_text(time)} of the {whole} ({time / account.step:.0%})"
 
 
-def share_text(rank: RankTime, total: float) -> str:
-    """A total over the window, as in "50.0 ms of the 62.5 ms step (80%)"."""
-    steps = len(rank.lengths)
-    whole = f"{time_text(rank.total / steps)} {'step' if rank.numbers else 'trace'}"
-    return f"{time_text(total / steps)} of the {whole} ({total / rank.total:.0%})"
-
-
-def count_text(rank: RankTime, total: int, noun: str) -> str:
+def count_text(account: Account, count: int, noun: str) -> str:
     """As in "A step has 1,200 kernels"."""
-    each = total / len(rank.lengths)
-    if round(each if each >= 1 else total) == 1:
+    each = account.per_step(count)
+    if round(each if each >= 1 else count) == 1:
         noun = noun.removesuffix("s")
     if each < 1:
-        return f"The {len(rank.lengths):,} steps have {total:,} {noun}"
-    return f"{'A step' if rank.numbers else 'The trace'} has {each:,.0f} {noun}"
+        return f"The {account.rank.has_operators.sum():,} steps have {count:,} {noun}"
+    return f"{'A step' if account.rank.numbers else 'The trace'} has {each:,.0f} {noun}"
 
 
 def short_name(name: str) -> str:

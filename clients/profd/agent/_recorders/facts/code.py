@@ -109,7 +109,7 @@ def _mentions(code: CodeType) -> set[tuple[str, int]]:
     if _SETTINGS.isdisjoint(chain(code.co_names, *map(_words, code.co_consts))):
         return set()
     starts, lines = _lines(code)
-    found = set()
+    found: set[tuple[str, int]] = set()
     for each in dis.get_instructions(code):
         if each.opcode in dis.hasconst or (
             each.opcode in dis.hasname and "IMPORT" not in each.opname

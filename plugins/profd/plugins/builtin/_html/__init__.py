@@ -19,12 +19,12 @@ from profd.plugins.builtin._chrome import write_merged
 from profd.plugins.builtin._html import _job
 from profd.plugins.builtin._html._flames import flames
 from profd.plugins.builtin._html._lanes import shared_lanes
-from profd.plugins.builtin._html._moments import Moments, parse_place
+from profd.plugins.builtin._html._moments import Moments
 from profd.plugins.builtin._html._samples import sampled_threads
 from profd.plugins.builtin._html._source import excerpt
 from profd.plugins.builtin._html._timeline import Drawn, timeline
 from profd.trace import Frame, Trace
-from profd.trace._model import line_label
+from profd.trace._model import line_label, parse_place
 from profd.trace._queries import event_counts
 from profd.trace._summary import analyse
 

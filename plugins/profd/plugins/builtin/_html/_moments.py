@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
@@ -12,23 +11,16 @@ import numpy as np
 
 from profd.plugins.builtin._html._samples import SampledThread
 from profd.plugins.builtin._html._timeline import Drawn
-from profd.trace import Frame, Trace, printable
+from profd.trace import Trace, printable
 from profd.trace._analysis.call_sites import parse_frame
 from profd.trace._findings.wording import short_name
-from profd.trace._model import Ints, line_label
+from profd.trace._model import Ints, line_label, parse_place
 from profd.trace._queries import rows_by
 
-_PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
 _MAX_TRACKS = 16
 
 Moment = dict[str, Any]
 """A `track`, a `start`, a `length`, and the `name` of the span or bar that is drawn there."""
-
-
-def parse_place(where: str) -> Frame | None:
-    """The reverse of `line_label`."""
-    found = _PLACE.fullmatch(where)
-    return found and Frame(found[1], found[2], int(found[3]))
 
 
 class Moments:

@@ -9,7 +9,8 @@ import numpy as np
 
 from profd.trace import Sample, Trace
 from profd.trace._analysis.call_sites import parse_frame, sample_times
-from profd.trace._analysis.places import Places, Stack, is_own
+from profd.trace._analysis.places import Places, is_own
+from profd.trace._analysis.slices import Stack
 from profd.trace._model import Ints, function_label
 
 _MAX_GAP_INTERVALS = 4

@@ -11,6 +11,7 @@ _COLLECTIVE = re.compile(
         (
             r"\b(nccl|rccl|msccl|oneccl|hccl)\w*(Kernel|Sym)|^(nccl|rccl):|^hcom_",
             r"\b(deep_ep|mscclpp|pplx|mori)::|nvshmem|rocshmem",
+            r"\b(ep|int(er|ra)node\w*)::.*\b(\w*_)?(dispatch|combine|notify|barrier)",  # its forks
             r"cross_device_reduce|quick_?reduce",  # vLLM, SGLang and AITER
             r"userbuffers_|kuserbuffers",  # Transformer Engine
             rf"(?<!sm)({_VERBS})",  # torch's symmetric memory, TensorRT-LLM, FlashInfer

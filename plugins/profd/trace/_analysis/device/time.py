@@ -82,6 +82,14 @@ class DeviceTime:
         return Intervals.of(start[chosen], idle.end[chosen])
 
     @cached_property
+    def between_kernels(self) -> Intervals:
+        """Short gaps before a kernel that was already queued when the one before it ended."""
+        calls, idle = self.calls, self.idle
+        following = np.minimum(np.searchsorted(calls.start, idle.end), len(calls) - 1)
+        queued = self.launches.found[following] & (self.launches.end[following] <= idle.start)
+        return idle.take(queued & (calls.start[following] == idle.end) & (idle.lengths < LONG_NS))
+
+    @cached_property
     def own_time(self) -> Ints:
         """Each call's part of the busy time in the steps, so that overlaps count only once.
 

@@ -6,7 +6,7 @@ function lineOf({ lines }, { row, at }) {
   const [line, away] = [lines[row.line?.[at] ?? 0], row.away?.[at]];
   if (!line) return [];
   if (!away) return [["Line", line]];
-  return [["Near line", line, `Of another operator, ${time(away)} away: no stack sample fell in this one.`]];
+  return [["Near line", line, `No stack sample fell in this operator. The sampled ones around it, from ${time(away)} away, ran under this line.`]];
 }
 
 function showDetails(timeline) {

@@ -1,0 +1,54 @@
+"""Completes the slices of steps for which the flight recorder kept no operators.
+
+Their samples have a stack and a thread's state, but cannot tell an operator from the Python around
+it. Steps repeat, so each takes that from a slice of a recorded step at the same line, or else in
+the same phase.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from itertools import accumulate
+from random import Random
+
+from profd.trace._analysis import places
+from profd.trace._analysis.places import Places
+from profd.trace._analysis.slices import WORKING, Slice, State
+from profd.trace._model import Mask
+
+_KNOWN = (*WORKING, State.LAUNCHING)
+
+
+def complete(slices: list[Slice], lines: Places, long: Mask, device_unseen: bool) -> None:
+    """`long` marks the long steps, which may run a model that they do not train."""
+    donors: dict[Hashable, list[Slice]] = defaultdict(list)
+    unknown = [each for each in slices if each.state is State.RUNNING]
+    for each in slices if unknown else ():
+        if each.state in _KNOWN:
+            for key in _keys(each, lines):
+                donors[key].append(each)
+    weights = {key: list(accumulate(s.ns for s in own)) for key, own in donors.items()}
+    chance = Random(0)
+    for each in unknown:
+        key = next((key for key in _keys(each, lines) if key in donors), None)
+        if key is not None:
+            [donor] = chance.choices(donors[key], cum_weights=weights[key])
+            each.state, each.in_graph = donor.state, donor.in_graph
+            if key == each.phase:
+                each.in_graph &= each.phase == "backward_ms" or not long[each.step]
+            else:
+                each.operator, each.stack, each.phase = donor.operator, donor.stack, donor.phase
+        if each.thread_state == "python" and each.state not in (State.CALLS, State.PYTHON):
+            each.state = State.PYTHON if each.phase == "other_ms" else State.RUNNING
+        if device_unseen and each.state is State.RUNNING:
+            each.state = State.LAUNCHING
+
+
+def _keys(each: Slice, lines: Places) -> Iterator[Hashable]:
+    """The most telling first. Code outside torch is too varied to go by its phase."""
+    if stack := each.sampled_stack:
+        yield stack
+        yield lines.chain(stack), places.calls_module(lines.below(stack))
+    if each.phase != "other_ms":
+        yield each.phase

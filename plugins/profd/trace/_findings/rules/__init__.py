@@ -1,0 +1,1 @@
+"""The engine runs every `Rule` that a module here defines."""

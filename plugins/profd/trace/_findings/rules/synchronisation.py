@@ -1,0 +1,117 @@
+"""The host waits for the device, which then idles until the host has caught up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import compress
+
+import numpy as np
+
+from profd.trace._analysis.account import Account
+from profd.trace._analysis.calls import Calls
+from profd.trace._analysis.device.launches import calls_around
+from profd.trace._analysis.intervals import Intervals
+from profd.trace._analysis.slices import (
+    ON_CORE,
+    Slice,
+    State,
+    times_of,
+)
+from profd.trace._findings import known_costs
+from profd.trace._findings.rule import Claim, Need, Tier, rule
+from profd.trace._findings.wording import (
+    count_text,
+    time_text,
+)
+from profd.trace._model import Ints
+
+_CALLED_AS = {
+    "aten::_local_scalar_dense": ".item()",
+    "aten::copy_": "a copy, as by .cpu() or .to()",
+}
+_HIDEABLE = (*ON_CORE, State.GAP, State.INPUT)
+
+
+@rule("synchronisations", Tier.FUNCTION, Need.DEVICE)
+def synchronisation(account: Account) -> Iterator[Claim]:
+    rank = account.rank
+    if account.runtime is None or rank.device is None:
+        return
+    calls = account.runtime.syncs.take(rank.steps.holding(account.runtime.syncs.start) >= 0)
+    if not len(calls):
+        return
+    operators = rank.device.operators
+    inside = calls_around(operators, calls.track, calls.start)
+    # A bare wait that only ends the trace is the profiler's own, or a benchmark's.
+    wraps = bool(rank.numbers) and (inside[-1] >= 0 or len(calls) > 1 < len(rank.numbers))
+    waits = account.select(
+        State.DEVICE, test=lambda each: each.stack and calls.time().holds(each.time)
+    )
+    idle = [each for each in account.select(State.DEVICE) if each.exposed_ns]
+    callers = np.where(inside >= 0, np.append(operators.callee, 0)[inside], calls.callee)
+    name = rank.callees[np.bincount(callers, calls.duration).argmax()].name
+    waited = time_text(calls.time().total / len(rank.lengths))
+    yield Claim(
+        slices=[*idle, *_idle_after(account, calls, wraps)],
+        removes=0.97,
+        cause="synchronisation",
+        kind="overhead-bound",
+        what="Without those waits, the device need not idle for",
+        headline=f"The host waits for the device in {_CALLED_AS.get(name, name)}, and the device "
+        "then idles until the host has caught up.",
+        advice=known_costs.KEEP_ON_DEVICE,
+        place=account.places.heaviest((each.stack, each.ns) for each in waits),
+        evidence=[f"{count_text(account, len(calls), 'waits')} for the device, of {waited}."],
+        exact=True,
+    )
+
+
+@rule("allocations", Tier.MECHANISM, Need.DEVICE)
+def allocator(account: Account) -> Iterator[Claim]:
+    """cudaFree waits for the device, so it also costs the idle time that follows it."""
+    if account.runtime is None or not len(calls := account.runtime.allocations):
+        return
+    own = account.select(State.ALLOCATOR)
+    after = [each for each in _idle_after(account, calls, False) if each.state is State.CALLS]
+    name, spent = account.rank.longest(calls, calls.duration)
+    yield Claim(
+        slices=[*own, *after],
+        cause="allocator",
+        kind="overhead-bound",
+        what="The device idles in or just after such calls for",
+        headline="The job keeps asking the driver for memory, and the device idles meanwhile.",
+        advice="Take any empty_cache() out of the loop. If there is none, memory is nearly full or "
+        "shapes vary: set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, pad to a few sizes, or "
+        "use a smaller batch. Allocate pinned buffers once.",
+        place=account.places.heaviest((each.stack, each.ns) for each in own),
+        evidence=[
+            f"{count_text(account, len(calls), 'of them')}.",
+            f"{name} takes {time_text(spent / len(account.rank.lengths))}.",
+        ],
+        exact=True,
+    )
+
+
+def _idle_after(account: Account, waits: Calls, wraps: bool) -> list[Slice]:
+    """Without a wait, the host would be ahead by its length. That would hide as much idle time."""
+    rank, blocked, idle = account.rank, waits.time(), account.rank.starved
+    if not (rank.device and blocked and idle and (window := rank.device.window)):
+        return []
+    lead = rank.device.busy.within(blocked.start, blocked.end)
+    start, end = blocked.end, np.append(blocked.start[1:], max(window.end[-1], blocked.end[-1]))
+    hidden = idle.within(start, end)
+    if wraps:  # steps repeat, so the window's start follows its last wait
+        unused = max(_carried(lead, hidden)[-1] - hidden[-1], 0)
+        lead, end = np.append(unused, lead), np.append(blocked.start[0], end)
+        start = np.append(min(window.start[0], blocked.start[0]), start)
+        hidden = idle.within(start, end)
+    after = Intervals.of(start, np.minimum(idle.reach(start, _carried(lead, hidden)), end))
+    slices = account.select(*_HIDEABLE, test=lambda each: each.on_host and each.exposed_ns)
+    return list(compress(slices, after.find(times_of(slices)) >= 0))
+
+
+def _carried(lead: Ints, idle: Ints) -> Ints:
+    """The host's lead after each wait, with what the idle time since has left of earlier leads."""
+    balance = np.append(0, np.cumsum(lead - idle)[:-1])
+    carried: Ints = lead + balance - np.minimum.accumulate(balance)
+    return carried
