@@ -11,8 +11,7 @@ from tests.exam.sitting import flaw, load_cases, mark, run
 def test_a_default_trigger_leads_to_the_remedy(shared_site, name):
     case = load_cases()[name]
     findings = shared_site.client.summary(run(shared_site, name).capture_id).findings
-    own = [each for each in findings if each.cause != "busy-cores"]  # other tests run beside it
-    assert mark(case, own).right, findings
+    assert mark(case, findings).right, findings
 
 
 def test_a_wrong_place_remedy_or_rank_is_a_miss():

@@ -23,12 +23,13 @@ def kernels_us(name):
 
 def test_a_launch_bound_job_is_named_with_its_line_and_its_kernels_time():
     summary, kernels = summarize(load(DATA / "launch_bound")), kernels_us("launch_bound")
-    [finding], [line] = summary.findings, summary.lines
+    [finding], [line] = summary.findings, [each for each in summary.lines if each.where]
     assert finding.cause == "launch-bound"
     assert finding.where == line.where
     assert line.where.startswith("trainer.<locals>.step (")
     assert len(kernels) == 5 * 47
-    assert line.states["kernels"] == approx(sum(kernels) / 5e3, rel=0.01)
+    launched = sum(each.states.get("kernels", 0) for each in summary.lines)
+    assert launched == approx(sum(kernels) / 5e3, rel=0.01)
     assert finding.saves_ms < line.step_ms - line.states["kernels"]
 
 

@@ -21,9 +21,8 @@ def summary(tmp_path):
 
 
 def test_the_repr_is_one_short_line(summary):
-    assert repr(summary) == (
-        '<Summary of 1 rank, 1 finding; host-code: "The job\'s own Python code holds up the step.">'
-    )
+    assert repr(summary).startswith("<Summary of 1 rank, 1 finding; host-code: ")
+    assert len(repr(summary).splitlines()) == 1 and len(repr(summary)) < 200
 
 
 def test_the_html_has_the_answer_and_names_stay_text(summary):

@@ -123,7 +123,7 @@ def test_python_between_two_of_many_like_operators_is_found_whole(tmp_path, has_
     scene.boundaries *= has_steps
     [finding] = scene.summary(tmp_path).findings
     assert finding.where == "augment (train.py:9)"
-    assert finding.saves_ms == pytest.approx(40 if has_steps else 200, rel=0.01)
+    assert f"takes {40 if has_steps else 200}.0 ms" in finding.evidence[0]
 
 
 def test_what_happens_in_one_step_is_no_finding(tmp_path):
@@ -133,7 +133,8 @@ def test_what_happens_in_one_step_is_no_finding(tmp_path):
             scene.copy(90_000, "DtoH (Device -> Pageable)")
 
     summary = gpu(step).summary(tmp_path)
-    assert summary.findings == () and "In step 3 only, for 90.0 ms" in str(summary.verdict)
+    assert summary.findings == () and "once, for 90.0 ms" in summary.verdict.headline
+    assert "in step 3" in summary.verdict.evidence[0]
 
 
 def test_a_wait_that_leaves_the_device_busy_costs_nothing(tmp_path):

@@ -57,7 +57,9 @@ def test_qwen_on_h100_needs_fusing():
     """Its products run at 60% of the peak, but norms and rotary embeddings in eager mode take half
     of the device's time. The first 14 ms run the step before. The rates are TraceLens's."""
     summary, causes = read("h100_qwen_shapes")
-    assert causes == ["elementwise-chains"] and "modeling_qwen2.py" in summary.verdict.where
+    assert causes == ["elementwise-chains", "spelled-out"]
+    assert summary.verdict.where.startswith("apply_rotary_pos_emb (")
+    assert "F.rms_norm" in summary.findings[1].advice
     [found] = [s for s in summary.shapes if s.inputs == "bfloat16 8944×1024, 1024×2816"]
     rates = found.flops_per_s, found.bytes_per_s, found.flops_per_s / found.bytes_per_s
     assert rates == pytest.approx((611e12, 0.88e12, 693), rel=0.02)

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 
 from profd.cli._main import profctl
 from profd.trace import _check, _summary, check, diff, load, summarize
-from profd.trace._findings import failures, ranking
-from profd.trace._findings.device import ranking as device
+from profd.trace._findings import answer, caveats, engine, failures
+from profd.trace._findings.rule import Rule, Tier
 from tests.support.gpu_scenes import gpu
 from tests.support.site import ROOT
 from tests.trace.findings.test_findings import job
@@ -22,13 +22,18 @@ def broken(*_):
     raise IndexError("planted")
 
 
+def add_broken_rule(monkeypatch):
+    rules = (Rule(broken, "nothing", Tier.MECHANISM, ()), *engine.all_rules())
+    monkeypatch.setattr(engine, "all_rules", lambda: rules)
+
+
 def slow(folder):
     return job(lambda j, _: j.call("tokenize", 12_000).learn()).answer(folder)
 
 
 def test_the_other_detectors_findings_are_kept_with_a_note(tmp_path, monkeypatch):
     [expected] = slow(tmp_path).findings
-    monkeypatch.setattr(ranking, "DETECTORS", (broken, *ranking.DETECTORS))
+    add_broken_rule(monkeypatch)
     checked = check(tmp_path)
     [target], [found] = checked.targets, checked.summary.findings
     assert (found.cause, found.saves_ms) == (expected.cause, expected.saves_ms)
@@ -39,7 +44,7 @@ def test_the_other_detectors_findings_are_kept_with_a_note(tmp_path, monkeypatch
 
 def test_a_job_is_not_called_healthy_by_checks_that_failed(tmp_path, monkeypatch):
     assert job(lambda j, _: j.learn()).answer(tmp_path).verdict.kind == "compute-bound"
-    monkeypatch.setattr(ranking, "DETECTORS", (broken,))
+    add_broken_rule(monkeypatch)
     summary = summarize(load(tmp_path))
     assert (summary.verdict.kind, summary.checked) == ("unclear", ()) and summary.lines
 
@@ -47,10 +52,8 @@ def test_a_job_is_not_called_healthy_by_checks_that_failed(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("module", "name", "keeps_findings"),
     [
-        (ranking, "judge", True),
-        (ranking.memory, "growth", True),
-        (ranking, "Evidence", False),
-        (_summary, "device_warnings", True),
+        (answer, "Account", False),
+        (caveats, "warnings", True),
         (_summary, "Shapes", True),
         (_summary, "peak_memory", True),
         (_summary, "_rank_summary", True),
@@ -82,14 +85,14 @@ def test_a_value_that_cannot_be_stored_does_not_fail_the_capture(tmp_path, monke
 
 
 def test_a_devices_figures_outlive_its_detectors(tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "DETECTORS", (broken,))
+    add_broken_rule(monkeypatch)
     summary = gpu(lambda scene, _: scene.launch(length=5000)).summarize_as_file(tmp_path)
     assert summary.verdict.kind == "unclear" and summary.ranks[0].device and summary.ops
     assert "planted" in summary.warnings[-1]
 
 
 def test_the_devices_other_findings_are_kept(monkeypatch):
-    monkeypatch.setattr(device, "DETECTORS", (broken, *device.DETECTORS))
+    add_broken_rule(monkeypatch)
     summary = summarize(load(ROOT / "tests/data/h100/launch_bound"))
     assert [each.cause for each in summary.findings] == ["launch-bound"]
     assert "planted" in summary.warnings[-1]

@@ -90,7 +90,8 @@ def test_one_stall_does_not_hide_what_every_step_pays(tmp_path):
         made.run("aten::mm", 2000).call("upload", 8000, "io").learn()
 
     [finding] = job(step).answer(tmp_path, history=[20_000] * 50).findings
-    assert "8.00 ms of the 20.0 ms step" in finding.evidence[0]
+    assert "8.00 ms of the 220.0 ms step" in finding.evidence[0]
+    assert "A usual step takes 20.0 ms" in finding.evidence[0]
     assert finding.evidence[-1] == "Besides, late_import stalled the job once, for 2.00 s."
 
 
@@ -132,7 +133,7 @@ def test_one_step_is_no_clean_bill_of_health(tmp_path):
     assert verdict.kind == "unclear" and "thin" in verdict.evidence[-1]
 
 
-def test_below_a_frameworks_loop_the_frameworks_function_is_named(tmp_path):
+def test_below_a_frameworks_loop_the_frameworks_line_stands_beside_the_jobs(tmp_path):
     trainer = "/env/site-packages/framework/trainer.py"
     loop = (MAIN, ["Trainer.fit", trainer, 5])
 
@@ -140,7 +141,9 @@ def test_below_a_frameworks_loop_the_frameworks_function_is_named(tmp_path):
         made.sample(9000, [*loop, ["Trainer.report", trainer, 9]], "python").wait(9000)
         made.learn(above=loop)
 
-    assert job(step).answer(tmp_path).findings[0].where == f"Trainer.report ({trainer}:9)"
+    [finding] = job(step).answer(tmp_path).findings
+    assert finding.where == "main (/job/train.py:10)" and "Trainer.report" in finding.headline
+    assert f"Trainer.report ({trainer}:9)" in finding.evidence[-1]
 
 
 def test_a_wait_is_put_on_the_thread_that_is_waited_for(tmp_path):

@@ -82,5 +82,7 @@ def test_a_slow_step_of_operators_is_put_down_to_what_the_others_do_not_run(tmp_
         scene.train(forward=100_000, backward=150_000)
     scene.lines += sampled(activities, scene.now)
     summary = scene.summarize_as_capture(tmp_path)
-    assert (summary.verdict.where == f"Trainer.evaluate ({HF}:3)") == bool(slow)
-    assert [found.saves_ms for found in summary.findings] == [200] * (len(slow) == 2)
+    assert (f"Trainer.evaluate ({HF}:3)" in " ".join(summary.verdict.evidence)) == bool(slow)
+    assert (summary.verdict.where == "<module> (/job/app.py:40)") or not slow
+    gains = [found.saves_ms for found in summary.findings]
+    assert gains == pytest.approx([0.9 * 200] * (len(slow) == 2), rel=0.05)

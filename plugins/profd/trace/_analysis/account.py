@@ -21,7 +21,7 @@ from profd.trace._analysis.host_slices import (
     refine,
     working_samples,
 )
-from profd.trace._analysis.intervals import Intervals
+from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.operator_stacks import OperatorStacks
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.pace import Pace
@@ -147,6 +147,10 @@ class Account:
         return calls.take((calls.role == Role.OPERATOR) & (elsewhere.find(calls.start) < 0))
 
     @cached_property
+    def in_optimizer(self) -> Intervals:
+        return self.rank.host.time(self.rank.host.having(Role.OPTIMIZER))
+
+    @cached_property
     def training_functions(self) -> set[tuple[str, str]]:
         """The functions that the model's own passes run under."""
         stacks = {each.stack for each in self.slices if each.in_graph}
@@ -166,21 +170,18 @@ class Account:
         window = Intervals.of(*rank.steps)
         if device is None or self.runtime is None:
             return host.divide(self.parts, window, self.pace.long)
-        waiting = device.idle - self.runtime.unseen - device.between_kernels
-        if not rank.has_host:
-            window = Intervals.of(*(edge[:0] for edge in rank.steps))
-        if not rank.numbers:  # the trace's edges are no gaps
+        unseen = self.runtime.unseen
+        queued = device.between_kernels - unseen
+        waiting = (device.idle - unseen - queued) & (window if rank.has_host else EMPTY)
+        if not rank.numbers:  # the trace's edges are no gaps between launches
             end = (device.calls.start + device.calls.duration).max(keepdims=True)
-            waiting -= self.parts.get(State.CALLS, window) - Intervals.of(
+            waiting -= self.parts.get(State.CALLS, EMPTY) - Intervals.of(
                 device.calls.start[:1], end
             )
         slices = host.divide(self.parts, waiting, self.pace.long)
-        queued = device.between_kernels - self.runtime.unseen
-        for state, part in (
-            (State.QUEUED, queued),
-            (State.UNSEEN, device.idle - (waiting & window) - queued),
-        ):
-            slices += HostSlices(rank, self.operators, []).share_out(part, state, True)
+        rest = device.idle - unseen - queued - waiting
+        for state, part in ((State.QUEUED, queued), (State.UNSEEN, unseen), (State.GAP, rest)):
+            slices += host.share_out(part, state, exposed=True, sampled=False)
         return [*slices, *kernel_slices(rank, device)]
 
     def _find_stacks(self) -> None:

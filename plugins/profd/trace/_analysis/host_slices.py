@@ -125,12 +125,14 @@ class HostSlices:
         self._describe(slices)
         return slices
 
-    def share_out(self, part: Intervals, state: State, exposed: bool) -> Iterator[Slice]:
+    def share_out(
+        self, part: Intervals, state: State, exposed: bool, sampled: bool = True
+    ) -> Iterator[Slice]:
         """Among its samples or, if it has none, among probes that have no stack yet."""
         if not part:
             return
         rank, index = self._rank, part.find(self._times)
-        inside = np.flatnonzero((index >= 0) & (state is not State.UNSEEN))
+        inside = np.flatnonzero((index >= 0) & sampled)
         if len(inside):
             # A stretch that is shorter than the interval stands also for those that were missed.
             index, interval = index[inside], rank.total / len(self._samples)

@@ -27,6 +27,7 @@ _IDLE = {
     State.RANK: "idle in a collective's call",
     State.CORE: "idle for a core",
     State.IDLE: "idle for work",
+    State.QUEUED: "idle between queued kernels",
     State.UNSEEN: "idle behind work that the trace lacks",
 }
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from profd.trace._analysis.rank import RankTime
+from profd.trace._analysis.thresholds import MIN_STEPS
 from profd.trace._model import Ints
 
 _WARM_UP_STEPS = 3
@@ -44,7 +45,11 @@ class Pace:
         recorded = np.array(rank.numbers or [0], np.float64)
         self._numbers = np.append(numbers[settled], recorded)
         recent = self.lengths[self._first :][-max(2 * len(rank.lengths), 50) :]
-        self.usual = float(np.quantile(recent, 0.4, method="lower"))
+        # A window whose steps are all slower has a usual step of its own.
+        usual = np.quantile(recent, 0.4, method="lower")
+        if len(rank.lengths) >= MIN_STEPS:
+            usual = max(usual, np.quantile(rank.lengths, 0.25, method="lower"))
+        self.usual = float(usual)
         self.long = rank.lengths >= max(_LONG_FACTOR * self.usual, self.usual + _MIN_EXCESS_NS)
         """Marks the window's steps that are much longer than usual."""
 

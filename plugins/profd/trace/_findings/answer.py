@@ -143,7 +143,10 @@ def _kind(account: Account, claim: Claim) -> VerdictKind:
 def _doubt(claim: Claim) -> str:
     if claim.kind == "unclear":
         return claim.headline
-    return f"{name_of(claim.place)} stalled the job once, for {time_text(claim.saves or 0)}."
+    stalled = f"stalled the job once, for {time_text(claim.saves or 0)}."
+    if claim.place:
+        return f"{name_of(claim.place)} {stalled}"
+    return f"{claim.headline} That {stalled}"
 
 
 def _verdict(found: Finding, kind: VerdictKind) -> Verdict:

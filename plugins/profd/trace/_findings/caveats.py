@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from profd.model._text import plural
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.slices import State, total
@@ -58,9 +59,10 @@ def _of_steps(judged: Judgement) -> Iterator[str]:
         )
     steps, samples = len(rank.numbers), account.sample_count
     if (0 < steps < MIN_STEPS and not rank.by_clock) or 0 < samples < FEW_SAMPLES:
+        counts = [plural(n, noun) for n, noun in ((steps, "step"), (samples, "stack sample")) if n]
         yield (
-            f"The evidence is thin: {steps} step{'' if steps == 1 else 's'} and {samples:,} stack "
-            f"sample{'' if samples == 1 else 's'}. {how_to_record(rank, 'longer')} to be sure."
+            f"The evidence is thin: {' and '.join(counts)}. "
+            f"{how_to_record(rank, 'longer')} to be sure."
         )
     if rank.only_sampled:
         yield "A line's time includes any operator, or wait for a device, that it calls directly."

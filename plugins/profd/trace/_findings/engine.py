@@ -53,7 +53,9 @@ class Judgement:
             for claim in sorted(claims, key=lambda each: -self._gain(each)):
                 self._settle(claim)
             self.found = [each for each in self.found if self._is_significant(each)]
-        self.found.sort(key=lambda each: -(each.saves or 0))
+        if limits := [each.saves or 0 for each in self.found if each.is_limit]:
+            self.found = [replace(c, saves=min(c.saves or 0, *limits)) for c in self.found]
+        self.found.sort(key=lambda each: (-(each.saves or 0), not each.is_limit))
 
     def _settle(self, claim: Claim) -> None:
         if claim.saves is None:
@@ -67,6 +69,8 @@ class Judgement:
                 self._taken.update(kept)
                 (self.doubts if weighed.doubtful else self.found).append(weighed)
             return
+        if claim.step is None:
+            claim = replace(claim, saves=claim.saves * self.scale)
         self.found.sort(key=lambda each: -(each.saves or 0))
         for at, other in enumerate(self.found if claim.refine else ()):
             if claim.refine and (joined := claim.refine(other)):
@@ -92,6 +96,8 @@ class Judgement:
         rank, pace, steps = account.rank, account.pace, account.long_steps_holding(slices)
         if not steps or rank.by_clock or claim.period == 1:
             fact = f"{claim.what} {share_text(account, time)}."
+            if pace.long.any() and not steps:
+                fact += f" A usual step takes {time_text(pace.usual)}."
             return replace(claim, saves=gain * self.scale, evidence=(fact, *claim.evidence))
         each = time * len(rank.lengths) / len(steps)
         recurrence = pace.recurrence(each)
@@ -113,7 +119,7 @@ class Judgement:
             f"{claim.what} {time_text(each)} at a time, about {rhythm}. That is "
             f"{share_text(account, time)} in this capture."
         )
-        saves = gain * spread / time
+        saves = gain * self.scale * spread / time
         return replace(claim, saves=saves, period=period, evidence=(fact, *claim.evidence))
 
     def _gain(self, claim: Claim) -> float:
@@ -146,6 +152,6 @@ def _host_work(slices: Sequence[Slice]) -> float:
 def _distortion(account: Account) -> float:
     rank, pace = account.rank, account.pace
     slowdown = rank.slowdown or 1
-    if slowdown < DISTORTED or pace.long.any() or pace.growth() or len(rank.lengths) < MIN_STEPS:
+    if slowdown < DISTORTED or pace.growth() or len(rank.lengths) < MIN_STEPS:
         return 1.0
     return min(account.step / slowdown / max(total(filter(is_the_jobs, account.slices)), 1), 1)

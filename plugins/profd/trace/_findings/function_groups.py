@@ -33,6 +33,7 @@ from profd.trace._model import Frame
 Function = tuple[str, str]
 
 _AUTOGRAD = re.compile(r"torch/autograd/(__init__|graph|function|functional)\.py$")
+_OPTIMIZER = re.compile(r"torch/optim/|/clip_grad\.py$")
 _HOST = (State.PYTHON, State.RUNNING, *BLOCKED)
 _MANY_HOOKS = 3
 
@@ -89,11 +90,8 @@ class FunctionGroups:
         if each.state in BLOCKED:
             return False
         below = self.account.places.below(each.stack)
-        if (
-            each.phase == "optimizer_ms"
-            and (below or not each.stack[0].file)
-            and is_update(each.stack)
-        ):
+        has_own_optimizer = not below and places.has_file(each.stack, _OPTIMIZER)
+        if is_update(self.account, each) and not has_own_optimizer:
             return True
         if self.account.graph and not each.in_graph and each.state is not State.RUNNING:
             return False
@@ -102,7 +100,9 @@ class FunctionGroups:
     def in_layer(self, each: Slice) -> bool:
         if places.calls_module(self.account.places.below(each.stack)):
             return True
-        return each.state is State.ARITHMETIC and bool(LAYERS.match(each.operator))
+        # A kernel that none of torch's operators launches is a graph's, or was written for a layer.
+        is_custom = not each.on_host and not each.operator.startswith("aten::")
+        return each.state is State.ARITHMETIC and (is_custom or bool(LAYERS.match(each.operator)))
 
     def _in_model(self, each: Slice) -> bool:
         if self.account.rank.device and each.on_host:  # any time that the device idles is lost
@@ -181,20 +181,22 @@ class FunctionGroups:
         chains = map(self.account.places.chain, stacks)
         pairs = [(chain, s.exposed_ns) for chain, s in zip(chains, group, strict=True) if chain]
         inclusive = totals((name, t) for chain, t in pairs for name in set(map(function_of, chain)))
-        lines = []
+        lines, enough = [], MOST * total(group)
         for chain, time in pairs:
-            held = [f for f in chain if inclusive[function_of(f)] >= MOST * total(group)]
+            held = [f for f in chain if inclusive[function_of(f)] >= enough]
             own = [frame for frame in held if function_of(frame) not in shared]
             lines.append(((own or held or list(chain))[-1], time))
         return places.heaviest_line(lines) or self.account.where(group)
 
 
-def is_update(stack: Stack) -> bool:
-    """The optimizer's phase also holds whatever else the job runs between backward and it."""
-    return not stack or any(
-        "torch/optim/" in frame.file or "/clip_grad.py" in frame.file or not frame.file
-        for frame in stack
-    )
+def is_update(account: Account, each: Slice) -> bool:
+    """The optimizer's phase also holds its hooks, and whatever runs between backward and it."""
+    if each.phase != "optimizer_ms":
+        return False
+    if not places.has_file(each.stack, _OPTIMIZER):
+        return not each.stack or account.in_optimizer.holds(each.time)
+    inner = takewhile(lambda frame: not _OPTIMIZER.search(frame.file), reversed(each.stack))
+    return all(frame.function.endswith("step") for frame in inner if places.is_own(frame))
 
 
 def blocked_loop_advice(name: str) -> str:

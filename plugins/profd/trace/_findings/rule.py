@@ -46,6 +46,8 @@ class Claim:
     """Set if the cost comes in only one of so many steps."""
     urgent: bool = False
     """Whether it matters however little it adds to the mean step, as a server's tail does."""
+    is_limit: bool = False
+    """Whether no other finding is known to save more."""
     doubtful: bool = False
     """Whether the capture is too short to settle it. It is then mentioned, and is no finding."""
     refine: Callable[[Claim], Claim | None] | None = None

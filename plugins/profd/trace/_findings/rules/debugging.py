@@ -61,7 +61,9 @@ def anomaly_mode(account: Account) -> Iterator[Claim]:
 
 @rule("types and modes", Tier.MECHANISM, Need.FACTS)
 def tracer(account: Account) -> Iterator[Claim]:
-    if account.facts.tracer in _TRACERS:
+    # A device is recorded with Kineto, which an agent may have taken for the job's profiler.
+    is_ours = account.rank.device and account.facts.tracer == "torch.profiler"
+    if account.facts.tracer in _TRACERS and not is_ours:
         removes, name, remedy = _TRACERS[account.facts.tracer]
         yield Claim(
             slices=account.select(State.PYTHON, State.CALLS),

@@ -156,7 +156,7 @@ def functions(account: Account) -> Iterator[Claim]:
 @rule("each function's time", Tier.MODEL)
 def unnamed_code(account: Account) -> Iterator[Claim]:
     """A trace without stacks still shows the gaps between its operators."""
-    gaps = account.select(State.PYTHON, test=lambda each: not each.stack)
+    gaps = account.select(State.PYTHON, test=lambda s: not s.stack and s.phase != "optimizer_ms")
     if (
         len(account.rank.lengths) >= MIN_STEPS
         and account.share(gaps) >= account.significant * 5 / 3

@@ -33,7 +33,7 @@ _MIN_UPDATE_KERNELS = 4
 
 
 def _update(account: Account) -> list[Slice]:
-    return account.select(*WORKING, test=lambda s: s.phase == "optimizer_ms" and is_update(s.stack))
+    return account.select(*WORKING, test=lambda each: is_update(account, each))
 
 
 @rule("the optimizer", Tier.MODEL, Need.OPERATORS, Need.FACTS)
@@ -100,6 +100,7 @@ def unfused_update(account: Account) -> Iterator[Claim]:
     launches = rank.host.start[rank.host.having(Role.RUNTIME)]
     count = int((steps.time().find(launches) >= 0).sum())
     fused = total(in_family(account, kernels.FUSED_OPTIMIZER, work)) > MOST * total(work)
+    fused |= any(each.fused for each in account.facts.optimizers)
     if fused or not count or count < _MIN_UPDATE_KERNELS * len(steps):
         return
     foreach = total(in_family(account, kernels.FOREACH, work)) > MOST * total(work)

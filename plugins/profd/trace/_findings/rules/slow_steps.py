@@ -46,10 +46,11 @@ def slow_steps(account: Account) -> Iterator[Claim]:
     inside = account.select(test=lambda each: slow[each.step] and each.stack)
     excess = float((rank.lengths[slow] - usual).sum()) / len(rank.lengths)
     held = totals((name, each.exposed_ns) for each in inside for name in functions(each))
+    rare = _USUAL_SHARE * total(others)
     telling = {
         name
         for name, time in held.items()
-        if time >= DOMINANT * excess and elsewhere.get(name, 0) <= _USUAL_SHARE * total(others)
+        if time >= DOMINANT * excess and elsewhere.get(name, 0) <= rare
     }
     slices = [each for each in inside if functions(each) & telling]
     chains = (

@@ -62,7 +62,7 @@ _BUILT_IN = (
 )
 
 
-@rule("fusion", Tier.PATTERN, Need.OPERATORS)
+@rule("fusion", Tier.MECHANISM, Need.OPERATORS)
 def built_in(account: Account) -> Iterator[Claim]:
     spelling, operators = Spelling(account, _LETTERS), account.select(*OPERATORS)
     drops_out = not account.rank.device and len(named(account.rank, "aten::bernoulli_"))
@@ -84,7 +84,7 @@ def built_in(account: Account) -> Iterator[Claim]:
             )
 
 
-@rule("fusion", Tier.MODEL, Need.DEVICE, Need.OPERATORS)
+@rule("fusion", Tier.PATTERN, Need.DEVICE, Need.OPERATORS)
 def elementwise_chains(account: Account) -> Iterator[Claim]:
     """Fused, a chain reads and writes memory about once, and not once for each kernel."""
     calls, count = Spelling(account, _LETTERS).find(_CHAIN)

@@ -78,6 +78,8 @@ def _straggler(
         rank=late.rank.number,
         evidence=[fact],
         urgent=True,
+        # The others' devices wait in collectives, which hides how long they would idle otherwise.
+        is_limit=bool(late.device),
     )
 
     def refine(found: Claim) -> Claim | None:

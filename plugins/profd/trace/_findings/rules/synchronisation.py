@@ -10,7 +10,7 @@ import numpy as np
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.launches import calls_around
-from profd.trace._analysis.intervals import Intervals
+from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.slices import (
     ON_CORE,
     Slice,
@@ -44,9 +44,8 @@ def synchronisation(account: Account) -> Iterator[Claim]:
     inside = calls_around(operators, calls.track, calls.start)
     # A bare wait that only ends the trace is the profiler's own, or a benchmark's.
     wraps = bool(rank.numbers) and (inside[-1] >= 0 or len(calls) > 1 < len(rank.numbers))
-    waits = account.select(
-        State.DEVICE, test=lambda each: each.stack and calls.time().holds(each.time)
-    )
+    waits = account.select(State.DEVICE, test=lambda each: each.stack)
+    waits = list(compress(waits, calls.time().find(times_of(waits)) >= 0))
     idle = [each for each in account.select(State.DEVICE) if each.exposed_ns]
     callers = np.where(inside >= 0, np.append(operators.callee, 0)[inside], calls.callee)
     name = rank.callees[np.bincount(callers, calls.duration).argmax()].name
@@ -94,7 +93,8 @@ def allocator(account: Account) -> Iterator[Claim]:
 
 def _idle_after(account: Account, waits: Calls, wraps: bool) -> list[Slice]:
     """Without a wait, the host would be ahead by its length. That would hide as much idle time."""
-    rank, blocked, idle = account.rank, waits.time(), account.rank.starved
+    rank, blocked = account.rank, waits.time()
+    idle = rank.starved - account.parts.get(State.DEVICE, EMPTY) - blocked
     if not (rank.device and blocked and idle and (window := rank.device.window)):
         return []
     lead = rank.device.busy.within(blocked.start, blocked.end)
