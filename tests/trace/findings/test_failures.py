@@ -9,8 +9,8 @@ from profd.trace import _check, _summary, check, diff, load, summarize
 from profd.trace._findings import answer, caveats, engine, failures
 from profd.trace._findings.rule import Rule, Tier
 from tests.support.gpu_scenes import gpu
+from tests.support.sampled_scenes import job
 from tests.support.site import ROOT
-from tests.trace.findings.test_findings import job
 
 
 @pytest.fixture(autouse=True)

@@ -6,47 +6,8 @@ import random
 import msgspec
 import pytest
 
-from tests.support.scenes import NODE, Scene
+from tests.support.sampled_scenes import BUSY, LAYER, MAIN, TORCH, job
 from tests.support.sources import PID, ns, op
-
-TORCH = "/env/site-packages/torch"
-MAIN = ["main", "/job/train.py", 10]
-LAYER = ["Module._call_impl", f"{TORCH}/nn/modules/module.py", 1]
-BACKWARD = ["backward", f"{TORCH}/autograd/graph.py", 1]
-BUSY = {"seconds": 2, "cores": 2, "user_s": 1, "running_s": 1, "runnable_s": 1}
-
-
-class Job(Scene):
-    """A scene in which everything is sampled, once a millisecond."""
-
-    def sample(self, length, frames, state="run", tid=PID):
-        self.lines.append({"t": "stack", "id": len(self.lines), "frames": frames})
-        sample = {"t": "sample", "stack": len(self.lines) - 1, "tid": tid, "state": state}
-        times = range(500, length, max(1000, length // 50))
-        self.lines += [{**sample, "time": ns(self.now + at)} for at in times]
-        return self
-
-    def call(self, function, length, state="python", line=7, above=(MAIN,)):
-        return self.sample(length, [*above, [function, "/job/train.py", line]], state).wait(length)
-
-    def learn(self, above=(MAIN,)):
-        """A step of 10 ms ends with this."""
-        self.sample(3000, [*above, LAYER]).run("aten::mm", 3000)
-        self.sample(7000, [*above, BACKWARD]).run(NODE, 7000)
-        return self.end_step()
-
-    def answer(self, folder, history=(), normal_step_ms=None, **facts):
-        steps = {"last_step": 100 + len(history), "duration_us": list(history)}
-        facts = {"threads": 1, "timed_samples": True, "history": steps, **facts}
-        self.lines.append({"t": "facts", "facts": facts})
-        return self.summarize_as_capture(folder, normal_step_ms=normal_step_ms)
-
-
-def job(step, times=10):
-    made = Job()
-    for number in range(times):
-        step(made, number)
-    return made
 
 
 def test_findings_come_in_order_of_their_gain_and_the_verdict_tells_of_the_first(tmp_path):

@@ -172,7 +172,7 @@ def only_called_backward(stack: Stack) -> bool:
 def refine(part: State, each: Slice) -> State:
     """What the sample adds to the trace: whether the thread ran, or what it waited for."""
     stack, doing = each.sampled_stack, each.thread_state
-    if places.has_file(stack, _COMPILER):
+    if places.has_file(stack, _COMPILER) and not _only_imports(stack):
         return State.COMPILING
     if doing == "gil" and part is not State.GC:
         return State.GIL
@@ -191,6 +191,11 @@ def refine(part: State, each: Slice) -> State:
     if (part is State.GAP and doing) or (part is State.ARITHMETIC and doing == "python"):
         return State.PYTHON
     return part
+
+
+def _only_imports(stack: Stack) -> bool:
+    """A compilation imports too, but then the compiler's frames come first."""
+    return places.is_importing(stack[: len(places.before(stack, _COMPILER)) + 1])
 
 
 def calls_on(rank: RankTime, track: int) -> Calls:

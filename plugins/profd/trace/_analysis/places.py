@@ -65,6 +65,13 @@ def before(stack: Stack, pattern: re.Pattern[str]) -> Stack:
     return tuple(takewhile(lambda frame: not _matches(pattern, frame.file), stack))
 
 
+@lru_cache(maxsize=4096)
+def is_importing(stack: Stack) -> bool:
+    """Whether the job's innermost line runs a library's top level."""
+    inner = list(takewhile(lambda frame: not is_own(frame), reversed(stack)))
+    return len(inner) < len(stack) and any(frame.function == "<module>" for frame in inner)
+
+
 def is_waiting(stack: Stack) -> bool:
     """Whether the innermost frame is one of Python's own ways to wait for another thread."""
     return not stack or (stack[-1].in_library and has_file(stack[-1:], _WAITING_FILES))
