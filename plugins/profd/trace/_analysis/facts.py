@@ -189,6 +189,8 @@ class Facts(Struct, frozen=True):
     """Of the parameters that get gradients, those that no optimizer holds."""
     timed_samples: bool = False
     """Whether samples were taken when due, and not when the job next released the GIL."""
+    borrowed_samples: Count = 0
+    """How many of a thread's samples were taken in earlier steps of about the same length."""
     optimizers: tuple[Optimizer, ...] = ()
     calls: tuple[ModuleCall, ...] = ()
     """The first module calls of a step."""

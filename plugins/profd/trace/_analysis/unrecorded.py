@@ -13,6 +13,7 @@ from itertools import accumulate
 from random import Random
 
 from profd.trace._analysis import places
+from profd.trace._analysis.host_slices import only_called_backward
 from profd.trace._analysis.places import Places
 from profd.trace._analysis.slices import WORKING, Slice, State
 from profd.trace._model import Mask
@@ -43,6 +44,20 @@ def complete(slices: list[Slice], lines: Places, long: Mask, device_unseen: bool
             each.state = State.PYTHON if each.phase == "other_ms" else State.RUNNING
         if device_unseen and each.state is State.RUNNING:
             each.state = State.LAUNCHING
+    _follow_backward(slices, unknown, chance)
+
+
+def _follow_backward(slices: list[Slice], completed: list[Slice], chance: Random) -> None:
+    """With no graph to follow, backward is shared among the forward lines by their own time."""
+    forward: dict[State, list[Slice]] = defaultdict(list)
+    for each in slices:
+        if each.in_graph and each.stack and each.phase != "backward_ms":
+            forward[each.state].append(each)
+    weights = {state: list(accumulate(s.ns for s in own)) for state, own in forward.items()}
+    for each in completed:
+        if only_called_backward(each.sampled_stack) and each.state in forward:
+            [source] = chance.choices(forward[each.state], cum_weights=weights[each.state])
+            each.stack, each.sure = source.stack, False
 
 
 def _keys(each: Slice, lines: Places) -> Iterator[Hashable]:

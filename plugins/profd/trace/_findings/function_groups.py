@@ -107,8 +107,7 @@ class FunctionGroups:
     def _in_model(self, each: Slice) -> bool:
         if self.account.rank.device and each.on_host:  # any time that the device idles is lost
             return False
-        called = places.calls_module(each.stack)
-        return each.state in OPERATORS and (each.in_graph or called or not self.account.graph)
+        return each.state in OPERATORS and (each.in_graph or not self.account.graph)
 
     def claim(self, group: list[Slice], wording: Wording, runs_model: bool = False) -> Claim:
         """With `runs_model`, the place is the caller of the model, and no line inside it."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.slices import Slice, Stack, total, totals
-from profd.trace._analysis.thresholds import MOST
+from profd.trace._analysis.thresholds import MOST, SIGNIFICANT
 from profd.trace._model import Frame
 
 Loop = tuple[str, str, int, int]
@@ -29,12 +29,16 @@ def loop_around(account: Account, slices: Sequence[Slice]) -> Frame | None:
         frames = ((at, f, by_function.get(f[:2], ())) for at, f in enumerate(stack))
         return [(loop, at) for at, f, own in frames for loop in own if loop[2] <= f.line <= loop[3]]
 
-    # The loop over the steps holds the update or, if there is none, is the outermost.
-    updates = {s.stack for s in account.slices if any("/torch/optim/" in f.file for f in s.stack)}
+    # The loop over the steps holds the update, or is the outermost and holds nearly everything.
+    stacks = totals((each.stack, each.ns) for each in account.slices if each.stack and each.on_host)
+    updates = (stack for stack in stacks if any("/torch/optim/" in frame.file for frame in stack))
     over_steps = {loop for stack in updates for loop, _ in loops(stack)}
+    outermost = totals((loop, ns) for stack, ns in stacks.items() for loop, _ in loops(stack)[:1])
+    nearly_all = (1 - SIGNIFICANT / 3) * sum(stacks.values())
+    over_steps.update(loop for loop, ns in outermost.items() if ns >= nearly_all)
     found = []
     for stack, time in totals((each.stack, each.exposed_ns) for each in slices).items():
-        inner = [at for loop, at in loops(stack)[0 if updates else 1 :] if loop not in over_steps]
+        inner = [at for loop, at in loops(stack) if loop not in over_steps]
         if inner and (line := account.places.line(stack[: inner[-1] + 1])):
             found.append((line, time))
     return places.heaviest_line(found) if sum(t for _, t in found) >= MOST * total(slices) else None

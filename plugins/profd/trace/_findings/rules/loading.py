@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
 from profd.trace._analysis import call_sites, places
 from profd.trace._analysis.account import Account
@@ -78,6 +79,12 @@ def _loading_line(stack: Stack) -> Frame | None:
     return Places().line(stack) if any(frame.file for frame in known) else None
 
 
+def _collates(stack: Stack) -> bool:
+    """The fetcher of a map-style dataset calls only that dataset, and the collate function."""
+    called = (b.function for a, b in pairwise(stack) if a.function == "_MapDatasetFetcher.fetch")
+    return any("__getitem" not in name and "<listcomp>" not in name for name in called)
+
+
 def _spare_cores(account: Account) -> float:
     """Beside that of the training thread. It is taken to be one if the cores are unknown."""
     usage, ranks = account.facts.usage, max(account.facts.local_ranks, 1)
@@ -90,7 +97,8 @@ def _in_process(account: Account, waits: list[Slice], has_workers: bool) -> Clai
     place = heaviest_line(own) if sum(time for _, time in own) >= MOST * total(waits) else None
     stages = named(rank, "(samples?|collate|DataPipe)#")
     stage, _ = rank.longest(stages, stages.self_time)
-    cause = "slow-collate" if stage.startswith("collate") else "slow-sample"
+    collating = total(each for each in waits if _collates(each.stack)) > MOST * total(waits)
+    cause = "slow-collate" if collating or stage.startswith("collate") else "slow-sample"
     blocked = total(s for s in waits if s.thread_state in _BLOCKED) > MOST * total(waits)
     batches = len(named(rank, r"enumerate\(DataLoader\)")) or len(rank.lengths)
     each_batch = sum(each.ns for each in waits) * len(rank.lengths) / batches
