@@ -104,7 +104,9 @@ def _finding(account: Account, claim: Claim) -> Finding:
     own, library = _places(account, claim)
     evidence = list(claim.evidence)
     if own and library:
-        evidence.append(f"The time is spent in a library, at {line_label(library)}.")
+        evidence.append(
+            f"In the library that does this work, the heaviest line is {line_label(library)}."
+        )
     where = own or library
     return Finding(
         cause=claim.cause,

@@ -96,7 +96,7 @@ class Judgement:
         rank, pace, steps = account.rank, account.pace, account.long_steps_holding(slices)
         if not steps or rank.by_clock or claim.period == 1:
             fact = f"{claim.what} {share_text(account, time)}."
-            if pace.long.any() and not steps:
+            if not steps and pace.long.any() and account.step > DISTORTED * pace.usual:
                 fact += f" A usual step takes {time_text(pace.usual)}."
             return replace(claim, saves=gain * self.scale, evidence=(fact, *claim.evidence))
         each = time * len(rank.lengths) / len(steps)
