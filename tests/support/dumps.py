@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from profd._diagnosis.hangs.ranks import Rank
 from profd.agent._process.pytorch.collectives import condense
 from profd.model._collectives import Collectives
-from profd.model._hangs.ranks import Rank
 
 
 class Call(NamedTuple):

@@ -1,12 +1,11 @@
 """Starts the jobs of tests/jobs/leaks.py, and knows the truth about each."""
 
 from concurrent.futures import ThreadPoolExecutor
+from statistics import linear_regression
 
 from tests.support.site import JOBS, eventually
 
 BYTES_PER_STEP = 128 << 10
-# With it, a freed block leaves the process at once, and a job grows by just what it keeps.
-EXACT = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 LEAKS = {
     "graphs": ("graph", "self.history"),
     "tensors": ("container", "outputs"),
@@ -33,7 +32,7 @@ STEADY += ("filling_cache", "replay_buffer")
 def start(site, names, steps=420):
     """Their pids by name, once each has taken this many steps."""
     site.client.info()
-    server = site.job("leaks.several", *names, ready=False, env=EXACT)
+    server = site.job("leaks.several", *names, ready=False)
     pids = dict(server.expect("started") for _ in names)
 
     def are_ready():
@@ -41,6 +40,19 @@ def start(site, names, steps=420):
 
     eventually(are_ready)
     return server, pids
+
+
+def true_rate(site, name, pid):
+    """What a holder keeps. A graph cannot be weighed, so its rate is all that it costs the job.
+
+    That includes the gaps that malloc leaves between the blocks, which can be half as much again.
+    """
+    if name in STEADY or LEAKS[name][0] != "graph":
+        return BYTES_PER_STEP
+    [history] = site.client.steps(pid, first_step=100)
+    return linear_regression(*zip(*((s.step, s.memory_bytes) for s in history.steps), strict=True))[
+        0
+    ]
 
 
 def explained(site, pids):

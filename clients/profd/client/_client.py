@@ -13,6 +13,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from profd._diagnosis.deaths.captures import (
+    POSTMORTEM_FILE,
+    StoredPostmortem,
+    dead_targets,
+    explains,
+)
+from profd._diagnosis.deaths.order import merged
 from profd.client._channel import TIMEOUT_S, Channel
 from profd.client._environment import with_agent
 from profd.client._transfer import download
@@ -45,8 +52,6 @@ from profd.model import (
     wire,
 )
 from profd.model._checks import check_arguments, check_watch_time
-from profd.model._deaths.captures import POSTMORTEM_FILE, StoredPostmortem, dead_targets, explains
-from profd.model._deaths.order import merged
 from profd.model._records import is_past
 from profd.model._secrets import mask_json
 from profd.model.summary import Summary

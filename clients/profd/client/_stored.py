@@ -28,7 +28,7 @@ def find_capture(client: Client, text: str) -> str:
             postmortems = client.postmortems(id_prefix=text)
         if len(postmortems) != 1:
             raise
-    from profd.model._deaths.diagnosis import diagnose_death
+    from profd._diagnosis.deaths.diagnosis import diagnose_death
 
     if capture_id := diagnose_death(postmortems[0]).capture_id:
         return capture_id

@@ -14,6 +14,7 @@ QUICK = ("graphs", "views", "running_total", "cycles", "worker_cache", "sawtooth
 
 
 def check(site, pids):
+    rates = {name: leaks.true_rate(site, name, pid) for name, pid in pids.items()}
     for name, found in leaks.explained(site, pids).items():
         named = [leak for process in found for leak in process.leaks]
         if name in leaks.STEADY:
@@ -22,7 +23,8 @@ def check(site, pids):
         assert [(leak.kind, leak.holder) for leak in named] == [leaks.LEAKS[name]], found[0].finding
         [leak], line = named, leaks.line_of(name)
         assert leak.where.endswith(f"leaks.py:{line})") if line else leak.where == "", leak
-        assert leak.bytes_per_step == pytest.approx(leaks.BYTES_PER_STEP, rel=0.2), leak
+        assert leak.bytes_per_step == pytest.approx(rates[name], rel=0.2), leak
+        assert leak.bytes_per_step > 0.8 * leaks.BYTES_PER_STEP, leak
         assert (leak.pid == pids[name]) == (len(found) == 1)
 
 

@@ -7,12 +7,12 @@ from datetime import date
 
 import click
 
+from profd._diagnosis.hangs.frames import may_wait_for_ranks
 from profd.cli._render.stacks import print_frames
 from profd.cli._terminal.layout import print_paragraph
 from profd.cli._terminal.output import safe, styled
 from profd.client._diagnose.local import is_this_host
 from profd.model import Incident
-from profd.model._hangs.frames import may_wait_for_ranks
 from profd.model._text import duration
 
 _NO_CULPRIT = "No one function was seen to take the extra time."

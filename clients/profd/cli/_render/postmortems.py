@@ -9,6 +9,8 @@ from typing import Any
 import click
 import msgspec
 
+from profd._diagnosis.deaths.order import describe_end, lost_its_peers, one_line, signal_name
+from profd._diagnosis.hangs.frames import abridged
 from profd.cli._render.gauges import MEMORY, format_gauge
 from profd.cli._render.incidents import clock_time
 from profd.cli._render.stacks import print_frames, print_waits
@@ -17,8 +19,6 @@ from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
 from profd.client import DeathDiagnosis
 from profd.model import Death, Postmortem
-from profd.model._deaths.order import describe_end, lost_its_peers, one_line, signal_name
-from profd.model._hangs.frames import abridged
 from profd.model._postmortems import CLEAN, LAUNCHER
 from profd.model._text import duration, plural, size, without_folders
 

@@ -6,10 +6,15 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
+from profd._diagnosis.hangs.explanation import Hang, Waiting
+from profd._diagnosis.hangs.frames import (
+    collective_in,
+    describe_stack,
+    in_backward,
+    may_wait_for_ranks,
+)
+from profd._diagnosis.hangs.ranks import STOPPED
 from profd.model import Frame, Process, Thread, jobs
-from profd.model._hangs.explanation import Hang, Waiting
-from profd.model._hangs.frames import collective_in, describe_stack, in_backward, may_wait_for_ranks
-from profd.model._hangs.ranks import STOPPED
 from profd.model._text import duration
 
 # The values of `ProcessSnapshot.source`.

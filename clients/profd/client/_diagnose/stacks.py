@@ -11,6 +11,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from profd import host
+from profd._diagnosis.deaths.order import describe_end, with_the_dead
+from profd._diagnosis.hangs.explanation import Hang, explain_hang
+from profd._diagnosis.hangs.frames import describe_stack
+from profd._diagnosis.hangs.ranks import GIL_HELD, MISSING, STOPPED, Rank
+from profd._diagnosis.hangs.roots import ABSENT
 from profd.agent._process.paths import starts_agent_threads
 from profd.client._client import Client, as_selector
 from profd.client._diagnose.hang_diagnosis import (
@@ -35,11 +40,6 @@ from profd.model import (
     Thread,
 )
 from profd.model._checks import as_type
-from profd.model._deaths.order import describe_end, with_the_dead
-from profd.model._hangs.explanation import Hang, explain_hang
-from profd.model._hangs.frames import describe_stack
-from profd.model._hangs.ranks import GIL_HELD, MISSING, STOPPED, Rank
-from profd.model._hangs.roots import ABSENT
 from profd.model._postmortems import WORKER
 from profd.model._text import duration
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from profd._diagnosis.deaths.order import merged
 from profd.client._channel import credentials
 from profd.client._client import Client, as_selector, check_first_step
 from profd.client._hosts.capture import FleetCapture
@@ -37,7 +38,6 @@ from profd.model import (
     jobs,
 )
 from profd.model._checks import check_arguments, check_watch_time
-from profd.model._deaths.order import merged
 
 T = TypeVar("T")
 PerProcess = TypeVar("PerProcess", ProcessGoodput, ProcessStacks, ProcessSteps, ProcessMemory)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from profd._diagnosis.deaths.diagnosis import DeathDiagnosis
+from profd._diagnosis.hangs import roots
+from profd._diagnosis.hangs.explanation import explain_hang, name_ranks
+from profd._diagnosis.hangs.ranks import Rank
 from profd.client._postmortem.dumps import read_dumps
 from profd.model import Death
 from profd.model._checks import as_type
-from profd.model._deaths.diagnosis import DeathDiagnosis
-from profd.model._hangs import roots
-from profd.model._hangs.explanation import explain_hang, name_ranks
-from profd.model._hangs.ranks import Rank
 
 _DESCRIBED = 3
 

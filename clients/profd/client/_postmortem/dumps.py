@@ -10,12 +10,12 @@ from pathlib import Path
 
 import msgspec
 
+from profd._diagnosis.hangs.ranks import MISSING, Rank, parse_runs
 from profd.client._pickles.child import DUMP
 from profd.client._pickles.reading import read_some
 from profd.model import Invalid, NotFound, ProfdError
 from profd.model._checks import MAX_RANKS
 from profd.model._collectives import Collectives
-from profd.model._hangs.ranks import MISSING, Rank, parse_runs
 
 _NAME = re.compile(r"([^.].*?|)([0-9]{1,9})((?:\.[a-zA-Z]+)?)", re.DOTALL)
 _DUMP_SUFFIXES = ("", ".json", ".pickle", ".pkl")

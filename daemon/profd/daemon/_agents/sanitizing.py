@@ -11,12 +11,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from profd.agent._link import reasons
 from profd.model import Frame, Gauge, wire
 from profd.model._collectives import Collectives
-from profd.v1 import collectives_pb2
+from profd.model._memory_report import Holder, MemoryReport
+from profd.v1 import agent_pb2, collectives_pb2
 
 MAX_GAUGES = 32
 """The most gauges that are kept for one process."""
@@ -52,6 +53,21 @@ def sanitize_collectives(message: collectives_pb2.Collectives) -> Collectives:
     calls = tuple(replace(call, time=sanitize(call.time)) for call in record.calls)
     return replace(
         record, time=sanitize(record.time), calls=calls, problem=sanitize(record.problem)
+    )
+
+
+def sanitize_memory(message: agent_pb2.MemoryReport) -> MemoryReport:
+    report = wire.value(message, MemoryReport)
+    return replace(
+        report,
+        curve=replace(report.curve, age_s=tuple(map(sanitize, report.curve.age_s))),
+        seconds=sanitize(report.seconds),
+        holders=tuple(
+            Holder(**{name: sanitize(value) for name, value in asdict(holder).items()})
+            for holder in report.holders
+        ),
+        problem=sanitize(report.problem),
+        skipped=sanitize(report.skipped),
     )
 
 

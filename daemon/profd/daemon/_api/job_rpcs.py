@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from profd import host
+from profd._diagnosis.deaths.order import describe_end
 from profd.config import Settings
 from profd.daemon._agents import goodput, queries
 from profd.daemon._agents.registry import Agent, Registry
@@ -14,7 +15,7 @@ from profd.daemon._agents.selection import Selection, select
 from profd.daemon._api import callers
 from profd.daemon._api.rpc import Context, grpc_errors
 from profd.daemon._deaths.deaths import Deaths
-from profd.daemon._memory import explaining
+from profd.daemon._memory import asking
 from profd.daemon._watch.watching import IncidentRouter
 from profd.model import (
     NoAgent,
@@ -29,7 +30,6 @@ from profd.model import (
     wire,
 )
 from profd.model._checks import check_watch_time
-from profd.model._deaths.order import describe_end
 from profd.v1 import daemon_pb2 as pb
 
 _ANSWER_TIMEOUT_S = 5.0
@@ -91,13 +91,11 @@ class JobRpcs:
         self, request: pb.GetMemoryRequest, context: Context
     ) -> AsyncIterator[pb.GetMemoryResponse]:
         async with grpc_errors(context):
-            seconds = request.duration_s if request.HasField("duration_s") else explaining.DEFAULT_S
+            seconds = request.duration_s if request.HasField("duration_s") else asking.DEFAULT_S
             check_watch_time(seconds)
             agents, _ = await self._select(request.selector)
             workers = self._router.workers
-            asked = (
-                explaining.explain(each, workers, seconds, request.snapshot) for each in agents
-            )
+            asked = (asking.explain(each, workers, seconds, request.snapshot) for each in agents)
             for found in await asyncio.gather(*asked):
                 for each in found:
                     yield pb.GetMemoryResponse(memory=wire.fields(each))

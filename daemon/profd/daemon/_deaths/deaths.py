@@ -17,6 +17,7 @@ import structlog
 from msgspec.structs import replace
 
 from profd import host
+from profd._diagnosis.deaths.order import CRASHES, belongs, describe_end, with_deaths
 from profd.daemon._agents import exits, queries
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
@@ -27,7 +28,6 @@ from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._store.postmortems import PostmortemStore
 from profd.daemon._tasks import Tasks
 from profd.model import Death, Postmortem, ProcessStacks, Role, Selector
-from profd.model._deaths.order import CRASHES, belongs, describe_end, with_deaths
 from profd.model._postmortems import CLEAN, EXCEPTION, OUT_OF_MEMORY, STATUS, WORKER
 from profd.v1.agent_pb2 import AgentMessage
 

@@ -13,6 +13,8 @@ from google.protobuf import json_format
 from msgspec.structs import replace
 
 from profd import host
+from profd._diagnosis.deaths.order import is_peer_error
+from profd._diagnosis.hangs.frames import describe_stack
 from profd.agent._link.protocol import MAX_LINE, MAX_VALUES, NO_STATUS_YET, STATUS_AT
 from profd.agent._process import identity
 from profd.agent._recorders.ring.memory import SharedMemory
@@ -23,8 +25,6 @@ from profd.daemon._deaths import last_moments
 from profd.daemon._deaths.vitals import Monitor, Vitals
 from profd.model import Death, Frame, ProcessStacks, Role, _postmortems, jobs, wire
 from profd.model._collectives import Collectives
-from profd.model._deaths.order import is_peer_error
-from profd.model._hangs.frames import describe_stack
 from profd.model._postmortems import MemoryReading
 from profd.model._secrets import mask_json
 from profd.v1.agent_pb2 import ExitNote

@@ -1,1 +1,1 @@
-"""Follows loader workers' memory from outside, and explains a job's growth."""
+"""Follows loader workers' memory from outside, and asks a job what holds its memory."""

@@ -8,12 +8,12 @@ from collections import defaultdict, deque
 from contextlib import suppress
 from weakref import WeakKeyDictionary, WeakSet
 
+from profd._diagnosis.memory.growth import Point
 from profd.agent._process import limits
 from profd.agent._recorders.ring import layout
 from profd.agent._steps.gauges import SHARED, WORKERS
 from profd.daemon._agents.registry import Agent, Registry
 from profd.model import Role
-from profd.model._growth import Point
 
 _INTERVAL_S = 1.0
 _BUDGET, _WORKER_BUDGET = 0.1, 0.01

@@ -15,11 +15,11 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
+from profd._diagnosis.deaths.captures import POSTMORTEM_FOLDER, StoredPostmortem
 from profd.daemon._store import files
 from profd.daemon._store.backlog import Backlog
 from profd.daemon._store.incidents import matches
 from profd.model import MANIFEST, STORE_FORMAT, Death, Postmortem, Selector
-from profd.model._deaths.captures import POSTMORTEM_FOLDER, StoredPostmortem
 from profd.v1 import postmortem_pb2
 
 MAX_POSTMORTEMS = 1000

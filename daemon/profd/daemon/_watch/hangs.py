@@ -8,12 +8,12 @@ import time
 from msgspec.structs import replace
 
 from profd import host
+from profd._diagnosis.deaths.order import with_the_dead
+from profd._diagnosis.hangs.explanation import Hang, explain_hang
+from profd._diagnosis.hangs.ranks import GIL_HELD, STOPPED, Rank
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._deaths.deaths import Deaths
 from profd.model import Incident, ProcessStacks
-from profd.model._deaths.order import with_the_dead
-from profd.model._hangs.explanation import Hang, explain_hang
-from profd.model._hangs.ranks import GIL_HELD, STOPPED, Rank
 
 _SHARED_S = 2.0
 """The ranks of a job report one hang at about the same time, and share one reading."""

@@ -6,14 +6,12 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from profd.daemon._agents.queries import ANSWER_TIMEOUT_S
 from profd.daemon._agents.registry import Agent
-from profd.daemon._memory.curves import used_bytes
-from profd.daemon._memory.explaining import explain
+from profd.daemon._memory.asking import ask, explain
 from profd.daemon._memory.workers import Workers
 from profd.model import Incident, Rule
+from profd.model._memory_report import MemoryReport
 from profd.model._text import size
-from profd.v1.agent_pb2 import MemoryReport
 
 MEMORY = "memory"
 _INTERVAL_S = 1.0
@@ -27,20 +25,19 @@ async def probe(
     """A rule reports once, and again only after the memory has fallen well below its level."""
     fired: set[str] = set()
     while agent.connection.open:
-        answer = await agent.connection.ask(ANSWER_TIMEOUT_S, get_memory={})
-        if answer is not None and answer.HasField("memory"):
-            levels = {rule.id: _level(rule, answer.memory) for rule in rules}
+        if (answer := await ask(agent)) is not None:
+            levels = {rule.id: _level(rule, answer) for rule in rules}
             fired = {each for each in fired if levels[each][0] >= _REARMED_BELOW}
             if due := [each for each in levels if levels[each][0] >= 1 and each not in fired]:
                 fired.update(due)
-                report(await _incident(agent, workers, due, levels[due[0]][1], answer.memory))
+                report(await _incident(agent, workers, due, levels[due[0]][1], answer))
         await asyncio.sleep(_INTERVAL_S)
 
 
 def _level(rule: Rule, report: MemoryReport) -> tuple[float, str]:
     """The share of the rule's threshold that is in use, and the words for that."""
-    used = used_bytes(report)
-    host = (used, used + report.room_bytes if report.HasField("room_bytes") else 0, "It has")
+    used = report.used_bytes
+    host = (used, 0 if report.room_bytes is None else used + report.room_bytes, "It has")
     device = (sum(report.curve.device_bytes[-1:]), report.device_capacity_bytes, "Its device has")
     found = [(0.0, "")]
     for amount, limit, subject in (host, device):

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import structlog
 from msgspec.structs import replace
 
+from profd._diagnosis.deaths.order import describe_end
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.sanitizing import sanitize, sanitize_frames
@@ -26,7 +27,6 @@ from profd.daemon._watch.hangs import Hangs
 from profd.daemon._watch.incident_capture import IncidentCapture
 from profd.daemon._watch.rules import Rules
 from profd.model import Incident, Role, Rule, Selector, Unreachable, jobs, wire
-from profd.model._deaths.order import describe_end
 from profd.v1.agent_pb2 import AgentMessage, Caught
 
 INCIDENT_KINDS = ("slow", "gc", "paused", "slowdown", "hang", "recompile", "blocked")

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from profd._diagnosis.deaths.diagnosis import DeathDiagnosis
+from profd._diagnosis.deaths.order import describe_end
+from profd._diagnosis.hangs.frames import abridged
 from profd.model import Death
-from profd.model._deaths.diagnosis import DeathDiagnosis
-from profd.model._deaths.order import describe_end
-from profd.model._hangs.frames import abridged
 from profd.trace import Trace, printable
 from profd.trace._analysis.facts import MemoryCurve, read_facts
 from profd.trace._analysis.memory import Change, memory_changes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from profd.model._growth import Growth, Point, lasting_growth, points_of
+from profd._diagnosis.memory.growth import Growth, Point, lasting_growth, points_of
 from profd.model._text import size
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.rank import RankTime

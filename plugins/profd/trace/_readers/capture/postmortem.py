@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from profd.model import STORE_FORMAT, Capture, Postmortem
-from profd.model._deaths.captures import (
+from profd._diagnosis.deaths.captures import (
     POSTMORTEM_FILE,
     POSTMORTEM_FOLDER,
     StoredPostmortem,
     dead_targets,
     explains,
 )
-from profd.model._deaths.diagnosis import diagnose_death
+from profd._diagnosis.deaths.diagnosis import diagnose_death
+from profd.model import STORE_FORMAT, Capture, Postmortem
 from profd.model._secrets import mask_json
 from profd.trace._readers import limits
 from profd.trace._readers.stream import Warn

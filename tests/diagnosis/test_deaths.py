@@ -5,9 +5,9 @@ import signal
 import pytest
 from msgspec.structs import replace
 
+from profd._diagnosis.deaths.order import belongs, merged
 from profd.client import diagnose_death
 from profd.model import Death, Frame, Postmortem, Step
-from profd.model._deaths.order import belongs, merged
 from profd.model._postmortems import MemoryReading
 
 LOST = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed"
@@ -134,6 +134,15 @@ def test_a_job_that_ran_out_of_memory_is_told_what_to_run_next(rate, advice):
         ended = death(0, 100, exception=exception, memory=curve, step=900, world_size=1)
         finding = diagnose_death(Postmortem(id="a", processes=(ended,))).finding
         assert (advice in finding) == is_told
+
+
+@pytest.mark.parametrize(("step_count", "is_growth"), [(30, False), (300, True)])
+def test_what_a_killed_job_gained_before_its_first_step_is_not_growth(step_count, is_growth):
+    curve = tuple(MemoryReading(age_s=12 - at, bytes=(50 << 20) * at) for at in range(12))
+    steps = (Step(step=step_count, duration_ms=50),)
+    killed = death(0, 100, signal=9, memory=curve, step=step_count, steps=steps, world_size=1)
+    finding = diagnose_death(Postmortem(id="a", processes=(killed,))).finding
+    assert ("had grown" in finding) == is_growth
 
 
 def test_two_ranks_that_were_stopped_in_different_calls_are_both_shown():

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from profd.model._hangs.frames import collective_in, may_wait_for_ranks
-from profd.model._hangs.ranks import ABORTED, DEAD, LEFT, Rank
+from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
+from profd._diagnosis.hangs.ranks import ABORTED, DEAD, LEFT, Rank
 from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, WORKER, Death, Postmortem
 from profd.model._stacks import ProcessStacks
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from enum import Enum, auto
 
+from profd._diagnosis.hangs.frames import describe_stack, may_wait_for_ranks
 from profd.model._checks import MAX_RANKS
 from profd.model._collectives import Collective, Collectives
-from profd.model._hangs.frames import describe_stack, may_wait_for_ranks
 from profd.model._watching import Frame
 
 GroupKey = tuple[str, str]

@@ -10,9 +10,7 @@ from statistics import median
 
 from msgspec import Struct
 
-from profd.agent._steps.stall import stall_threshold_s
-from profd.model._checks import MAX_RANKS, as_type
-from profd.model._deaths.order import (
+from profd._diagnosis.deaths.order import (
     dead_ranks,
     describe_end,
     first_failures,
@@ -20,13 +18,15 @@ from profd.model._deaths.order import (
     one_line,
     signal_name,
 )
+from profd._diagnosis.hangs import roots
+from profd._diagnosis.hangs.departures import minority
+from profd._diagnosis.hangs.explanation import Hang, Waiting, explain_hang, name_ranks
+from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
+from profd._diagnosis.hangs.ranks import MISSING, Rank
+from profd._diagnosis.memory.growth import evident_growth
+from profd.agent._steps.stall import stall_threshold_s
+from profd.model._checks import MAX_RANKS, as_type
 from profd.model._errors import Invalid
-from profd.model._growth import lasting_growth
-from profd.model._hangs import roots
-from profd.model._hangs.departures import minority
-from profd.model._hangs.explanation import Hang, Waiting, explain_hang, name_ranks
-from profd.model._hangs.frames import collective_in, may_wait_for_ranks
-from profd.model._hangs.ranks import MISSING, Rank
 from profd.model._postmortems import (
     CAUSES,
     CLEAN,
@@ -41,7 +41,6 @@ from profd.model._text import duration, size
 
 _DESCRIBED = 3
 _NO_MEMORY = re.compile(r"MemoryError|out of memory|allocate memory|bad_alloc", re.IGNORECASE)
-_MIN_GROWTH_BYTES, _MIN_GROWTH_STEPS = 64 << 20, 20
 _NO_DEATH = "it has no post-mortem here, so it may still run, or be on another host (see --hosts)"
 _USE_DUMPS = (
     "If torch has dumped its flight recorder (TORCH_NCCL_DUMP_ON_TIMEOUT=1), give that folder to "
@@ -168,14 +167,24 @@ def _about_memory(death: Death) -> Iterator[str]:
     ran_out = death.cause == OUT_OF_MEMORY or _NO_MEMORY.search(death.exception)
     if not (ran_out or death.signal == signal.SIGKILL):
         return
-    growth = lasting_growth(sorted((-each.age_s, each.bytes) for each in death.memory))
-    if growth and growth.gain >= _MIN_GROWTH_BYTES and (death.step or 0) > _MIN_GROWTH_STEPS:
+    readings = sorted(death.memory, key=lambda each: -each.age_s)
+    ages = [each.age_s for each in readings]
+    steps = [_step_at(death, age_s) for age_s in ages]
+    if growth := evident_growth(ages, steps, [each.bytes for each in readings]):
         yield (
             f"Its memory had grown by {size(growth.bytes_per_s)} a second for the last "
             f"{growth.seconds:,.0f} s. In the next run, `profctl memory` names what holds it."
         )
     elif ran_out:
         yield "In the next run, `profctl trigger --memory` gives a step's peak by line."
+
+
+def _step_at(death: Death, age_s: float) -> int:
+    """How many steps had ended that long before the death, at the pace of its last ones."""
+    if not (step_s := _typical_step_s(death)):
+        return 0
+    later_steps = max(age_s - (death.since_step_s or 0), 0) / step_s
+    return int(max((death.step or 0) - later_steps, 0))
 
 
 def _followers(first: list[Death], rest: list[Death]) -> Iterator[str]:
@@ -265,8 +274,11 @@ def _hung(finding: str) -> str:
 
 
 def _was_stalled(death: Death) -> bool:
-    typical_s = median(step.duration_ms for step in death.steps) / 1e3 if death.steps else None
-    return (death.since_step_s or 0) > stall_threshold_s(typical_s)
+    return (death.since_step_s or 0) > stall_threshold_s(_typical_step_s(death))
+
+
+def _typical_step_s(death: Death) -> float | None:
+    return median(step.duration_ms for step in death.steps) / 1e3 if death.steps else None
 
 
 def _capitalized(text: str) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct
 
-from profd.model._hangs import departures, roots
-from profd.model._hangs.frames import collective_in, may_wait_for_ranks
-from profd.model._hangs.graph import DEFAULT_GROUP, Graph, Wait
-from profd.model._hangs.ranks import ABORTED, GIL_HELD, LEFT, STOPPED, Rank
-from profd.model._hangs.roots import Root, aborted_in, find_roots
+from profd._diagnosis.hangs import departures, roots
+from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
+from profd._diagnosis.hangs.graph import DEFAULT_GROUP, Graph, Wait
+from profd._diagnosis.hangs.ranks import ABORTED, GIL_HELD, LEFT, STOPPED, Rank
+from profd._diagnosis.hangs.roots import Root, aborted_in, find_roots
 from profd.model._ranks import format_ranks
 
 _DESCRIBED = 3

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from profd.daemon._agents.sanitizing import sanitize
-from profd.daemon._memory.curves import MIN_TOLD_BYTES, growth_in, used_bytes
+from profd._diagnosis.memory.growth import SETTLING_BYTES, Growth
 from profd.model import ProcessMemory
-from profd.model._growth import Growth
+from profd.model._memory_report import MemoryReport
 from profd.model._text import rough_duration, size
-from profd.v1.agent_pb2 import MemoryReport
 
 
 def with_finding(
@@ -19,21 +17,22 @@ def with_finding(
     workers: list[ProcessMemory],
     report: MemoryReport,
     of_workers: Growth,
+    of_device: Growth,
     steps_per_s: float,
 ) -> ProcessMemory:
     leaks = sorted(
         (leak for each in (own, *workers) for leak in each.leaks),
         key=lambda leak: (leak.kind == "unknown", -leak.bytes_per_s),
     )
-    if not any(each.leaks for each in workers) and of_workers.gain < MIN_TOLD_BYTES:
+    if not any(each.leaks for each in workers) and of_workers.gain < SETTLING_BYTES:
         of_workers = Growth()
     on_host = (own.growth_bytes_per_s or 0) + of_workers.bytes_per_s
-    on_device = (growth_in(report.curve, report.curve.device_bytes) or Growth()).bytes_per_s
-    has_room = report.HasField("room_bytes")
-    limit = min(used_bytes(report) + report.room_bytes, 1 << 63) if has_room else None
+    on_device = of_device.bytes_per_s
+    room = report.room_bytes
+    limit = None if room is None else min(report.used_bytes + room, 1 << 63)
     left = {}
-    if on_host and has_room:
-        left[f"its limit of {size(limit or 0)}"] = report.room_bytes / on_host
+    if on_host and room is not None:
+        left[f"its limit of {size(limit or 0)}"] = room / on_host
     if on_device and (capacity := report.device_capacity_bytes):
         room = max(capacity - report.curve.device_bytes[-1], 0)
         left[f"the device's {size(capacity)}"] = room / on_device
@@ -61,9 +60,7 @@ def with_finding(
 
 
 def _filling(report: MemoryReport) -> str:
-    return next(
-        (sanitize(each.name) for each in report.holders if each.is_bounded and each.bytes_per_s), ""
-    )
+    return next((each.name for each in report.holders if each.is_bounded and each.bytes_per_s), "")
 
 
 def _no_leak(report: MemoryReport) -> str:
@@ -79,11 +76,11 @@ def _no_leak(report: MemoryReport) -> str:
 
 def notes_on(report: MemoryReport, takes_steps: bool) -> Iterator[str]:
     if report.problem:
-        yield f"What holds its memory is unknown, as {sanitize(report.problem)}."
+        yield f"What holds its memory is unknown, as {report.problem}."
     elif report.is_partial:
         yield "It has so many objects that only those nearest to its variables were looked at."
     if report.skipped:
-        kinds = sanitize(", ".join(report.skipped))
+        kinds = ", ".join(report.skipped)
         yield f"Objects that could not be read are left out. Their types are: {kinds}."
     if takes_steps and not (report.steps or report.problem):
         yield (

@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from profd.model._collectives import Collective
-from profd.model._hangs.ranks import (
+from profd._diagnosis.hangs.ranks import (
     ABORTED,
     DEAD,
     MISSING,
@@ -17,6 +16,7 @@ from profd.model._hangs.ranks import (
     key_of,
     parse_runs,
 )
+from profd.model._collectives import Collective
 
 DEFAULT_GROUP = "default_pg"
 _NEEDS_EVERY_RANK = ("all_reduce", "allreduce", "all_gather", "reduce_scatter", "barrier")

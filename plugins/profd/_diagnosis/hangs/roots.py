@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from profd.model._hangs.departures import (
+from profd._diagnosis.hangs.departures import (
     ABORT,
     HABIT,
     MAJORITY,
@@ -16,9 +16,9 @@ from profd.model._hangs.departures import (
     minority,
     with_own_size,
 )
-from profd.model._hangs.frames import collective_in
-from profd.model._hangs.graph import Graph, Wait
-from profd.model._hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
+from profd._diagnosis.hangs.frames import collective_in
+from profd._diagnosis.hangs.graph import Graph, Wait
+from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
 
 # The values of `Root.kind`. docs/hangs.md describes each.
 ABSENT = "absent"

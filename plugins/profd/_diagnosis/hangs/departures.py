@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from profd.model._hangs.ranks import Rank
+from profd._diagnosis.hangs.ranks import Rank
 
 # What can set a culprit apart.
 MAJORITY, PEERS, HABIT, ABORT, OWN_SIZE = "majority", "peers", "habit", "abort", "own size"

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from profd.daemon._agents.sanitizing import sanitize
+from profd._diagnosis.memory.growth import SETTLING_BYTES, Growth
 from profd.model import Leak
-from profd.model._growth import Growth
-from profd.v1.agent_pb2 import Holder, MemoryReport
+from profd.model._memory_report import Holder, MemoryReport
 
 _MIN_SHARE = 0.1
 _EXPLAINED_SHARE = 0.6
-_MIN_UNEXPLAINED_BYTES, _MIN_UNEXPLAINED_S = 12 << 20, 6.0
+_MIN_UNEXPLAINED_S = 6.0
 _MAX_GAPS = 1.5
 """For each byte that is kept, malloc can lose about as much again, in gaps that it cannot reuse."""
 _MIN_HIDDEN_BYTES = 16 << 20
@@ -29,8 +28,6 @@ class Evidence(NamedTuple):
     report: MemoryReport
     growth: Growth
     """Of all its memory: its own, shared, and on devices."""
-    is_still_growing: bool
-    """Whether it also gained while it was watched."""
     steps_per_s: float
     age_s: float
     """Since its first step."""
@@ -47,12 +44,12 @@ def find_leaks(seen: Evidence) -> list[Leak]:
     is_filling = any(
         each.is_bounded and (each.has_graph or (each.length and not each.items)) for each in gaining
     )
-    if seen.is_still_growing and left > (1 - _EXPLAINED_SHARE) * rate and not is_filling:
+    if rate and left > (1 - _EXPLAINED_SHARE) * rate and not is_filling:
         seconds = seen.growth.seconds
         if (holder := _likeliest(seen.report, left)) is not None:
             found[id(holder)] = _leak(seen, holder, left + _rate_of(seen, holder))
         elif (
-            left * seconds >= _MIN_UNEXPLAINED_BYTES
+            left * seconds >= SETTLING_BYTES
             and seconds >= _MIN_UNEXPLAINED_S
             and left > _MAX_GAPS * sum(leak.bytes_per_s for leak in found.values())
         ):
@@ -66,7 +63,7 @@ def find_leaks(seen: Evidence) -> list[Leak]:
 
 def _rate_of(seen: Evidence, holder: Holder) -> float:
     """At the job's usual pace, which it may not have kept while it was watched."""
-    return float(sanitize(holder.bytes_per_step) * seen.steps_per_s or sanitize(holder.bytes_per_s))
+    return holder.bytes_per_step * seen.steps_per_s or holder.bytes_per_s
 
 
 def _is_leaking(seen: Evidence, holder: Holder) -> bool:
@@ -92,7 +89,7 @@ def _likeliest(report: MemoryReport, rate: float) -> Holder | None:
 
 def _leak(seen: Evidence, holder: Holder, rate: float | None = None) -> Leak:
     """Without a rate, it is the holder's own."""
-    name, subject = sanitize(holder.name), _subject(holder)
+    name, subject = holder.name, _subject(holder)
     if holder.kind == "cycles":
         kind, text = "cycles", f"Objects of class {name} are in cycles that wait for a collection."
         advice = "Break the cycle or use a weakref, or call `gc.collect()` every few steps."
@@ -113,7 +110,7 @@ def _leak(seen: Evidence, holder: Holder, rate: float | None = None) -> Leak:
     else:
         kind, advice = "buffer", _GRAPH_ADVICE if holder.has_graph else _BOUND_ADVICE
         text = f"{subject} is {_a(holder.type)} that keeps getting larger."
-    fields = {"holder": name, "where": sanitize(holder.where), "description": sanitize(text)}
+    fields = {"holder": name, "where": holder.where, "description": text}
     return _with_rate(seen, rate or _rate_of(seen, holder), kind=kind, advice=advice, **fields)
 
 
@@ -130,9 +127,9 @@ def _copy_on_write(seen: Evidence) -> Iterator[Leak]:
             seen,
             seen.copied.bytes_per_s,
             kind="copy_on_write",
-            holder=sanitize(holder.name),
-            where=sanitize(holder.where),
-            description=sanitize(text),
+            holder=holder.name,
+            where=holder.where,
+            description=text,
             advice="Keep that data in a numpy array, a tensor or an Arrow table.",
         )
 
@@ -142,7 +139,8 @@ def _a(noun: str) -> str:
 
 
 def _subject(holder: Holder) -> str:
-    return f"`{holder.name}`" + f" of {holder.owner}" * holder.name.startswith("self.")
+    owner = f" of {holder.owner}" if holder.name.startswith("self.") else ""
+    return f"`{holder.name}`{owner}"
 
 
 def _with_rate(seen: Evidence, rate: float, **fields: str) -> Leak:

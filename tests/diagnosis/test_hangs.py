@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from profd._diagnosis.hangs.explanation import explain_hang
+from profd._diagnosis.hangs.ranks import ABORTED, GIL_HELD, MISSING, Rank
 from profd.model import Frame
 from profd.model._collectives import Collective, Collectives, GroupRanks
-from profd.model._hangs.explanation import explain_hang
-from profd.model._hangs.ranks import ABORTED, GIL_HELD, MISSING, Rank
 from tests.support.dumps import Call, as_ranks, grid_step, run
 
 KINDS = ("absent", "different_collective", "different_sizes", "cycle", "device_stopped")

@@ -1,0 +1,1 @@
+"""Tells whether a job's memory grows, and what holds it."""
