@@ -148,4 +148,12 @@ def test_what_a_killed_job_gained_before_its_first_step_is_not_growth(step_count
 def test_two_ranks_that_were_stopped_in_different_calls_are_both_shown():
     ranks = (stalled(0, REDUCE, signal.SIGTERM), stalled(1, BARRIER, signal.SIGTERM))
     finding = diagnose_death(Postmortem(id="a", processes=ranks)).finding
-    assert "rank 0 in all_reduce, rank 1 in barrier" in finding
+    assert "Rank 0 was last seen waiting for all_reduce" in finding
+    assert "Rank 1 was last seen waiting for barrier" in finding
+
+
+def test_a_job_that_was_stopped_while_it_took_steps_had_no_hang():
+    ranks = [stalled(0, REDUCE, 15), stalled(1, SAVE, 15), stalled(2, REDUCE, 15)]
+    stepping = tuple(replace(each, since_step_s=0.05, step=9) for each in ranks)
+    diagnosis = diagnose_death(Postmortem(id="a", processes=stepping))
+    assert diagnosis.culprits == () and "hung" not in diagnosis.finding

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from profd.client import ProcessSnapshot, diagnose_hang
-from profd.client._diagnose.hang_diagnosis import compare
-from profd.model import Frame, Invalid, Thread
+from profd.client._diagnose.hang_diagnosis import diagnose
+from profd.model import Frame, Invalid, Process, ProcessStacks, Thread
 
 
 def snapshot(rank, *frames, step=7):
@@ -16,6 +16,12 @@ def snapshot(rank, *frames, step=7):
     return ProcessSnapshot(
         pid=100 + rank, rank=rank, host="", step=step, since_step_s=9, threads=threads
     )
+
+
+def compare(processes):
+    """Their agents have no record of collectives."""
+    found = [ProcessStacks(process=Process(pid=each.pid, rank=each.rank)) for each in processes]
+    return diagnose(processes, found)
 
 
 REDUCE = ("all_reduce", "/site-packages/torch/distributed/distributed_c10d.py")
@@ -48,6 +54,13 @@ def test_the_rank_that_differs_is_named_only_when_something_sets_it_apart(
     diagnosis = compare(processes)
     assert [process.rank for process in diagnosis.differs] == differs
     assert words in diagnosis.finding
+
+
+def test_processes_that_are_no_ranks_are_compared_by_their_pids():
+    ranks = [snapshot(0, TRAIN, REDUCE), snapshot(1, SAVE), snapshot(2, TRAIN, REDUCE)]
+    diagnosis = compare([msgspec.structs.replace(each, rank=None) for each in ranks])
+    assert ([each.pid for each in diagnosis.differs], diagnosis.culprits) == ([101], ())
+    assert "Pid 101 differs" in diagnosis.finding and "Pids 100, 102 are" in diagnosis.finding
 
 
 def test_why_an_agent_is_unresponsive_keeps_its_released_json_key():

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import click
 
 from profd._diagnosis.hangs.explanation import Waiting
+from profd._diagnosis.hangs.frames import stack_key
 from profd.agent._process.paths import is_library
 from profd.cli._terminal.layout import line_width, print_paragraph
 from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
 from profd.client import HangDiagnosis, ProcessSnapshot
-from profd.client._diagnose.hang_diagnosis import FROM_PY_SPY, name_processes, stack_key
+from profd.client._diagnose.hang_diagnosis import FROM_PY_SPY, name_processes
 from profd.model import Frame, Thread
 from profd.model.jobs import format_ranks
 

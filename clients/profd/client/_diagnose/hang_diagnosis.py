@@ -1,4 +1,4 @@
-"""Compares the stacks of a hung job's ranks, to find the rank that the others are waiting for."""
+"""Puts what was read of a job's processes to the diagnosis of hangs, and holds the answer."""
 
 from __future__ import annotations
 
@@ -6,22 +6,19 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from profd._diagnosis.hangs.explanation import Hang, Waiting
-from profd._diagnosis.hangs.frames import (
-    collective_in,
-    describe_stack,
-    in_backward,
-    may_wait_for_ranks,
-)
-from profd._diagnosis.hangs.ranks import STOPPED
-from profd.model import Frame, Process, Thread, jobs
+from profd._diagnosis.deaths.order import describe_end, with_the_dead
+from profd._diagnosis.hangs.explanation import Hang, Waiting, explain_hang
+from profd._diagnosis.hangs.ranks import MISSING, STOPPED, Rank
+from profd._diagnosis.hangs.roots import ABSENT
+from profd.model import Death, Frame, Process, ProcessStacks, Thread, jobs
+from profd.model._collectives import Collectives
 from profd.model._text import duration
 
 # The values of `ProcessSnapshot.source`.
 FROM_AGENT, FROM_PY_SPY = "agent", "py-spy"
 
-_GROUPS_DESCRIBED = 4
-_NO_HANG = Hang()
+_RESUMED = 4
+_NOT_HERE = "it has ended, has no agent, or is on another host (see --hosts)"
 
 
 class ProcessSnapshot(Struct, frozen=True, kw_only=True):
@@ -62,39 +59,45 @@ class HangDiagnosis(Struct, frozen=True, kw_only=True):
     culprits: tuple[int, ...] = ()
     """The ranks at the root of the hang, including any that have died. Empty if none is known."""
     kind: str = ""
-    """Of the hang, if the ranks' collectives show it. docs/hangs.md lists the kinds."""
+    """Of the hang, if that can be told. docs/hangs.md lists the kinds."""
     waits: tuple[Waiting, ...] = ()
     """Who is blocked in which collective."""
 
 
-Group = list[ProcessSnapshot]
-"""Processes whose training threads have the same stack."""
-
-
-def compare(processes: Sequence[ProcessSnapshot], hang: Hang = _NO_HANG) -> HangDiagnosis:
-    """`hang` is what the ranks' collectives show. The stacks decide only if that names nobody."""
-    if hang.culprits:
-        sentences = [_time_since_step(processes), hang.finding]
-        outliers = [process for process in processes if process.rank in hang.culprits]
-        sentences += [_resume(process) for process in outliers if process.unresponsive == STOPPED]
-    else:
-        sentences, outliers = _explain(processes)
-        if hang.finding and not outliers:
-            sentences = [_time_since_step(processes), hang.finding]
-    ranks = sorted(process.rank for process in outliers if process.rank is not None)
+def diagnose(
+    processes: Sequence[ProcessSnapshot],
+    found: Sequence[ProcessStacks],
+    deaths: Sequence[Death] = (),
+) -> HangDiagnosis:
+    """`found` is what the agent of each process gave, and `deaths` are those of their run."""
+    pairs = list(zip(processes, found, strict=True))
+    ranked = {pair[0].rank: pair for pair in pairs if pair[0].rank is not None}
+    if ranked and len(ranked) == sum(process.rank is not None for process in processes):
+        numbered = {number: process for number, (process, _) in ranked.items()}
+        ranks = (_rank(n, process, each.collectives) for n, (process, each) in ranked.items())
+        hang = explain_hang(with_the_dead(ranks, found, deaths))
+        culprits = hang.culprits
+    else:  # they are not the ranks of one job
+        numbered = dict(enumerate(processes))
+        hang = explain_hang(
+            (_rank(number, process, None) for number, process in numbered.items()),
+            lambda numbers: name_processes([processes[number] for number in numbers]),
+        )
+        culprits = tuple(sorted(r for n in hang.culprits if (r := processes[n].rank) is not None))
+    stopped = [process.pid for process in processes if process.unresponsive == STOPPED]
+    sentences = [_time_since_step(processes), hang.finding]
+    if not hang.finding and any(process.stepping for process in processes):
+        sentences = ["The job is taking steps, so these stacks are only a snapshot."]
+    sentences += [f"`kill -CONT {pid}` resumes it." for pid in stopped[:_RESUMED]]
+    sentences += [_exiting(found, hang), _maybe_slow(found, hang.kind, culprits)]
     return HangDiagnosis(
         finding=" ".join(filter(None, sentences)),
-        differs=tuple(outliers),
-        processes=tuple(processes),
-        culprits=hang.culprits or tuple(ranks),
+        differs=tuple(numbered[number] for number in hang.culprits if number in numbered),
+        processes=tuple(sorted(processes, key=lambda process: process.rank or 0)),
+        culprits=culprits,
         kind=hang.kind,
         waits=hang.waits,
     )
-
-
-def stack_key(frames: Sequence[Frame]) -> tuple[tuple[str, str, int], ...]:
-    """A key that is equal for equal stacks. It drops class names, which py-spy does not give."""
-    return tuple((frame.function.rpartition(".")[2], frame.file, frame.line) for frame in frames)
 
 
 def name_processes(processes: Sequence[ProcessSnapshot]) -> str:
@@ -105,63 +108,17 @@ def name_processes(processes: Sequence[ProcessSnapshot]) -> str:
     return f"pids {', '.join(str(process.pid) for process in processes)}"
 
 
-def _explain(processes: Sequence[ProcessSnapshot]) -> tuple[list[str], list[ProcessSnapshot]]:
-    """The sentences of the finding, and the processes that differ."""
-    if any(p.stepping for p in processes) and not any(map(_is_stuck, processes)):
-        return ["The job is taking steps, so these stacks are only a snapshot."], []
-    by_stack: dict[object, Group] = {}
-    for process in processes:
-        if process.frames or process.unresponsive:
-            by_stack.setdefault((stack_key(process.frames), process.unresponsive), []).append(
-                process
-            )
-    groups = sorted(by_stack.values(), key=len)
-    if not groups:
-        return [], []
-    sentences = [_time_since_step(processes)]
-    if len(groups) == 1:
-        sentences.append(_describe_group(groups[0]))
-        if len(groups[0]) > 1 and collective_in(groups[0][0].frames):
-            sentences.append(
-                "No rank differs. They may be waiting for one that is not shown here, or for the "
-                "network, or have called it with different arguments."
-            )
-        return sentences, []
-    outliers = _outliers(groups)
-    if outliers:
-        sentences.append(
-            f"{name_processes(outliers).capitalize()} differ{'s' * (len(outliers) == 1)}."
-        )
-    first = [group for group in groups if group[0] in outliers]
-    rest = [group for group in reversed(groups) if group not in first]
-    sentences += map(_describe_group, [*first, *rest][:_GROUPS_DESCRIBED])
-    if all(_is_waiting(g[0]) for g in groups) and any(collective_in(g[0].frames) for g in groups):
-        sentences.append("They all wait, in different places, so their collectives may not match.")
-    return sentences, outliers
-
-
-def _outliers(groups: list[Group]) -> list[ProcessSnapshot]:
-    """Tries the signs of a culprit, strongest first, until one fits at most half of the ranks."""
-    steps = [process.step for group in groups for process in group if process.step is not None]
-    largest = len(groups[-1])
-    for suspects in (
-        [group for group in groups if group[0].unresponsive],
-        [group for group in groups if not _is_waiting(group[0])],
-        [group for group in groups if len(group) < largest],
-        [group for group in groups if all(p.step == min(steps, default=-1) for p in group)],
-    ):
-        processes = [process for group in suspects for process in group]
-        if 0 < len(processes) <= sum(map(len, groups)) / 2:
-            return processes
-    return []
-
-
-def _is_stuck(process: ProcessSnapshot) -> bool:
-    return bool(process.unresponsive or (process.step and not process.stepping))
-
-
-def _is_waiting(process: ProcessSnapshot) -> bool:
-    return not process.unresponsive and may_wait_for_ranks(process.frames)
+def _rank(number: int, process: ProcessSnapshot, record: Collectives | None) -> Rank:
+    if not process.pid:
+        return Rank(number, None, (), MISSING, _NOT_HERE)
+    return Rank(
+        number,
+        record,
+        process.frames,
+        process.unresponsive,
+        step=process.step,
+        is_stepping=process.stepping,
+    )
 
 
 def _time_since_step(processes: Sequence[ProcessSnapshot]) -> str:
@@ -171,18 +128,20 @@ def _time_since_step(processes: Sequence[ProcessSnapshot]) -> str:
     return ""
 
 
-def _resume(process: ProcessSnapshot) -> str:
-    return f"`kill -CONT {process.pid}` resumes it."
+def _exiting(found: Sequence[ProcessStacks], hang: Hang) -> str:
+    if not (endings := [each.ending for each in found if each.ending]):
+        return ""
+    first = min(endings, key=lambda death: death.time)
+    subject = first.label.capitalize()
+    if first.exception and not hang.culprits:
+        subject += f" {describe_end(first)}, in {first.where}. It"
+    others = f", like {len(endings) - 1} more" if endings[1:] else ""
+    return f"{subject} has ended its program, but has yet to exit{others}."
 
 
-def _describe_group(group: Group) -> str:
-    process = group[0]
-    subject = f"{name_processes(group).capitalize()} {'is' if len(group) == 1 else 'are'}"
-    where = f" in {describe_stack(process.frames)}" if process.frames else ""
-    if process.unresponsive == STOPPED:
-        return f"{subject} stopped{where}. {_resume(process)}"
-    if process.unresponsive:
-        return f"{subject} {'stuck' if where else 'probably stuck'} with the GIL held{where}."
-    if call := collective_in(process.frames):
-        return f"{subject} waiting for {call}{where}."
-    return f"{subject}{' in backward, called' if in_backward(process.frames) else ''}{where}."
+def _maybe_slow(found: Sequence[ProcessStacks], kind: str, culprits: Sequence[int]) -> str:
+    process = next((each.process for each in found if each.process.rank in culprits), None)
+    longest_ms = (process and process.longest_step_ms) or 0
+    if kind != ABSENT or not process or (process.since_step_s or 0) * 1e3 >= longest_ms:
+        return ""
+    return f"A recent step took {duration(longest_ms)}, so it may only be late."

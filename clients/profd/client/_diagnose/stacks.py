@@ -11,11 +11,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from profd import host
-from profd._diagnosis.deaths.order import describe_end, with_the_dead
-from profd._diagnosis.hangs.explanation import Hang, explain_hang
 from profd._diagnosis.hangs.frames import describe_stack
-from profd._diagnosis.hangs.ranks import GIL_HELD, MISSING, STOPPED, Rank
-from profd._diagnosis.hangs.roots import ABSENT
+from profd._diagnosis.hangs.ranks import GIL_HELD, STOPPED
 from profd.agent._process.paths import starts_agent_threads
 from profd.client._client import Client, as_selector
 from profd.client._diagnose.hang_diagnosis import (
@@ -23,7 +20,7 @@ from profd.client._diagnose.hang_diagnosis import (
     FROM_PY_SPY,
     HangDiagnosis,
     ProcessSnapshot,
-    compare,
+    diagnose,
 )
 from profd.client._diagnose.local import has_local_pids
 from profd.client._outside import pyspy
@@ -41,13 +38,11 @@ from profd.model import (
 )
 from profd.model._checks import as_type
 from profd.model._postmortems import WORKER
-from profd.model._text import duration
 
 if TYPE_CHECKING:
     from profd.client._hosts.fleet import Fleet
 
 _ABSENT = "It has ended, has no agent that can answer, or is on another host: see --hosts."
-_NOT_HERE = "it has ended, has no agent, or is on another host (see --hosts)"
 _PY_SPY_THREADS = 8
 
 
@@ -68,11 +63,8 @@ def diagnose_hang(source: Client | Fleet, who: int | Selector | None = None) -> 
         found = source.stacks(selector) if source.address else _local_stacks(source, selector)
     with ThreadPoolExecutor(_PY_SPY_THREADS) as pool:
         snapshots = list(pool.map(lambda stacks: _snapshot(source, stacks), found))
-    hang = _explain_collectives(source, found, snapshots)
-    diagnosis = compare(sorted(snapshots, key=lambda process: process.rank or 0), hang)
-    endings = [each.ending for each in found if each.ending]
-    sentences = (diagnosis.finding, _exiting(endings, hang), _maybe_slow(found, hang))
-    return replace(diagnosis, finding=" ".join(filter(None, sentences)))
+    living = [each.process for each in found if each.process.pid]
+    return diagnose(snapshots, found, _deaths_beside(source, living))
 
 
 def locate_with_py_spy(pid: int) -> str:
@@ -86,45 +78,10 @@ def locate_with_py_spy(pid: int) -> str:
     return f"py-spy sees it in {describe_stack(threads[0].frames)}."
 
 
-def _exiting(endings: list[Death], hang: Hang) -> str:
-    if not endings:
-        return ""
-    first = min(endings, key=lambda death: death.time)
-    subject = first.label.capitalize()
-    if first.exception and not hang.culprits:
-        subject += f" {describe_end(first)}, in {first.where}. It"
-    others = f", like {len(endings) - 1} more" * (len(endings) > 1)
-    return f"{subject} has ended its program, but has yet to exit{others}."
-
-
-def _maybe_slow(found: list[ProcessStacks], hang: Hang) -> str:
-    process = next((each.process for each in found if each.process.rank in hang.culprits), None)
-    longest_ms = (process and process.longest_step_ms) or 0
-    if hang.kind != ABSENT or not process or (process.since_step_s or 0) * 1e3 >= longest_ms:
-        return ""
-    return f"A recent step took {duration(longest_ms)}, so it may only be late."
-
-
-def _explain_collectives(
-    source: Client | Fleet, found: list[ProcessStacks], snapshots: list[ProcessSnapshot]
-) -> Hang:
-    ranks = [
-        Rank(each.rank, stacks.collectives, each.frames, each.unresponsive)
-        if each.pid
-        else Rank(each.rank, None, (), MISSING, _NOT_HERE)
-        for stacks, each in zip(found, snapshots, strict=True)
-        if each.rank is not None
-    ]
-    if len({rank.number for rank in ranks}) < len(ranks) or all(r.is_moving for r in ranks):
-        return Hang()  # several jobs, or one that is running
-    living = [each.process for each in found if each.process.pid]
-    return explain_hang(with_the_dead(ranks, found, _deaths_beside(source, living)))
-
-
 def _deaths_beside(source: Client | Fleet, living: list[Process]) -> Sequence[Death]:
     """The deaths in the run that these ranks belong to, if some of its ranks are missing."""
     process = next((each for each in living if (each.world_size or 0) > len(living)), None)
-    if process is None:
+    if process is None or all(each.step and not (each.stalled or each.stale) for each in living):
         return ()
     pids = {each.pid for each in living}  # one may have died since
     with suppress(ProfdError):  # as from a daemon that keeps no post-mortems
@@ -214,7 +171,7 @@ def _snapshot(source: Client | Fleet, stacks: ProcessStacks) -> ProcessSnapshot:
             process.pid, prefer_gil_holder=unresponsive == GIL_HELD
         )
     except ProfdError as error:
-        preface = "Its agent is not answering, so py-spy was tried. " * process.stale
+        preface = "Its agent is not answering, so py-spy was tried. " if process.stale else ""
         return replace(snapshot, unresponsive=unresponsive, problem=f"{preface}{error}")
     unresponsive = "" if unresponsive == GIL_HELD and not gil_held else unresponsive
     return replace(snapshot, source=FROM_PY_SPY, unresponsive=unresponsive, threads=threads)

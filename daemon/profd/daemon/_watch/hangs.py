@@ -33,6 +33,8 @@ class Hangs:
         if (job := frozenset(ranks)) not in self._readings:
             self._readings[job] = now, asyncio.ensure_future(self._read(ranks))
         hang = await asyncio.shield(self._readings[job][1])
+        if not (hang.kind or hang.culprits):  # the incident has its own rank's stack
+            return incident
         return replace(incident, culprits=hang.culprits, finding=hang.finding)
 
     async def _read(self, agents: list[Agent]) -> Hang:
@@ -47,4 +49,11 @@ def _rank(stacks: ProcessStacks) -> Rank:
     process = stacks.process
     frames = next((thread.frames for thread in stacks.threads if thread.training), ())
     condition = (STOPPED if host.is_stopped(process.pid) else GIL_HELD) if process.stale else ""
-    return Rank(process.rank or 0, stacks.collectives, frames, condition)
+    return Rank(
+        process.rank or 0,
+        stacks.collectives,
+        frames,
+        condition,
+        step=process.step if stacks.threads else None,
+        is_stepping=bool(stacks.threads and process.step and not process.stalled),
+    )

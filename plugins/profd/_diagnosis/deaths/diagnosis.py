@@ -6,7 +6,6 @@ import re
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import median
 
 from msgspec import Struct
 
@@ -17,14 +16,14 @@ from profd._diagnosis.deaths.order import (
     lost_its_peers,
     one_line,
     signal_name,
+    typical_step_s,
+    was_stalled,
 )
 from profd._diagnosis.hangs import roots
-from profd._diagnosis.hangs.departures import minority
 from profd._diagnosis.hangs.explanation import Hang, Waiting, explain_hang, name_ranks
-from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
+from profd._diagnosis.hangs.frames import may_wait_for_ranks
 from profd._diagnosis.hangs.ranks import MISSING, Rank
 from profd._diagnosis.memory.growth import evident_growth
-from profd.agent._steps.stall import stall_threshold_s
 from profd.model._checks import MAX_RANKS, as_type
 from profd.model._errors import Invalid
 from profd.model._postmortems import (
@@ -118,24 +117,24 @@ def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]
     yield f"{subject} {describe_end(death).rstrip('.')}."
     yield from _place(death)
     if death.first_exception:
-        where = f", in {death.first_where}" * bool(death.first_where)
+        where = f", in {death.first_where}" if death.first_where else ""
         yield f"Behind that is {one_line(death.first_exception).rstrip('.')}{where}."
     yield from _advice(death)
     yield from _about_memory(death)
 
 
 def _place(death: Death) -> Iterator[str]:
-    step = (
-        f" in step {death.step}" if death.step else " before any step had ended" * (death.step == 0)
-    )
+    step = f" in step {death.step}" if death.step else ""
+    if death.step == 0:
+        step = " before any step had ended"
     if death.cause == CLEAN:
         yield f"It left{step}, while the others still needed it."
         return
-    if _was_stalled(death) and not death.exception:  # an exception's time includes its cleanup
+    if was_stalled(death) and not death.exception:  # an exception's time includes its cleanup
         step += f", which had lasted {duration((death.since_step_s or 0) * 1e3)}"
     inside = f", inside {death.operators[-1]}" if death.operators else ""
     if death.where and death.where_age_s is None:
-        yield f"That was{step}{',' * bool(step)} in {death.where}."
+        yield f"That was{step}, in {death.where}." if step else f"That was in {death.where}."
     elif step or inside:
         yield f"That was{step}{inside}.".replace("was,", "was")
     if death.where and death.where_age_s is not None:
@@ -181,7 +180,7 @@ def _about_memory(death: Death) -> Iterator[str]:
 
 def _step_at(death: Death, age_s: float) -> int:
     """How many steps had ended that long before the death, at the pace of its last ones."""
-    if not (step_s := _typical_step_s(death)):
+    if not (step_s := typical_step_s(death)):
         return 0
     later_steps = max(age_s - (death.since_step_s or 0), 0) / step_s
     return int(max((death.step or 0) - later_steps, 0))
@@ -210,7 +209,8 @@ def _fates(deaths: Sequence[Death]) -> str:
             fate = describe_end(death).partition(": ")[0]
         alike[fate].append(death.rank or 0)
     parts = [f"{name_ranks(ranks)} {fate}" for fate, ranks in alike.items()]
-    return ", and ".join(parts[:_DESCRIBED]) + ", among others" * (len(parts) > _DESCRIBED)
+    text = ", and ".join(parts[:_DESCRIBED])
+    return f"{text}, among others" if parts[_DESCRIBED:] else text
 
 
 def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[int], list[str]]:
@@ -219,66 +219,29 @@ def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[in
     if not ranks:
         return deaths[0].cause, [], list(_first_failure([deaths[0]], deaths))
     in_the_end = f"In the end, {_fates(ranks)}."
-    if hang.culprits and hang.kind != roots.UNREAD:
-        finding = _hung(hang.finding) if any(map(_was_stalled, ranks)) else hang.finding
-        return hang.kind, list(hang.culprits), [finding, in_the_end]
-    if found := _hang_by_stacks(ranks):
-        return found[0], found[1], [_hung(found[2]), in_the_end]
     if hang.culprits:
-        return hang.kind, list(hang.culprits), [hang.finding, in_the_end]
+        is_hung = hang.kind != roots.UNREAD and any(map(was_stalled, ranks))
+        finding = _hung(hang.finding) if is_hung else hang.finding
+        return hang.kind or ranks[0].cause, list(hang.culprits), [finding, in_the_end]
     if any(map(lost_its_peers, ranks)):
         sentences = [f"{_capitalized(_fates(ranks))}."]
-        sentences.append(hang.finding or "Nothing shows which rank caused that.")
-        if missing := [rank.number for rank in _missing_ranks(deaths)]:
-            sentences += [f"Of {name_ranks(missing)}, {_NO_DEATH}."] * (hang.kind != roots.UNREAD)
-        is_gloo = any("gloo" in death.exception for death in ranks)
-        return hang.kind or ranks[0].cause, [], sentences + [_USE_DUMPS] * (not is_gloo)
+        sentences.append(hang.finding if hang.kind else "Nothing shows which rank caused that.")
+        missing = [rank.number for rank in _missing_ranks(deaths)]
+        if missing and hang.kind != roots.UNREAD:
+            sentences.append(f"Of {name_ranks(missing)}, {_NO_DEATH}.")
+        if not any("gloo" in death.exception for death in ranks):
+            sentences.append(_USE_DUMPS)
+        return hang.kind or ranks[0].cause, [], sentences
     sentences = [f"The whole job was stopped from outside: {_fates(ranks)}, with no rank first."]
-    if all(_was_stalled(death) and may_wait_for_ranks(death.frames) for death in ranks):
+    if all(was_stalled(death) and may_wait_for_ranks(death.frames) for death in ranks):
         sentences.append("It may have been hung, as every rank was waiting for others.")
-        places: dict[str, list[int]] = defaultdict(list)
-        for death in ranks:
-            places[death.where].append(death.rank or 0)
-        if len(places) > 1:
-            listed = [f"{name_ranks(own)} in {where}" for where, own in places.items()]
-            sentences.append(f"They were in different calls: {', '.join(listed[:_DESCRIBED])}.")
-            return ranks[0].cause, [], sentences
+        if len({death.where for death in ranks}) > 1:
+            return ranks[0].cause, [], [*sentences, hang.finding]
     return ranks[0].cause, [], [*sentences, *_place(ranks[0])]
-
-
-def _hang_by_stacks(ranks: Sequence[Death]) -> tuple[str, list[int], str] | None:
-    """The kind, the culprits and the words, from where the ranks were last seen."""
-    seen = {death.rank or 0: death for death in ranks if death.frames}
-    busy = sorted(
-        number
-        for number, death in seen.items()
-        if not (may_wait_for_ranks(death.frames) or lost_its_peers(death))
-    )
-    odd = busy or minority({number: death.where for number, death in seen.items()})
-    others = [death for death in ranks if death.rank not in odd]
-    if not (0 < len(odd) <= len(others) and all(_was_stalled(seen[number]) for number in odd)):
-        return None
-    first, subject = seen[odd[0]], name_ranks(odd).capitalize()
-    rest = "The others were waiting" + next((f" in {d.where}" for d in others if d.where), "")
-    if busy:
-        verb = "was" if len(odd) == 1 else "the first was"
-        text = f"{subject} probably never arrived, and {verb} last seen in {first.where}."
-        return roots.ABSENT, odd, f"{text} {rest}."
-    call = collective_in(first.frames) or "backward"
-    text = f"{subject} probably made another call than the rest: {call}, in {first.where}."
-    return roots.DIFFERENT_COLLECTIVE, odd, f"{text} {rest}."
 
 
 def _hung(finding: str) -> str:
     return f"The job was hung: {finding[:1].lower()}{finding[1:]}"
-
-
-def _was_stalled(death: Death) -> bool:
-    return (death.since_step_s or 0) > stall_threshold_s(_typical_step_s(death))
-
-
-def _typical_step_s(death: Death) -> float | None:
-    return median(step.duration_ms for step in death.steps) / 1e3 if death.steps else None
 
 
 def _capitalized(text: str) -> str:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Iterable, Sequence
+from statistics import median
 
 from msgspec.structs import replace
 
 from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
 from profd._diagnosis.hangs.ranks import ABORTED, DEAD, LEFT, Rank
+from profd.agent._steps.stall import stall_threshold_s
 from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, WORKER, Death, Postmortem
 from profd.model._stacks import ProcessStacks
 
@@ -102,6 +104,14 @@ def lost_its_peers(death: Death) -> bool:
     return death.signal == signal.SIGABRT and (death.world_size or 0) > 1 and is_waiting
 
 
+def was_stalled(death: Death) -> bool:
+    return (death.since_step_s or 0) > stall_threshold_s(typical_step_s(death))
+
+
+def typical_step_s(death: Death) -> float | None:
+    return median(step.duration_ms for step in death.steps) / 1e3 if death.steps else None
+
+
 def first_failures(deaths: Sequence[Death]) -> list[Death]:
     """The deaths that no other one caused. None if all lost their peers, or were stopped at once.
 
@@ -145,7 +155,19 @@ def dead_ranks(deaths: Sequence[Death]) -> list[Rank]:
             record = replace(record, calls=calls, time=0.0) if is_recorded else record
         place = f", in {death.where}" if death.where else ""
         detail = describe_end(death) + place if condition else "it ended with no record"
-        found.append(Rank(death.rank, record, death.frames, condition, detail))
+        found.append(
+            Rank(
+                death.rank,
+                record,
+                death.frames,
+                condition,
+                detail,
+                step=death.step,
+                is_stepping=death.cause == CLEAN or not was_stalled(death),
+                has_ended=True,
+                lost_its_peers=lost_its_peers(death),
+            )
+        )
     return found
 
 

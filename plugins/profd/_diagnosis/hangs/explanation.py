@@ -1,15 +1,16 @@
-"""Puts the roots of a hang into words."""
+"""Explains a hang, for live ranks, incidents, post-mortems and dump files alike."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec import Struct
 
 from profd._diagnosis.hangs import departures, roots
-from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
+from profd._diagnosis.hangs.frames import collective_in, in_backward, may_wait_for_ranks
 from profd._diagnosis.hangs.graph import DEFAULT_GROUP, Graph, Wait
+from profd._diagnosis.hangs.outliers import Group, group_by_place, outliers
 from profd._diagnosis.hangs.ranks import ABORTED, GIL_HELD, LEFT, STOPPED, Rank
 from profd._diagnosis.hangs.roots import Root, aborted_in, find_roots
 from profd.model._ranks import format_ranks
@@ -27,6 +28,8 @@ _BASES = {
     departures.ABORT: "passed the most",
 }
 
+Namer = Callable[[Collection[int]], str]
+
 
 class Waiting(Struct, frozen=True, kw_only=True):
     """Ranks that are blocked in one call."""
@@ -42,14 +45,45 @@ class Waiting(Struct, frozen=True, kw_only=True):
 
 class Hang(Struct, frozen=True, kw_only=True):
     kind: str = ""
-    """That of its first root. Empty if no rank is seen to wait."""
+    """That of its first root. If it is empty, the finding may only say where the ranks are."""
     finding: str = ""
     culprits: tuple[int, ...] = ()
     waits: tuple[Waiting, ...] = ()
 
 
-def explain_hang(ranks: Iterable[Rank]) -> Hang:
+def name_ranks(ranks: Collection[int]) -> str:
+    text = format_ranks(ranks)
+    if len(text) > _MAX_RANKS_TEXT:
+        return f"{len(ranks):,} ranks ({text[:_MAX_RANKS_TEXT].rpartition(',')[0]},…)"
+    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
+
+
+def explain_hang(ranks: Iterable[Rank], name: Namer = name_ranks) -> Hang:
+    """The records of collectives decide. Where they prove nothing, the stacks do.
+
+    `name` is for processes that are not one job's ranks, and so have only their stacks.
+    """
     graph = Graph(ranks)
+    hang = _by_collectives(graph)
+    if hang.culprits and hang.kind != roots.UNREAD:
+        return hang
+    groups = group_by_place(graph.ranks.values())
+    odd = outliers(groups)
+    if hang.kind == roots.UNREAD:  # whoever was read has arrived, wherever it is now
+        odd = [rank for rank in odd if not rank.is_read]
+    if hang.finding and not odd:
+        return hang
+    culprits = tuple(sorted(rank.number for rank in odd))
+    kind = ""
+    if odd and not any(rank.is_waiting for rank in odd):
+        kind = roots.ABSENT
+    elif odd and all(group[0].is_waiting for group in groups):
+        kind = roots.DIFFERENT_COLLECTIVE
+    finding = " ".join(_compare_places(groups, culprits, name))
+    return Hang(kind=kind, finding=finding, culprits=culprits, waits=hang.waits)
+
+
+def _by_collectives(graph: Graph) -> Hang:
     if graph.disputed and graph.waits:
         return Hang(kind=roots.UNEXPLAINED, finding=_DISPUTED.format(graph.disputed[0]))
     if not (found := find_roots(graph)):
@@ -70,11 +104,35 @@ def explain_hang(ranks: Iterable[Rank]) -> Hang:
     )
 
 
-def name_ranks(ranks: Collection[int]) -> str:
-    text = format_ranks(ranks)
-    if len(text) > _MAX_RANKS_TEXT:
-        return f"{len(ranks):,} ranks ({text[:_MAX_RANKS_TEXT].rpartition(',')[0]},…)"
-    return f"rank{'s' * (len(ranks) != 1)} {text}"
+def _compare_places(groups: list[Group], culprits: Collection[int], name: Namer) -> Iterator[str]:
+    if culprits:
+        yield f"{name(culprits).capitalize()} {'differs' if len(culprits) == 1 else 'differ'}."
+    placed = [group for group in groups if group[0].frames or group[0].is_silent]
+    for group in sorted(placed, key=lambda g: g[0].number not in culprits)[: _DESCRIBED + 1]:
+        rank = group[0]
+        one, many = ("was last seen", "were last seen") if rank.has_ended else ("is", "are")
+        subject = name([each.number for each in group]).capitalize()
+        yield f"{subject} {many if group[1:] else one} {_doing(rank)}."
+    if all(g[0].is_waiting for g in placed) and any(collective_in(g[0].frames) for g in placed):
+        if placed[1:]:
+            yield "They all wait, in different places, so their collectives may not match."
+        elif placed[0][1:]:
+            yield (
+                "No rank differs. They may be waiting for one that is not shown here, or for the "
+                "network, or have called it with different arguments."
+            )
+
+
+def _doing(rank: Rank) -> str:
+    """To follow "it is". Empty if nothing is known."""
+    where = f" in {rank.where}" if rank.where else ""
+    if rank.condition == STOPPED:
+        return f"stopped{where}"
+    if rank.condition == GIL_HELD:
+        return f"stuck with the GIL held{where}" if where else "probably stuck with the GIL held"
+    if call := collective_in(rank.frames):
+        return f"waiting for {call}{where}"
+    return f"in backward, called{where}" if in_backward(rank.frames) else where.lstrip()
 
 
 def _subject(ranks: Collection[int], one: str = "", many: str = "") -> str:
@@ -144,16 +202,12 @@ class _Words:
                 "never arrived: its program has ended",
                 "never arrived: their programs have ended",
             )
-        where = f" in {rank.where}" if rank.where else ""
-        if rank.condition == STOPPED:
-            state = f"stopped{where}"
-        elif rank.condition == GIL_HELD:
-            state = f"{'' if where else 'probably '}stuck with the GIL held{where}"
-        elif call := collective_in(rank.frames):
-            state = f"waiting for {call}{where}, whose peer is not recorded"
-        elif where or rank.is_moving:
-            state = where.lstrip() or "busy with other collectives"
-        else:
+        state = _doing(rank)
+        if collective_in(rank.frames) and not rank.is_silent:
+            state += ", whose peer is not recorded"
+        elif not state and rank.is_moving:
+            state = "busy with other collectives"
+        elif not state:
             last = next((call for call in reversed(rank.record.calls) if call.where), None)
             state = "in no collective" + (f", after {last.name} in {last.where}" if last else "")
         return f"never arrived: it is {state}", f"never arrived: they are {state}"
@@ -164,7 +218,8 @@ class _Words:
         for number in sorted(wait.calls, key=lambda number: number not in self._culprits):
             call = wait.calls[number]
             tensor = f"{call.dtype} {call.shape}"
-            tensor += f" for {call.output_elements:,} in return" * wait.is_unbalanced
+            if wait.is_unbalanced:
+                tensor += f" for {call.output_elements:,} in return"
             alike[f"passed {tensor}" if by_size else f"called {call.name}"].append(number)
         parts = [
             f"{name_ranks(ranks)} {what}{self._at(wait, ranks[0])}"
@@ -228,10 +283,11 @@ class _Words:
             "Every rank has arrived, and no difference is recorded. They may have given different "
             "roots or splits, or the network may be down."
         )
-        if wait.call.backend == "nccl2":  # its recorder never knows whether a call has begun
-            yield "A device may also have stopped: look for a CUDA error or an Xid (`dmesg`)."
-        elif wait.call.backend == "nccl" and not any(c.started for c in wait.calls.values()):
-            yield "A device may also have stopped: TORCH_NCCL_ENABLE_TIMING=1 would show which."
+        if wait.call.backend != "gloo" and not any(call.started for call in wait.calls.values()):
+            yield (
+                "A device may also have stopped: look for a CUDA error or an Xid (`dmesg`). "
+                "Before torch 2.15, TORCH_NCCL_ENABLE_TIMING=1 shows which."
+            )
 
     def _waits(self) -> Iterator[str]:
         # In a cycle the culprit waits too, and its line is the one to mend.

@@ -20,8 +20,14 @@ def abridged(frames: Sequence[Frame], count: int) -> list[Frame | None]:
     """The innermost frames, and the job's own line even if it is above those. None is a gap."""
     own = max((at for at, frame in enumerate(frames) if not is_library(frame.file)), default=-1)
     if 0 <= own < len(frames) - count:
-        return [*[None] * bool(own), frames[own], None, *frames[2 - count :]]
-    return [*[None] * (len(frames) > count), *frames[-count:]]
+        shown = [frames[own], None, *frames[2 - count :]]
+        return [None, *shown] if own else shown
+    return [None, *frames[-count:]] if len(frames) > count else list(frames)
+
+
+def stack_key(frames: Sequence[Frame]) -> tuple[tuple[str, str, int], ...]:
+    """A key that is equal for equal stacks. It drops class names, which py-spy does not give."""
+    return tuple((frame.function.rpartition(".")[2], frame.file, frame.line) for frame in frames)
 
 
 def may_wait_for_ranks(frames: Sequence[Frame]) -> bool:

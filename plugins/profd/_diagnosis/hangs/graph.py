@@ -41,9 +41,9 @@ class Wait:
     @property
     def needs_every_rank(self) -> bool:
         """Whether no rank can finish it before all have begun. A broadcast's root can."""
-        # NCCL's all_to_all skips the ranks with which it has nothing to exchange.
-        names = (*_NEEDS_EVERY_RANK, *["all_to_all"] * (self.call.backend == "gloo"))
-        return any(name in self.call.name for name in names)
+        if "all_to_all" in self.call.name:  # NCCL skips the ranks that it exchanges nothing with
+            return self.call.backend == "gloo"
+        return any(name in self.call.name for name in _NEEDS_EVERY_RANK)
 
     def names(self) -> dict[int, object]:
         return {rank: call.name for rank, call in self.calls.items()}

@@ -36,12 +36,22 @@ class Rank:
         frames: tuple[Frame, ...] = (),
         condition: str = "",
         detail: str = "",
+        *,
+        step: int | None = None,
+        is_stepping: bool = False,
+        has_ended: bool = False,
+        lost_its_peers: bool = False,
     ) -> None:
         """`frames` are the training thread's. `detail` says how it died, or why it is missing."""
         self.number = number
         self.frames = frames
         self.condition = condition
         self.detail = detail
+        self.step = step
+        self.is_stepping = is_stepping
+        """Whether it has kept its usual pace, or had until it ended."""
+        self.has_ended = has_ended
+        self.lost_its_peers = lost_its_peers
         self.is_moving = record is not None and record.moving
         self.is_read = record is not None and not (record.moving or record.problem)
         self.record = record if record is not None and self.is_read else Collectives()
@@ -54,6 +64,15 @@ class Rank:
     @property
     def where(self) -> str:
         return describe_stack(self.frames)
+
+    @property
+    def is_silent(self) -> bool:
+        return self.condition in (GIL_HELD, STOPPED)
+
+    @property
+    def is_waiting(self) -> bool:
+        """For other ranks, as far as its stack or its end shows."""
+        return self.lost_its_peers or (not self.is_silent and may_wait_for_ranks(self.frames))
 
     @property
     def is_unknown(self) -> bool:

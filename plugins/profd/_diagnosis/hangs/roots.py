@@ -58,7 +58,7 @@ def find_roots(graph: Graph) -> list[Root]:
     explained += (n for wait in graph.waits if wait.is_mismatched for n in wait.waiters)
     if cycle := graph.cycles(explained):
         waits = list(dict.fromkeys(graph.wait_of[number] for number in cycle))
-        odd = minority({number: graph.wait_of[number] for number in cycle}) * (len(waits) == 2)
+        odd = minority({n: graph.wait_of[n] for n in cycle}) if len(waits) == 2 else []
         culprits, basis = (odd, PEERS) if odd else departed(cycle, graph.ranks, by_size=False)
         roots.append(Root(CYCLE, culprits, waits, basis))
     if roots or not graph.waits:
