@@ -100,6 +100,41 @@ def in_backward():
         kit.loss_of(model).backward()
 
 
+def forget_optimizers():
+    """The process that test jobs are forked from has made one."""
+    for kind in torch.optim.Optimizer.__subclasses__():
+        vars(kind.step).pop("hooked", None)
+
+
+def by_hand(style):
+    """`style` is how it clears its gradients. "several" has two networks and two microbatches."""
+    forget_optimizers()
+    models = [torch.nn.Linear(8, 1) for _ in range(1 + (style == "several"))]
+    weights = [weight for model in models for weight in model.parameters()]
+    for _ in kit.loop(ready_after=40):
+        for model in models * len(models):
+            loss = torch.nn.functional.mse_loss(model(torch.ones(4, 8)), torch.ones(4, 1))
+            torch.autograd.grad(loss, model.bias, retain_graph=True)
+            loss.backward()
+        for weight in weights:
+            weight.data.add_(weight.grad, alpha=-0.01)
+            if style == "none":
+                weight.grad = None
+            else:
+                (weight.grad.data if style == "data" else weight.grad).zero_()
+
+
+def backward_before_the_optimizer():
+    forget_optimizers()
+    model = torch.nn.Linear(8, 1)
+    model(torch.ones(8)).backward()
+    optimizer, plain = torch.optim.SGD(model.parameters()), torch.autograd._engine_run_backward
+    for _ in kit.loop(is_probed=lambda: any("profd" in n for n in plain.__code__.co_names)):
+        optimizer.zero_grad()
+        model(torch.ones(8)).backward()
+        optimizer.step()
+
+
 def without_source(program):
     """As in a frozen program. The agent starts only now, so that it has read no source yet."""
     for module in (torch.amp.grad_scaler, torch.autograd.graph):

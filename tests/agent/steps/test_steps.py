@@ -54,6 +54,28 @@ def test_steps_are_counted_without_torchs_source(site, program):
     job.finish()
 
 
+@pytest.mark.parametrize(("style", "losses"), [("none", 1), ("several", 4), ("data", 1)])
+def test_a_loop_that_updates_its_weights_by_hand_has_steps(site, style, losses):
+    job = site.job("steps.by_hand", style)
+    capture = site.capture(job, active_iters=3)
+    assert capture.targets[0].step_source == "backward"
+    assert site.counts(capture)["aten::mse_loss"] == 3 * losses
+    if style == "none":
+        assert site.capture(job, last_steps=3).targets[0].steps == 3
+    if style != "data":  # which is counted only after a while
+        assert_counts_iterations(site, job)
+    job.finish()
+
+
+def test_a_backward_pass_before_the_optimizer_is_no_step_and_leaves_no_probe(site):
+    site.client.info()
+    job = site.job("steps.backward_before_the_optimizer")
+    eventually(site.client.processes)
+    assert_counts_iterations(site, job)
+    assert not job.ask("is_probed")
+    job.finish()
+
+
 def test_zero_and_its_inner_optimizer_are_one_step(site):
     first, second = site.ranks("steps.zero")
     capture = site.capture(second, active_iters=3)

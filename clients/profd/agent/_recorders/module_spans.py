@@ -16,6 +16,7 @@ from profd.agent._process.threads import get_ident
 from profd.agent._recorders.python_calls import CallTracer
 from profd.agent._recorders.span_recorder import SpanRecorder
 from profd.agent._spans.span_log import SpanLog
+from profd.agent._steps.hand_updates import has_made_optimizer
 
 _CALL_IMPL = torch.nn.Module._call_impl.__code__
 _SEES_LOCALS = {"locals", "vars", "exec", "eval", "f_locals"}
@@ -87,7 +88,7 @@ class ForwardSteps:
         if self._wait_s < _WAIT_FOR_KNOWN_OPTIMIZER_S and torch.is_grad_enabled():
             trained = next((each for each in module.parameters() if each.requires_grad), None)
             # A pipeline runs all its forwards before any backward, so it has no gradient yet.
-            if trained is not None and module.training and _has_made_optimizer():
+            if trained is not None and module.training and has_made_optimizer():
                 self._wait_s = _WAIT_FOR_KNOWN_OPTIMIZER_S
             elif trained is not None and trained.is_leaf and trained.grad is not None:
                 self._wait_s = _WAIT_FOR_OPTIMIZER_S
@@ -95,13 +96,6 @@ class ForwardSteps:
             return False
         self._training_since = self._training_since or monotonic()
         return monotonic() - self._training_since < self._wait_s
-
-
-def _has_made_optimizer(kind: type = torch.optim.Optimizer) -> bool:
-    """torch marks the `step` of an optimizer's class when it makes the first instance."""
-    if getattr(vars(kind).get("step"), "hooked", False):
-        return True
-    return any(map(_has_made_optimizer, type.__subclasses__(kind)))
 
 
 class ModuleSpans:

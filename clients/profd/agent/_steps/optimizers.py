@@ -16,6 +16,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from profd.agent._process import guard, import_hooks, stacks
 from profd.agent._process.pytorch.autograd import in_backward
 from profd.agent._process.pytorch.probes import probe_for_good
+from profd.agent._steps.hand_updates import HandUpdates
 from profd.agent._steps.iterations import Iterations
 
 _STEP_WRAPPER = Optimizer.profile_hook_step(lambda self: None).__code__
@@ -43,6 +44,8 @@ class OptimizerSteps:
         self._updates = 0
         self._updated_in_backward = False
         self._watching_backward = False
+        # While there is no optimizer, the fast path applies only to a job that calls `step`.
+        self._hand_updates = HandUpdates(partial(boundary, "backward"), is_manual=fast_path)
         # One permanent hook: adding or removing one while the job is stepping raises in the job.
         _isolate_existing_hooks()
         register_optimizer_step_post_hook(self._hook(fast_path))
@@ -99,6 +102,7 @@ class OptimizerSteps:
         self._updated_in_backward = True
         if not self._watching_backward:
             self._watching_backward = True
+            self._hand_updates.stop()  # a function has one probe
             probe_for_good(torch.autograd, "_engine_run_backward", lambda: self._after_backward, 0)
             self._updated_in_backward = False  # this backward began without the probe
             self._boundary("backward")
