@@ -1,8 +1,9 @@
 import pytest
 
-from tests.support.release import VERSIONS, Release
+from tests.support.release import Release
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
-def release(request, tmp_path_factory):
-    return Release(request.param, tmp_path_factory.mktemp("release"))
+@pytest.fixture
+def release(tmp_path):
+    """The last one that today's code does not work with."""
+    return Release("0.1.0", tmp_path)

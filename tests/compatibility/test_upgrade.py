@@ -3,23 +3,9 @@
 import shutil
 from pathlib import Path
 
-import pytest
-
 import profd.agent
 from profd.model import Rule
-from tests.support.release import VERSIONS, Release
 from tests.support.site import eventually, named
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_released_daemon_goes_on_capturing_without_its_own_files(site, version, tmp_path):
-    release = Release(version, tmp_path)
-    site.profctl("daemon", "start", env=release.env)
-    for folder in tmp_path.iterdir():
-        shutil.rmtree(folder)  # from now on, its children import today's packages
-    job = site.job("basic.train")
-    assert site.counts(site.capture(job, active_iters=2))["aten::mse_loss"] == 2
-    job.finish()
 
 
 def test_todays_agent_needs_none_of_its_files_once_torch_is_imported(site, tmp_path):

@@ -11,7 +11,6 @@ from functools import partial
 
 from profd import host
 from profd.daemon._agents import exits
-from profd.daemon._agents.compatibility import upgrade_message
 from profd.daemon._agents.registry import Agent
 from profd.v1.agent_pb2 import AgentMessage
 from profd.v1.capture_pb2 import Process
@@ -68,10 +67,7 @@ class _FakeTimeLoop(asyncio.SelectorEventLoop):
 
 
 def from_agent(**body):
-    """A message as the daemon's parts receive it from a connection."""
-    message = AgentMessage(**body)
-    upgrade_message(message)
-    return message
+    return AgentMessage(**body)
 
 
 class FakeConnection:

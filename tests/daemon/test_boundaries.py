@@ -244,8 +244,9 @@ def test_mutated_messages_never_hurt_the_daemon_or_leak_its_descriptors(site):
         return {k: mutated(v, rng) for k, v in value.items()} if isinstance(value, dict) else value
 
     target = {"state": "STATE_FAILED", "steps": 1, "pause_ms": 1, "reason": "r"}
+    worker = {"role": "ROLE_WORKER", "rank": 1, "recorder_reason": "r"}
     bodies = {
-        "hello": {"protocol": 1, "process": {"role": "ROLE_WORKER", "rank": 1}, "known": ["a"]},
+        "hello": {"protocol": 1, "process": worker, "known": ["a"]},
         "status": {"role": "ROLE_WORKER", "step_ms": 1, "refusal": "no", "command": "c"},
         "progress": {"capture_id": capture_id, "state": "STATE_RECORDING", "steps": 1},
         "result": {"capture_id": "..", "target": target, "artifacts": ["spans"]},

@@ -22,6 +22,7 @@ SKEW_NS = time.time_ns() - time.monotonic_ns()
 class Rank:
     def __init__(self, job, rank, world):
         self.identity = {"job": job, "rank": rank, "world_size": world, "command": "simulated"}
+        self.identity["recorder_reason"] = "it is simulated"
         self.capture, self.first, self.end, self.recording = "", 0, 0, False
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect(os.path.join(os.environ["PROFD_DIR"], "agent.sock"))

@@ -6,7 +6,7 @@ import socket
 import threading
 from contextlib import contextmanager, suppress
 
-TRAINER = {"role": "ROLE_TRAINER", "step": 5, "torch_version": "2.13.0"}
+TRAINER = {"role": "ROLE_TRAINER", "step": 5, "torch_version": "2.13.0", "recorder_reason": "fake"}
 
 
 class FakeAgent:

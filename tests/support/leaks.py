@@ -50,9 +50,8 @@ def true_rate(site, name, pid):
     if name in STEADY or LEAKS[name][0] != "graph":
         return BYTES_PER_STEP
     [history] = site.client.steps(pid, first_step=100)
-    return linear_regression(*zip(*((s.step, s.memory_bytes) for s in history.steps), strict=True))[
-        0
-    ]
+    numbers = [step.step for step in history.steps]
+    return linear_regression(numbers, [step.memory_bytes for step in history.steps]).slope
 
 
 def explained(site, pids):

@@ -16,6 +16,10 @@ from profd.model import Denied, ProfdError, Unreachable, wire
 from profd.v1.daemon_pb2_grpc import DaemonServiceStub
 
 TIMEOUT_S = 30.0
+TOO_OLD = (
+    "The running daemon is too old for this. Run `profctl daemon stop` on its host, and the next "
+    "command starts this version."
+)
 _ERRORS = {code: kind for kind, code in wire.STATUS_CODES.items()}
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -70,7 +74,7 @@ class Channel:
             if code == "UNIMPLEMENTED" and self._address is not None:
                 details = f"{self._address} is no profd, or too old a one. Check the port."
             elif code == "UNIMPLEMENTED":
-                details = "The running daemon is too old for this. Run `profctl daemon stop`."
+                details = TOO_OLD
             raise _ERRORS.get(code, ProfdError)(details) from None
 
     def _connection_error(self, timed_out: bool, details: str) -> ProfdError:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from profd._diagnosis.deaths.captures import (
     POSTMORTEM_FILE,
@@ -20,7 +19,7 @@ from profd._diagnosis.deaths.captures import (
     explains,
 )
 from profd._diagnosis.deaths.order import merged
-from profd.client._channel import TIMEOUT_S, Channel
+from profd.client._channel import TIMEOUT_S, TOO_OLD, Channel
 from profd.client._environment import with_agent
 from profd.client._transfer import download
 from profd.config import Address, Settings, ensure_daemon, load_settings, parse_address
@@ -52,7 +51,6 @@ from profd.model import (
     wire,
 )
 from profd.model._checks import check_arguments, check_watch_time
-from profd.model._records import is_past
 from profd.model._secrets import mask_json
 from profd.model.summary import Summary
 from profd.v1 import daemon_pb2 as pb
@@ -144,31 +142,22 @@ class Client:
         return self._trigger(request)
 
     def _trigger(self, request: pb.TriggerRequest) -> Capture:
-        """An older daemon ignores the options that it does not know, and would open a window."""
         request.key = self._trigger_key = os.urandom(8).hex()
         try:
             capture = wire.value(self._call("Trigger", request).capture, Capture)
         except KeyboardInterrupt:  # the answer may have been on its way
             self._withdraw()
             raise
-        asked = wire.value(request.options, Options)
-        ignored_ring = asked.recorder == "ring" and not capture.options.recorder
-        if ignored_ring or (is_past(asked) and not is_past(capture.options)):
+        if request.options.recorder and not capture.options.recorder:  # it would ignore --last too
             with suppress(ProfdError):
                 self.cancel(capture.id)
-            raise ProfdError(
-                "The daemon is older than the flight recorder. `profctl daemon stop` on its host "
-                "lets the next command start this version."
-            )
+            raise ProfdError(TOO_OLD)
         return capture
 
-    def _withdraw(self, capture_id: str = "") -> None:
-        """Cancel the latest trigger, unless its window has been ended.
-
-        An older daemon knows no keys, and cancels the capture if it is given the id.
-        """
+    def _withdraw(self) -> None:
+        """Cancel the latest trigger, unless its window has been ended."""
         if key := self._trigger_key:
-            request = pb.StopCaptureRequest(id=capture_id, discard=True, trigger_key=key)
+            request = pb.StopCaptureRequest(discard=True, trigger_key=key)
             with suppress(ProfdError):
                 self._channel.call("StopCapture", request, _WITHDRAW_S)
 
@@ -232,7 +221,7 @@ class Client:
 
     def _postmortem_of(self, capture: Capture) -> Postmortem | None:
         if pids := tuple(target.pid for target in dead_targets(capture)):
-            with suppress(ProfdError):  # an older daemon keeps none
+            with suppress(ProfdError):  # the capture is whole without it
                 found = self.postmortems(Selector(pids=pids))
                 return next((each for each in found if explains(each, capture)), None)
         return None
@@ -248,7 +237,7 @@ class Client:
         check_first_step(first_step)
         request = pb.GetStepsRequest(selector=_selector(who), first_step=first_step)
         answers = self._channel.stream(self._channel.stub.GetSteps(request))
-        return [_steps_from(wire.value(a.steps, ProcessSteps), first_step) for a in answers]
+        return [wire.value(answer.steps, ProcessSteps) for answer in answers]
 
     def goodput(self, who: int | Selector) -> list[ProcessGoodput]:
         """Where each process's wall time has gone since its agent started."""
@@ -355,18 +344,6 @@ def require_local(client: Client, action: str) -> None:
 
 def _selector(who: int | Selector) -> Any:
     return wire.fields(as_selector(who))
-
-
-def _steps_from(history: ProcessSteps, first_step: int) -> ProcessSteps:
-    """Applies the cursor, which a daemon of release 0.1.0 ignores."""
-    steps = tuple(step for step in history.steps if step.step >= first_step)
-    series = tuple(
-        replace(s, first_step=first_step, values=s.values[first_step - s.first_step :])
-        if s.first_step < first_step
-        else s
-        for s in history.series
-    )
-    return replace(history, steps=steps, series=series)
 
 
 def _wait_for_exit(settings: Settings) -> None:

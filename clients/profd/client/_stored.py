@@ -23,10 +23,7 @@ def find_capture(client: Client, text: str) -> str:
     try:
         return client.capture(text).id
     except NotFound:
-        postmortems = []
-        with suppress(ProfdError):  # an older daemon keeps none
-            postmortems = client.postmortems(id_prefix=text)
-        if len(postmortems) != 1:
+        if len(postmortems := client.postmortems(id_prefix=text)) != 1:
             raise
     from profd._diagnosis.deaths.diagnosis import diagnose_death
 
@@ -38,7 +35,7 @@ def find_capture(client: Client, text: str) -> str:
 def explain_last(client: Client, capture: Capture) -> list[str]:
     """Which capture "last" is, and then anything newer that the user may have meant."""
     sentences = [f'"last" is capture {capture.id}, {_describe(capture)}.']
-    with suppress(ProfdError):  # an older daemon keeps no post-mortems
+    with suppress(ProfdError):  # these are only hints
         for postmortem in client.postmortems(limit=1):
             if max(death.ended for death in postmortem.processes) > capture.created:
                 who = postmortem.processes[0].label

@@ -31,10 +31,7 @@ class StartStatus(str, Enum):
 
 
 def report_start(status: StartStatus, message: str = "") -> None:
-    """In a background daemon: tell `ensure_daemon` how the start went, through the pipe on stdout.
-
-    The message comes before the status, because a client of release 0.1.0 reads only one line.
-    """
+    """In a background daemon: tell `ensure_daemon` how the start went, on stdout's pipe."""
     with suppress(OSError):  # the client may not have waited
         os.write(1, os.fsencode(f"{message}\n{status.value}".lstrip()) + b"\n")
     os.dup2(2, 1)

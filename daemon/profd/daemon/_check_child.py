@@ -33,7 +33,6 @@ def main() -> None:
         except ProfdError as error:
             answer["problem"] = str(error).encode(errors="replace").decode()
         answer["should_restart"] = peak_resident_bytes() > _RESTART_ABOVE_BYTES
-        answer["worn"] = answer["should_restart"]  # the key that release 0.1.0 reads
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
         sys.stdout.buffer.flush()
 

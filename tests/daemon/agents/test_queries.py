@@ -34,11 +34,6 @@ def paged_history(request):
     return page(numbers, series, **({"next_step": first + 3} if first + 3 < 10 else {}))
 
 
-def released_history(_):
-    """The same steps from the agent of release 0.1.0, which ignores the cursor."""
-    return page(range(3, 10), memory_bytes=[0, 0, 500, 600, 700, 800, 900])
-
-
 @pytest.fixture
 def steps_from(fake_host):
     def ask(answer, first_step=0):
@@ -49,15 +44,14 @@ def steps_from(fake_host):
     return ask
 
 
-@pytest.mark.parametrize("history", [paged_history, released_history])
 @pytest.mark.parametrize("first_step", [0, 7, 10])
-def test_both_kinds_of_agent_give_the_same_steps_and_memory(shared_site, history, first_step):
+def test_steps_come_from_the_cursor_on_with_their_memory(shared_site, first_step):
     shared_site.client.info()
     with (
         FakeAgent(shared_site.settings.agent_socket) as agent,
         closing(Channel(shared_site.settings, None)) as channel,
     ):
-        agent.answers["get_steps"] = history
+        agent.answers["get_steps"] = paged_history
         request = pb.GetStepsRequest(selector={"pids": [os.getpid()]}, first_step=first_step)
         with agent.serving():
             [response] = channel.stub.GetSteps(request, timeout=60)

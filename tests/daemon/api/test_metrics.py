@@ -75,8 +75,8 @@ def gauges(*pairs):
     return [{"name": name, "value": value} for name, value in pairs]
 
 
-def test_a_released_agent_gives_exactly_the_released_series(site):
-    families, process = observe(site, memory_bytes=2**40 + 1, **TIMINGS)
+def test_an_agent_with_one_gauge_gives_exactly_the_released_series(site):
+    families, process = observe(site, gauges=gauges(("memory_bytes", 2**40 + 1)), **TIMINGS)
     found = {s.name: (f.type, tuple(sorted(s.labels))) for f in families for s in f.samples}
     assert found == {**RELEASED, "profd_deaths_total": ("counter", ("cause",))}
     assert process_values(families, "fake") == {

@@ -414,14 +414,14 @@ def test_a_restarted_daemon_keeps_the_original_deadline(daemon, agent, fake_host
 def test_a_partial_trace_that_a_released_daemon_left_unchecked_stays_partial(daemon, agent):
     daemon.checker.found = asyncio.CancelledError()  # the daemon is killed during the check
     reason = "The window ended after 2 steps: the job exited."
-    daemon.deliver(agent, "PARTIAL", reason=reason)
+    daemon.deliver(agent, "PARTIAL", reason=reason, reason_code=reasons.PROCESS_EXITED)
     manifest = daemon.store.folder(daemon.id) / "manifest.json"
     stored = json.loads(manifest.read_text())
     assert stored["capture"]["targets"][0].pop("reason_code")
     manifest.write_text(json.dumps(stored))
     daemon.checker = FakeChecker()
     daemon.restart()
-    assert daemon.outcomes == [(State.PARTIAL, reasons.PROCESS_EXITED)]
+    assert daemon.outcomes == [(State.PARTIAL, reasons.UNKNOWN)]
     assert daemon.capture.targets[0].reason == reason
 
 

@@ -91,7 +91,7 @@ def test_a_kill_in_another_cgroup_counts_only_once_the_own_is_gone(kernel):
         (None, b"", "unknown"),
         (None, b'{"status": 0}\n', "unknown"),  # it may have raised a SystemExit
         (None, b'{"status": 1, "exception": "KeyError"}\n', "exception"),
-        (None, None, "unknown"),  # an agent of release 0.1.0 leaves no note, however it ends
+        (None, None, "unknown"),  # the agent had not handed its note's file over
         (0, b'{"status": 2, "exception": "KeyError"}\n', "clean"),
         (3 << 8, b'{"status": 2, "exception": "KeyError"}\n', "status"),
         (11, b'{"status": [\n', "signal"),

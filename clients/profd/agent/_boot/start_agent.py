@@ -26,8 +26,6 @@ def _start(directory: str) -> str:
         return f"starting it raised {names['problem']}. Use --sample"
     if "profd.agent" not in sys.modules:
         return "it has an unrelated module named profd. Use --sample"
-    # The job may have imported the agent of release 0.1.0 itself, which has the second name.
-    for name in ("profd.agent._process.identity", "profd.agent._identity"):
-        if name in sys.modules:
-            vars(sys.modules[name])["attached"] = agent is None
+    if identity := sys.modules.get("profd.agent._process.identity"):
+        vars(identity)["attached"] = agent is None
     return ""

@@ -42,4 +42,4 @@ LATE_START = "late_start"
 NOT_HELD = "not_held"
 
 UNKNOWN = "unknown"
-"""The agent gave a sentence but no code, as that of release 0.1.0 does."""
+"""The agent gave no usable code."""

@@ -20,7 +20,7 @@ GO_BETWEEN = r"<|(^|\.)(_|on_)\w*$"
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = r"-packages/|/lib/python[0-9.]+t?/|^<frozen"
-# Where `guard.spawn` is in this agent, and in that of release 0.1.0.
+# Where `guard.spawn` is in this agent, and where it was for the oldest stored captures.
 _THREAD_ENTRIES = ("/profd/agent/_process/guard.py", "/profd/agent/_guard.py")
 
 

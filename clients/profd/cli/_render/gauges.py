@@ -8,7 +8,7 @@ from profd.model import Process
 from profd.model._text import duration, percent, size
 
 MEMORY = "memory_bytes"
-"""This gauge has a fixed field and column too, which a daemon of release 0.1.0 also fills."""
+"""This gauge has a fixed field and column too."""
 
 
 def extra_gauges(process: Process) -> dict[str, float]:

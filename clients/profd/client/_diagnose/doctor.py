@@ -165,8 +165,7 @@ def _check_process(process: Process) -> Iterator[Check]:
 
 def _check_recorder(process: Process) -> Check:
     if not process.recorder:
-        why = process.recorder_reason or "its agent is older than the flight recorder"
-        detail = f"There is no flight recorder, so --last does not work: {why}."
+        detail = f"There is no flight recorder, so --last does not work: {process.recorder_reason}."
         return Check("warning", "recorder", detail)
     if process.recorder_reason:
         detail = f"The flight recorder leaves out `agent.scope`s: {process.recorder_reason}."

@@ -84,7 +84,7 @@ def _deaths_beside(source: Client | Fleet, living: list[Process]) -> Sequence[De
     if process is None or all(each.step and not (each.stalled or each.stale) for each in living):
         return ()
     pids = {each.pid for each in living}  # one may have died since
-    with suppress(ProfdError):  # as from a daemon that keeps no post-mortems
+    with suppress(ProfdError):  # the living ranks tell something without them
         who = Selector(jobs=(process.job,)) if process.job else None
         for postmortem in source.postmortems(who, limit=1):
             others = (death for death in postmortem.processes if death.pid not in pids)

@@ -165,7 +165,7 @@ class Node:
     def cancel(self) -> None:
         """Unless its window has been ended. The trigger's answer need not have come."""
         if not self._is_stopped:
-            self.client._withdraw(self.capture.id)
+            self.client._withdraw()
 
     def download(self, folder: Path, prefix: str, on_bytes: Callable[[int], None]) -> None:
         """Download the artifacts. Pids repeat between hosts, so the files' names get a prefix."""

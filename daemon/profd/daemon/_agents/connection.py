@@ -18,7 +18,6 @@ import structlog
 from google.protobuf import json_format
 
 from profd.agent._link.protocol import MAX_LINE, MAX_VALUES
-from profd.daemon._agents.compatibility import upgrade_message
 from profd.model._secrets import mask_json
 from profd.model._secrets.values import WORDS
 from profd.v1.agent_pb2 import AgentMessage, DaemonMessage
@@ -148,7 +147,6 @@ class Connection:
             if not self.open:
                 return
             message = decode(line)
-            upgrade_message(message)
             if message.request_id:
                 self._resolve(message.request_id, message)
                 continue

@@ -33,6 +33,7 @@ HELLO_TIMEOUT_S = 30.0
 STATUS_TIMEOUT_S = 0.5
 RECONNECT_WINDOW_S = 2 * RECONNECT_S + 0.05
 """This long after a daemon starts, every running agent has tried twice to connect to it."""
+TOO_OLD = "its agent is too old for this daemon. Restart the job, or use --sample"
 _MAX_KNOWN_CAPTURES = 16
 _HOSTNAME = socket.gethostname()
 
@@ -98,6 +99,8 @@ class Registry:
     def __init__(self, bus: Bus) -> None:
         self.agents: dict[int, Agent] = {}
         """By pid."""
+        self.too_old: dict[int, Agent] = {}
+        """By pid. They are listed and sent nothing. If cut off, they would keep reconnecting."""
         self.listening_since = time.monotonic()
         self._bus = bus
         self._connections: dict[int, set[Connection]] = {}
@@ -143,7 +146,8 @@ class Registry:
     async def processes(self) -> list[Process]:
         await self.wait_for_reconnects()
         await self.refresh(list(self.agents.values()))
-        return [self._with_parent(self.agents[pid]) for pid in sorted(self.agents)]
+        agents = self.too_old | self.agents
+        return [self._with_parent(agents[pid]) for pid in sorted(agents)]
 
     def descendants_of(self, pid: int) -> list[Agent]:
         return [agent for agent in self.agents.values() if pid in agent.ancestors]
@@ -187,11 +191,20 @@ class Registry:
                 return
             for file in files:
                 os.close(file)
+            if self.too_old.get(pid) is agent:
+                return
             if message.hello.protocol != PROTOCOL:
                 raise ProtocolViolation(
                     f"pid {pid} does not speak version {PROTOCOL} of the protocol"
                 )
             hello_timer.cancel()
+            status = message.hello.process
+            if not (status.recorder or status.recorder_reason):  # every agent since 0.2.0 has one
+                agent.update(status)
+                agent.process = replace(agent.process, refusal=TOO_OLD, recorder_reason=TOO_OLD)
+                self.too_old[pid] = agent
+                self._notify_change()
+                return
             self._join(agent, message)
             for listener in self._listeners:
                 listener.on_join(agent)
@@ -203,6 +216,8 @@ class Registry:
             self._connections[pid].discard(agent.connection)
             if not self._connections[pid]:
                 del self._connections[pid]
+            if self.too_old.get(pid) is agent:
+                del self.too_old[pid]
             if self.agents.get(pid) is agent:
                 del self.agents[pid]
                 self._bus.publish("agent.left", pid=pid)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from profd import host
 from profd.agent._process import identity
 from profd.agent._process.paths import BOOT_FOLDER
-from profd.daemon._agents.registry import Agent, Registry
+from profd.daemon._agents.registry import TOO_OLD, Agent, Registry
 from profd.model import (
     Denied,
     NoAgent,
@@ -58,6 +59,11 @@ async def select(registry: Registry, selector: Selector, directory: Path) -> Sel
             expected |= _expected_ranks(found, pid)
     else:
         agents = {a.pid: a for a in _parents_first(list(registry.agents.values()))}
+        _refuse_too_old(
+            agent
+            for agent in registry.too_old.values()
+            if not agents or {agent.process.job, *agent.process.job_ids} & set(selector.jobs)
+        )
     await registry.refresh(a for a in agents.values() if a.process.role is not Role.WORKER)
     processes = [agent.process for agent in agents.values()]
     if selector.jobs or not selector.pids:
@@ -81,6 +87,7 @@ async def _find(registry: Registry, pid: int, directory: Path) -> list[Agent]:
             raise NotFound(
                 f"There is no process {pid}. `profctl list` shows the ones that can be captured."
             )
+        _refuse_too_old(a for a in registry.too_old.values() if pid in (a.pid, *a.ancestors))
         process_tree = [*registry.descendants_of(pid), *filter(None, [registry.agents.get(pid)])]
         await registry.refresh(process_tree)
         agents = _trainers_in(pid, process_tree)
@@ -93,6 +100,11 @@ async def _find(registry: Registry, pid: int, directory: Path) -> list[Agent]:
         if age >= max_age:
             raise await asyncio.to_thread(_no_agent_error, pid, process_tree, directory)
         await registry.wait_for_change(min(max_age - age, 0.5))
+
+
+def _refuse_too_old(agents: Iterable[Agent]) -> None:
+    if agent := next(iter(agents), None):
+        raise NoAgent(f"Process {agent.pid} cannot be profiled: {TOO_OLD}.")
 
 
 def _trainers_in(pid: int, process_tree: list[Agent]) -> list[Agent]:

@@ -20,7 +20,6 @@ from profd.agent._link import reasons
 from profd.agent._recorders.ring.layout import RINGS
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents import exits
-from profd.daemon._agents.compatibility import upgrade_capture
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.sanitizing import sanitize, sanitize_code, sanitize_kind
 from profd.daemon._bus import Bus
@@ -198,7 +197,7 @@ class Lifecycle:
 
     def _take_over(self, capture: Capture, agents: dict[int, Agent]) -> None:
         """Run a capture from its manifest. The caller has locked it."""
-        run = self._track(Run(upgrade_capture(capture), agents, self._bus, self._clock))
+        run = self._track(Run(capture, agents, self._bus, self._clock))
         for slot in run.slots.values():
             if slot.pending and slot.agent is None:
                 self._tasks.spawn(self._await_reconnect(run, slot, after_restart=True))

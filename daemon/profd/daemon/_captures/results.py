@@ -118,8 +118,8 @@ def _final_state(target: Target, found: CheckedTarget, options: Options) -> tupl
     if found.cut_short:
         text = "Events are missing: the trace is cut short. Is the job's disk full?"
         return State.PARTIAL, Reason(reasons.TRACE_INCOMPLETE, text)
-    if target.reason_code:  # an agent sends a code with a trace only if the trace is partial
-        return State.PARTIAL, Reason(target.reason_code, target.reason)
+    if target.reason_code or target.reason:  # an agent sends one only if the trace is partial
+        return State.PARTIAL, Reason(target.reason_code or reasons.UNKNOWN, target.reason)
     if found.overwritten:
         text = (
             f"The ring had already reused some records, so only {found.operator_steps} of the "
