@@ -11,7 +11,7 @@ from statistics import median
 
 import psutil
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.client import diagnose_hang
 from profd.model import Selector, State
 from profd.trace import Kind

@@ -12,11 +12,11 @@ from profd.agent._capture import worker_capture
 from profd.agent._capture.worker_capture import WorkerCapture
 from profd.agent._exit_note import ExitNote
 from profd.agent._goodput.goodput import Goodput
-from profd.agent._link import address, reasons
 from profd.agent._link.link import Link, Message
-from profd.agent._link.protocol import PROTOCOL
 from profd.agent._plan.request import Request
 from profd.agent._process import guard, identity, import_hooks, last_thread, stacks, threads
+from profd.agent._shared import address, reasons
+from profd.agent._shared.protocol import PROTOCOL
 from profd.agent._spans import scopes
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History

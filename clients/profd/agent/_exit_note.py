@@ -16,9 +16,9 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from profd.agent._link.link import encode
-from profd.agent._link.protocol import MAX_LINE, NO_STATUS_YET, STATUS_AT
 from profd.agent._process import exceptions, guard, import_hooks, stacks, threads
 from profd.agent._process.descriptors import Descriptor
+from profd.agent._shared.protocol import MAX_LINE, NO_STATUS_YET, STATUS_AT
 from profd.agent._steps.history import History
 
 _STATUS_BYTES = 8

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from profd.agent._process.paths import BOOT_FOLDER
+from profd.agent._shared.paths import BOOT_FOLDER
 
 
 def with_agent(environment: Mapping[str, str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from profd.agent._link.address import why_untrusted
+from profd.agent._shared.address import why_untrusted
 from profd.config._settings import Settings
 from profd.model import Denied, Invalid
 

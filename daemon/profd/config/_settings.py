@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from profd.agent._link.address import AGENT_SOCKET, default_directories
+from profd.agent._shared.address import AGENT_SOCKET, default_directories
 from profd.config import _file
 from profd.config._network import DEFAULT_PORT, Address, parse_listener
 from profd.config._quantities import parse_size

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from profd.agent._process.paths import is_library
+from profd.agent._shared.paths import is_library
 from profd.model import Invalid, Options
 
 Ints = NDArray[np.int64]

@@ -14,7 +14,7 @@ from functools import cache, wraps
 from types import FunctionType, NoneType, UnionType
 from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from profd.agent._plan.request import RECORDERS
+from profd.agent._shared.protocol import RECORDERS
 from profd.model._errors import Invalid
 from profd.model._records import Options, ScopeSwitch, Selector, is_past
 from profd.model._watching import Rule

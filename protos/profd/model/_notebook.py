@@ -62,7 +62,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]], name: str) ->
     body = "".join(_row("td", row) for row in rows[:_ROWS])
     rest = f"<p>{plural(len(rows), 'row')} in all: <code>to_pandas({name!r})</code></p>"
     table = f"<table><thead>{_row('th', headings)}</thead><tbody>{body}</tbody></table>"
-    return table + rest * (len(rows) > _ROWS)
+    return table + rest if len(rows) > _ROWS else table
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.model._checks import MAX_RANKS
 from profd.model._command import program
 from profd.model._errors import Invalid, NotFound
@@ -97,7 +97,8 @@ def choose_job(processes: Sequence[Process], jobs: Sequence[str], where: str) ->
     found = ranks_among(named) or list(filter(can_train, named))
     names = sorted({p.job for p in found or filter(can_train, processes)})
     known = ", ".join(repr(name) if name else "one with no name" for name in names[:_JOBS_SHOWN])
-    known += ", and more" * (len(names) > _JOBS_SHOWN)
+    if len(names) > _JOBS_SHOWN:
+        known += ", and more"
     if not found:
         what = f"No process of the job {jobs[0]!r}" if len(jobs) == 1 else "No process of a job"
         hint = f"There are: {known}." if names else "Start it with `profctl run -- COMMAND`."

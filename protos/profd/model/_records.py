@@ -8,7 +8,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from profd.agent._steps.stall import stall_threshold_s
+from profd.agent._shared.stall import stall_threshold_s
 
 STORE_FORMAT = 1
 MANIFEST = "manifest.json"

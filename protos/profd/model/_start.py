@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from profd.agent._plan.window import DEFAULT_DURATION_S
+from profd.agent._shared.protocol import DEFAULT_DURATION_S
 from profd.model._checks import MAX_STEPS
 from profd.model._errors import Invalid
 from profd.model._records import Options, Process, Target, is_past

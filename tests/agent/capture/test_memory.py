@@ -2,7 +2,7 @@
 
 import pytest
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.model import NoAgent, State
 from tests.support.site import eventually
 

@@ -12,11 +12,11 @@ from profd.agent._capture import budget
 from profd.agent._capture.capture import Capture
 from profd.agent._capture.outcome import Ending
 from profd.agent._capture.supervisor import Supervisor
-from profd.agent._link import reasons
 from profd.agent._plan.request import parse_request
 from profd.agent._process import guard, limits, threads
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._recorders.recorder import RecorderResult
+from profd.agent._shared import reasons
 from profd.agent._steps.history import History
 
 MB = 1 << 20

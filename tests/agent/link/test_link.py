@@ -3,8 +3,8 @@
 import socket
 import time
 
-from profd.agent._link.address import AGENT_SOCKET
 from profd.agent._link.link import Link
+from profd.agent._shared.address import AGENT_SOCKET
 
 
 class SlowHandler:

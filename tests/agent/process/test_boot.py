@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from profd.agent._process.paths import BOOT_FOLDER
+from profd.agent._shared.paths import BOOT_FOLDER
 from profd.client._environment import with_agent
 
 PYTHON_3_ONLY = (ast.AnnAssign, ast.JoinedStr, ast.Nonlocal, ast.YieldFrom, ast.Starred)

@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.client._hosts.clock import Offset
 from profd.client.fleet import Fleet, on_hosts
 from profd.model import Options, Rule, State

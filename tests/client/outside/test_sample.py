@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from profd import client
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.model import Invalid, Options, Selector, State
 from tests.support.site import PROFCTL, eventually, spans_of
 

@@ -9,7 +9,7 @@ import msgspec
 import psutil
 import pytest
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.daemon._agents.registry import Registry
 from profd.daemon._bus import Bus
 from profd.daemon._captures.lifecycle import Lifecycle

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.daemon._captures.results import _final_state, _notes
 from profd.model import Options, State
 from profd.trace import check

@@ -2,7 +2,7 @@
 
 import pytest
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.daemon._bus import Bus
 from profd.daemon._captures.run import Reason, Run
 from profd.daemon._captures.timeouts import first_step_timeout, overdue, window_timeout

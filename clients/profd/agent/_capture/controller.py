@@ -10,7 +10,6 @@ from profd.agent._capture.gc_room import GcRoom
 from profd.agent._capture.outcome import Ending, Outcome
 from profd.agent._capture.pace_check import PaceCheck
 from profd.agent._capture.supervisor import Supervisor
-from profd.agent._link import reasons
 from profd.agent._link.link import Link
 from profd.agent._plan.request import Request
 from profd.agent._process import guard, threads
@@ -18,6 +17,7 @@ from profd.agent._process.main_thread import MainThreadCall
 from profd.agent._process.pytorch.autograd import in_backward
 from profd.agent._recorders import input_pipeline
 from profd.agent._recorders.recorder import Backend
+from profd.agent._shared import reasons
 from profd.agent._steps.history import History
 
 MAX_UNDELIVERED = 4

@@ -6,17 +6,17 @@ from enum import Enum
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from profd.agent._link import reasons
 from profd.agent._process import guard
 from profd.agent._process.pytorch import features
+from profd.agent._shared import reasons
 
 if TYPE_CHECKING:
     from profd.agent._capture.budget import Budget
-    from profd.agent._link.reasons import Reason
     from profd.agent._plan.request import Request
     from profd.agent._plan.window import Window
     from profd.agent._process.descriptors import Descriptor
     from profd.agent._recorders.recorder import RecorderResult
+    from profd.agent._shared.reasons import Reason
 
 
 class Ending(Enum):

@@ -17,8 +17,8 @@ from profd.agent._plan.window import Phase
 from profd.agent._process import guard, stacks, threads
 from profd.agent._process.patches import Patches
 from profd.agent._recorders import module_calls, module_spans
+from profd.agent._shared.stall import stall_threshold_s
 from profd.agent._steps.history import History
-from profd.agent._steps.stall import stall_threshold_s
 
 _PROGRESS_S = 0.2
 _HEARTBEAT_S = 1.0

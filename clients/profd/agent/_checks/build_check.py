@@ -17,10 +17,10 @@ from profd.agent._checks import results, runner
 from profd.agent._checks.build_key import build_key
 from profd.agent._process import limits
 from profd.agent._process.descriptors import Descriptor
-from profd.agent._process.paths import BOOT_FOLDER
 from profd.agent._process.pytorch import features, symbols
 from profd.agent._recorders.ring import build
 from profd.agent._recorders.sampling import gil
+from profd.agent._shared.paths import BOOT_FOLDER
 
 _MAX_RESULT_BYTES = 1 << 16
 _INHERITED = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHOME")

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from time import time
 
-from profd.agent._link.address import why_untrusted
+from profd.agent._shared.address import why_untrusted
 
 Results = dict[str, str]
 """For each feature that was tried, what went wrong. Empty text if nothing did."""

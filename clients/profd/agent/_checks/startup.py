@@ -7,11 +7,11 @@ from typing import Any
 
 from profd.agent._checks.build_check import build_check
 from profd.agent._goodput.goodput import Goodput
-from profd.agent._link import reasons
 from profd.agent._process import identity
 from profd.agent._process.pytorch import features
 from profd.agent._recorders.ring.backend import RingBackend
 from profd.agent._recorders.ring.flight_recorder import CHILD_DELAY_S
+from profd.agent._shared import reasons
 
 _POLL_S = 0.2
 

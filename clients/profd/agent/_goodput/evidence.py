@@ -5,8 +5,8 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from profd.agent._goodput.kinds import CHECKPOINT, COMPILATION, EVALUATION, INPUT, LOGGING
-from profd.agent._process.paths import is_library
 from profd.agent._process.stacks import Stack
+from profd.agent._shared.paths import is_library
 
 Frame = tuple[str, str, int]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from profd.agent._goodput.evidence import Frame
 from profd.agent._process import stacks
-from profd.agent._process.paths import is_library
+from profd.agent._shared.paths import is_library
 
 _CALLS = ({"torch", "save"}, {"pickle", "dump"}, {"save_file"}, {"save_pretrained"})
 _DEPTH = 6

@@ -17,11 +17,11 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol
 
-from profd.agent._link import address
-from profd.agent._link.protocol import MAX_LINE, RECONNECT_S
 from profd.agent._process import guard
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.threads import readable, sleep
+from profd.agent._shared import address
+from profd.agent._shared.protocol import MAX_LINE, RECONNECT_S
 
 _LATE_S = 0.04
 _SEND_TIMEOUT_S = 5.0

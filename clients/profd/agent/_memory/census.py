@@ -13,7 +13,7 @@ from profd.agent._memory import garbage, objects, sizes
 from profd.agent._memory.lines import Lines
 from profd.agent._memory.objects import CACHE, CONTAINERS, base_of
 from profd.agent._memory.walk import Place, Walk
-from profd.agent._process.stacks import describe
+from profd.agent._shared.paths import describe
 from profd.agent._steps.history import History
 
 _MAX_HOLDERS = 12

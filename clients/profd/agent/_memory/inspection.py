@@ -15,11 +15,10 @@ from profd.agent._memory.breakdown import Breakdown
 from profd.agent._memory.census import Census
 from profd.agent._process import guard, identity, limits, stacks, threads
 from profd.agent._process.pytorch import allocator, snapshots
+from profd.agent._shared.protocol import MAX_EXTRA_S
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History
 
-MAX_EXTRA_S = 20.0
-"""How much longer it may watch a job whose steps are slow."""
 _STEPS = 6
 _SAMPLE_S = 0.02
 _SETTLE_S = 0.2
@@ -95,7 +94,7 @@ class _Inspection:
         self._on_stack = Counter[tuple[int, int]]()
         """By thread, and by the code's id: hashing code would hash its constants."""
         self._codes: dict[int, CodeType] = {}
-        self._lowest = self._peak = self._swing = 0
+        self._peak = self._swing = 0
 
     def run(self) -> dict[str, Any]:
         history, breakdown = self._history, Breakdown()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from profd.agent._memory import objects
 from profd.agent._memory.objects import CACHE, base_of
 from profd.agent._memory.skipping import Skippable
-from profd.agent._process.stacks import describe
+from profd.agent._shared.paths import describe
 
 _ADDS = re.compile(r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -50,7 +50,8 @@ class Lines:
         """A library's object is added to by any call, so its only use will do."""
         names = re.findall(r"(?:^|\.)(\w+)", re.sub(r"\[[^]]*\]", "", holder))
         if names and names[-1].endswith("_hooks"):  # torch's, which only these functions add to
-            names += ["register_hook"] * ("backward" in names[-1]) + [f"register{names[-1][:-1]}"]
+            register = f"register{names[-1][:-1]}"
+            names += ["register_hook", register] if "backward" in names[-1] else [register]
         uses = [self._uses(name, owner) for name in reversed(names) if name != "self"]
         for found in uses:
             is_itself = found is uses[0]

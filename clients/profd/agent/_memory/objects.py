@@ -19,7 +19,7 @@ from itertools import chain, islice
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
-from profd.agent._process.paths import AGENT_FILES, is_library
+from profd.agent._shared.paths import AGENT_FILES, is_library
 
 CONTAINERS = (list, dict, deque, set, tuple, frozenset)
 BUFFERS = (bytes, str, bytearray, io.BytesIO, io.StringIO)

@@ -11,7 +11,7 @@ from profd.agent._memory import objects, sizes, variables
 from profd.agent._memory.objects import BUFFERS, CACHE, CONTAINERS, base_of
 from profd.agent._memory.skipping import Skippable
 from profd.agent._process import stacks
-from profd.agent._process.paths import AGENT_FILES, is_library
+from profd.agent._shared.paths import AGENT_FILES, is_library
 
 _MAX_OBJECTS = 60_000
 _MAX_DEPTH = 14

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from profd.agent._plan.window import DEFAULT_DURATION_S, Plan
+from profd.agent._plan.window import Plan
+from profd.agent._shared.protocol import DEFAULT_DURATION_S, RECORDERS
 from profd.agent._spans.scopes import matches
-
-RECORDERS = ("auto", "ring", "kineto")
 
 
 class Request(NamedTuple):
@@ -25,7 +24,7 @@ class Request(NamedTuple):
     max_memory: int | None
     inline_finish: bool
     recorder: str = ""
-    """One of `RECORDERS`. A daemon or a client of release 0.1.0 gives none."""
+    """One of `RECORDERS`. Empty means Kineto, with no artifact from the ring."""
 
     @property
     def is_light(self) -> bool:

@@ -11,9 +11,6 @@ before it has left WAITING goes straight to DONE.
 from enum import Enum
 from typing import NamedTuple
 
-DEFAULT_DURATION_S = 2.0
-"""The length of a window for which the user gave none."""
-
 
 class Phase(Enum):
     WAITING = "waiting"

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from profd.agent._process import stacks
-from profd.agent._process.paths import AGENT_FILES, is_library
+from profd.agent._shared.paths import AGENT_FILES, is_library
 
 _MAX_MESSAGE = 1000
 _MAX_CHAIN = 8

@@ -13,7 +13,7 @@ from itertools import islice, repeat
 from typing import Any
 
 from profd.agent._process import guard, import_hooks, stacks, threads
-from profd.agent._process.paths import AGENT_FILES, BOOT_FOLDER
+from profd.agent._shared.paths import AGENT_FILES, BOOT_FOLDER
 
 _BOOT = os.path.join(BOOT_FOLDER, "sitecustomize.py")
 _FORK_WRAPPERS = 4

@@ -12,8 +12,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from profd.agent._process import guard, import_hooks
-from profd.agent._process.paths import AGENT_FILES, is_library
 from profd.agent._process.threads import atomically, idents, listed, main_ident, once
+from profd.agent._shared.paths import AGENT_FILES
+from profd.agent._shared.paths import describe as describe
 
 Stack = tuple[tuple[str, str, int], ...]
 """Function, file and line of each frame, outermost first."""
@@ -149,15 +150,6 @@ def _outwards(innermost: Iterator[FrameType | None]) -> Iterator[FrameType]:
     start: Any = chain(islice(chain(innermost, (None,)), 1), repeat("f_back", _DEPTH))
     walk: Any = accumulate(start, getattr)
     return takewhile(bool, walk)
-
-
-def describe(stack: Stack) -> str:
-    """Name the innermost frame in the user's own code, or else the innermost of all."""
-    own = [frame for frame in stack if not is_library(frame[1])]
-    if not stack:
-        return ""
-    function, file, line = (own or stack)[-1]
-    return f"{function.partition('.<locals>.<')[0]} ({file}:{line})"  # a comprehension's owner
 
 
 import_hooks.when_imported("gevent", _follow_greenlets)

@@ -17,8 +17,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from profd.agent._process import guard, stacks
-from profd.agent._process.paths import AGENT_FILES
 from profd.agent._process.threads import get_native_id
+from profd.agent._shared.paths import AGENT_FILES
 from profd.agent._spans import span_log
 
 _CATEGORY = "python_function"

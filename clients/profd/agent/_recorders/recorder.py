@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
 
-    from profd.agent._link.reasons import Reason
     from profd.agent._plan.request import Request
     from profd.agent._process.descriptors import Descriptor
     from profd.agent._process.patches import Patches
+    from profd.agent._shared.reasons import Reason
     from profd.agent._spans.span_log import SpanLog
 
 

@@ -17,8 +17,9 @@ from functools import partial
 from profd.agent._process import guard
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.pytorch import allocator
+from profd.agent._shared.protocol import MEMORY as MEMORY
+from profd.agent._shared.protocol import SHARED, WORKERS
 
-MEMORY, WORKERS, SHARED = "memory_bytes", "workers_bytes", "shared_bytes"
 DEVICE_ALLOCATED = "device_allocated_bytes"
 
 from_daemon: dict[str, float] = {}

@@ -7,11 +7,11 @@ from itertools import islice, pairwise
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
-from profd.agent._link.protocol import MAX_VALUES
 from profd.agent._process import gc_timing, stacks
 from profd.agent._process.guard import uncompiled
 from profd.agent._process.pytorch import allocator
 from profd.agent._process.threads import get_ident
+from profd.agent._shared.protocol import MAX_VALUES
 from profd.agent._steps import gauges, input_wait
 from profd.agent._steps.memory_curve import MemoryCurve
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from profd.agent._process import limits
 from profd.agent._process.pytorch import allocator
+from profd.agent._shared.protocol import SHARED, WORKERS
 from profd.agent._steps import gauges
 
 _KEPT = 200
-_OTHERS = (gauges.WORKERS, gauges.SHARED, gauges.DEVICE_ALLOCATED)
+_OTHERS = (WORKERS, SHARED, gauges.DEVICE_ALLOCATED)
 
 
 class MemoryCurve:

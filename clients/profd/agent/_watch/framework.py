@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from profd.agent._process import stacks
-from profd.agent._process.paths import GO_BETWEEN, is_library
 from profd.agent._process.stacks import Stack
+from profd.agent._shared.paths import GO_BETWEEN, is_library
 from profd.agent._watch.sampler import Sample
 
 _ALWAYS = 0.95

@@ -9,8 +9,8 @@ one that is twice as long as the rest is still reported.
 from collections import deque
 from typing import NamedTuple
 
+from profd.agent._shared.stall import hang_threshold_s
 from profd.agent._steps.history import Step
-from profd.agent._steps.stall import hang_threshold_s
 from profd.agent._watch.periods import Period
 
 STARTUP_STEPS = 10

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from profd.agent._plan.request import RECORDERS
+from profd.agent._shared.protocol import RECORDERS
 from profd.cli._args import completion
 from profd.cli._args.exports import Exports, export_options
 from profd.cli._args.hosts import fleet_from, host_options

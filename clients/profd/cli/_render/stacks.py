@@ -8,7 +8,7 @@ import click
 
 from profd._diagnosis.hangs.explanation import Waiting
 from profd._diagnosis.hangs.frames import stack_key
-from profd.agent._process.paths import is_library
+from profd.agent._shared.paths import is_library
 from profd.cli._terminal.layout import line_width, print_paragraph
 from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from profd import host
 from profd._diagnosis.hangs.frames import describe_stack
 from profd._diagnosis.hangs.ranks import GIL_HELD, STOPPED
-from profd.agent._process.paths import starts_agent_threads
+from profd.agent._shared.paths import starts_agent_threads
 from profd.client._client import Client, as_selector
 from profd.client._diagnose.hang_diagnosis import (
     FROM_AGENT,

@@ -94,7 +94,7 @@ class FleetCapture:
                 kept = ", ".join(f"{n.capture.id} on {n.name}" for n in nodes[:_HOSTS_NAMED])
                 raise ProfdError(
                     f"The traces cannot be kept here: {str(error).rstrip('.')}. They stay in their "
-                    f"hosts' stores, as {kept}{' and so on' * (len(nodes) > _HOSTS_NAMED)}."
+                    f"hosts' stores, as {kept}{' and so on' if nodes[_HOSTS_NAMED:] else ''}."
                 ) from None
         # A host with a failed target keeps its capture, since a late trace may still be added.
         copied = [

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.client._client import Client
 from profd.client._hosts.clock import Offset
 from profd.client._hosts.discovery import Host

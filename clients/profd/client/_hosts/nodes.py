@@ -110,6 +110,6 @@ def merge_streams(
 def raise_if_all_failed(nodes: Sequence[Node]) -> None:
     errors = [node.error for node in nodes if node.error is not None]
     if nodes and len(errors) == len(nodes):
-        others = f" The other {len(nodes) - 1} failed too." * (len(nodes) > 1)
+        others = f" The other {len(nodes) - 1} failed too." if len(nodes) > 1 else ""
         where = "" if nodes[0].name in str(errors[0]) else f"On {nodes[0].name}: "
         raise type(errors[0])(f"{where}{errors[0]}{others}")

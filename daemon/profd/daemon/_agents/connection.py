@@ -17,7 +17,7 @@ from typing import Any
 import structlog
 from google.protobuf import json_format
 
-from profd.agent._link.protocol import MAX_LINE, MAX_VALUES
+from profd.agent._shared.protocol import MAX_LINE, MAX_VALUES
 from profd.model._secrets import mask_json
 from profd.model._secrets.values import WORDS
 from profd.v1.agent_pb2 import AgentMessage, DaemonMessage

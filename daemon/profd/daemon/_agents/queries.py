@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from profd.agent._steps.gauges import MEMORY
+from profd.agent._shared.protocol import MEMORY
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.sanitizing import (
     MAX_GAUGES,

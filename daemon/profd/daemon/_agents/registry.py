@@ -14,9 +14,8 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from profd import host
-from profd.agent._link.protocol import PROTOCOL, RECONNECT_S
 from profd.agent._recorders.ring.memory import SharedMemory
-from profd.agent._steps.gauges import MEMORY
+from profd.agent._shared.protocol import MEMORY, PROTOCOL, RECONNECT_S
 from profd.daemon._agents import exits, schedulers
 from profd.daemon._agents.connection import Connection, ProtocolViolation
 from profd.daemon._agents.rings import open_ring

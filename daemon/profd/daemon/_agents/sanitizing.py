@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.model import Frame, Gauge, wire
 from profd.model._collectives import Collectives
 from profd.model._memory_report import Holder, MemoryReport

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from profd import host
 from profd.agent._process import identity
-from profd.agent._process.paths import BOOT_FOLDER
+from profd.agent._shared.paths import BOOT_FOLDER
 from profd.daemon._agents.registry import TOO_OLD, Agent, Registry
 from profd.model import (
     Denied,

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from profd.agent._link import reasons
 from profd.agent._recorders.ring.memory import SharedMemory
+from profd.agent._shared import reasons
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.sanitizing import sanitize, sanitize_code
 from profd.daemon._agents.selection import Selection

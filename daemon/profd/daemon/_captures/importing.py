@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.daemon._bus import Bus
 from profd.daemon._captures import arming
 from profd.daemon._captures.results import evict

@@ -16,9 +16,9 @@ import structlog
 from msgspec.structs import replace
 
 from profd import host
-from profd.agent._link import reasons
 from profd.agent._recorders.ring.layout import RINGS
 from profd.agent._recorders.ring.memory import SharedMemory
+from profd.agent._shared import reasons
 from profd.daemon._agents import exits
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.sanitizing import sanitize, sanitize_code, sanitize_kind

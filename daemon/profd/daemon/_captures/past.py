@@ -13,10 +13,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from profd.agent._link import reasons
 from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.memory import SharedMemory
-from profd.agent._steps.stall import stall_threshold_s
+from profd.agent._shared import reasons
+from profd.agent._shared.stall import stall_threshold_s
 from profd.daemon._captures.held_steps import HeldStep, HeldSteps, read_back
 from profd.daemon._captures.run import NO_REASON, OpenWindow, Reason
 from profd.model import Options, Process

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.daemon._bus import Bus
 from profd.daemon._captures.run import NO_REASON, Reason, Run, Slot
 from profd.daemon._store.checker import Checker

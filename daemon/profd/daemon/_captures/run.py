@@ -23,7 +23,7 @@ class Reason(NamedTuple):
     """Why a target is not complete. The two parts are always set together."""
 
     code: str
-    """From `profd.agent._link.reasons`. Decisions depend on this alone."""
+    """From `profd.agent._shared.reasons`. Decisions depend on this alone."""
     text: str
     """For the user: what happened, and what to try."""
 

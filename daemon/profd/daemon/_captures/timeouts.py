@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from profd import host
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.daemon._captures.clock import Clock
 from profd.daemon._captures.run import Reason, Run, Slot
 from profd.model import Options, Process, State

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from profd import host
 from profd._diagnosis.deaths.order import is_peer_error
 from profd._diagnosis.hangs.frames import describe_stack
-from profd.agent._link.protocol import MAX_LINE, MAX_VALUES, NO_STATUS_YET, STATUS_AT
 from profd.agent._process import identity
 from profd.agent._recorders.ring.memory import SharedMemory
+from profd.agent._shared.protocol import MAX_LINE, MAX_VALUES, NO_STATUS_YET, STATUS_AT
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.rings import GET_SEALS
 from profd.daemon._agents.sanitizing import sanitize_collectives, sanitize_frames

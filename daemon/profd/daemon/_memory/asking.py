@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from profd._diagnosis.memory.explanation import Worker, explain_memory, growth_in
-from profd.agent._memory.inspection import MAX_EXTRA_S
+from profd.agent._shared.protocol import MAX_EXTRA_S
 from profd.daemon._agents.queries import ANSWER_TIMEOUT_S
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.sanitizing import sanitize_memory

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from profd._diagnosis.memory.growth import Point
 from profd.agent._process import limits
 from profd.agent._recorders.ring import layout
-from profd.agent._steps.gauges import SHARED, WORKERS
+from profd.agent._shared.protocol import SHARED, WORKERS
 from profd.daemon._agents.registry import Agent, Registry
 from profd.model import Role
 
@@ -77,7 +77,8 @@ def _read(
     found, began = {}, time.thread_time()
     for trainer, workers in jobs.items():
         shared = limits.fields(f"/proc/{trainer.pid}/status").get("RssShmem:", 0) * 1024
-        shared = max(shared - layout.SIZE * bool(trainer.process.recorder), 0)
+        if trainer.process.recorder:
+            shared = max(shared - layout.SIZE, 0)
         totals = {each: limits.fields(f"/proc/{each.pid}/smaps_rollup") for each in workers}
         shared += 1024 * sum(each.get("Pss_Shmem:", 0) for each in totals.values())
         own = {

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from profd import host
-from profd.agent._steps.stall import hang_threshold_s
+from profd.agent._shared.stall import hang_threshold_s
 from profd.daemon._agents.registry import Agent
 from profd.daemon._captures.clock import Clock
 from profd.daemon._captures.timeouts import explain_silence

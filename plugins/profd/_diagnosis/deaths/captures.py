@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from profd.agent._link.reasons import PROCESS_EXITED
+from profd.agent._shared.reasons import PROCESS_EXITED
 from profd.model._postmortems import Postmortem
 from profd.model._records import Capture, Target
 

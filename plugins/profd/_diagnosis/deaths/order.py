@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
 from profd._diagnosis.hangs.ranks import ABORTED, DEAD, LEFT, Rank
-from profd.agent._steps.stall import stall_threshold_s
+from profd.agent._shared.stall import stall_threshold_s
 from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, WORKER, Death, Postmortem
 from profd.model._stacks import ProcessStacks
 

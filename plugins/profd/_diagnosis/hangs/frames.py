@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from profd.agent._process.paths import is_library
-from profd.agent._process.stacks import describe
+from profd.agent._shared.paths import describe, is_library
 from profd.model._watching import Frame
 
 _DISTRIBUTED = ("/torch/distributed/", "/torch/nn/parallel/distributed.py")

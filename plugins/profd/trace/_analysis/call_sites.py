@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from profd.agent._process.paths import LOADER_FETCH
+from profd.agent._shared.paths import LOADER_FETCH
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.slices import Stack
 from profd.trace._model import Frame, Ints, Sample, Trace, printable

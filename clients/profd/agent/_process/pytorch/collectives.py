@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from profd.agent._process.stacks import describe
+from profd.agent._shared.paths import describe
 
 Entry = Mapping[str, Any]
 

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from profd.agent._process import stacks, threads
-from profd.agent._process.paths import AGENT_FILES, is_library
+from profd.agent._shared.paths import AGENT_FILES, is_library
 
 _SETTINGS = frozenset(
     """set_detect_anomaly detect_anomaly double float64 set_default_dtype half float16 bfloat16

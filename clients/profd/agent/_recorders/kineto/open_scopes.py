@@ -20,9 +20,9 @@ from types import FrameType
 import torch
 
 from profd.agent._process import guard, stacks
-from profd.agent._process.paths import AGENT_FILES
 from profd.agent._process.pytorch.autograd import in_backward
 from profd.agent._recorders.kineto.native import LIBC
+from profd.agent._shared.paths import AGENT_FILES
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLAIN_PYTHON = tuple(_TORCH + part for part in ("nn/", "optim/", "utils/data/", "utils/_cont"))

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from profd.agent._link import reasons
 from profd.agent._plan.request import Request
 from profd.agent._process import guard, threads
 from profd.agent._process.patches import Patches
@@ -22,6 +21,7 @@ from profd.agent._recorders.kineto.native import LIBRARY
 from profd.agent._recorders.kineto.scratch import Save, Scratch
 from profd.agent._recorders.kineto.user_profiler import UserProfiler
 from profd.agent._recorders.recorder import Recorder, RecorderResult
+from profd.agent._shared import reasons
 from profd.agent._spans.span_log import SpanLog
 
 # What finishing adds to the memory of each operator, at its peak.

@@ -14,9 +14,9 @@ from profd.agent._recorders.ring.mapping import Mapping
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._recorders.ring.native import Native
 from profd.agent._recorders.ring.share import Share
+from profd.agent._shared.stall import stall_threshold_s
 from profd.agent._spans import scopes
 from profd.agent._steps.history import History
-from profd.agent._steps.stall import stall_threshold_s
 
 _TICK_NS = 100_000_000
 _BUSY_TICK_NS = 200_000_000

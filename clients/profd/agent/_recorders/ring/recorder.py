@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from profd.agent._link import reasons
 from profd.agent._plan.request import Request
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.patches import Patches
@@ -20,6 +19,7 @@ from profd.agent._recorders.recorder import RecorderResult
 from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.always_on import AlwaysOn
 from profd.agent._recorders.ring.compiler_spans import record_compiler_spans
+from profd.agent._shared import reasons
 from profd.agent._spans.span_log import SpanLog
 
 

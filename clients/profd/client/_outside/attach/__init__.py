@@ -86,7 +86,8 @@ def attach(
 
 
 def _name_pids(processes: list[HostProcess]) -> str:
-    return f"pid{'s' * (len(processes) > 1)} {', '.join(str(p.pid) for p in processes)}"
+    pids = ", ".join(str(process.pid) for process in processes)
+    return f"pids {pids}" if len(processes) > 1 else f"pid {pids}"
 
 
 def _choose(

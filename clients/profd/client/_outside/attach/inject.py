@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 
 from profd import host
-from profd.agent._process.paths import BOOT_FOLDER
+from profd.agent._shared.paths import BOOT_FOLDER
 from profd.client._outside.attach.symbols import CALLED_FUNCTIONS, SAFE_POINTS, Interpreter
 from profd.client._outside.process_tree import HostProcess
 from profd.model import Busy, ProfdError

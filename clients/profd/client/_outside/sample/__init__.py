@@ -15,8 +15,8 @@ import msgspec
 import zstandard
 
 from profd import host
-from profd.agent._link import reasons
-from profd.agent._plan.window import DEFAULT_DURATION_S
+from profd.agent._shared import reasons
+from profd.agent._shared.protocol import DEFAULT_DURATION_S
 from profd.client._client import Client, require_local
 from profd.client._outside.checks import SAMPLED, check_sample_options, select_by_pid
 from profd.client._outside.process_tree import HostProcess, possible_trainers, process_tree

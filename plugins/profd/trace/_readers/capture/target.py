@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from profd.agent._process.paths import starts_agent_threads
+from profd.agent._shared.paths import starts_agent_threads
 from profd.model import Options, Target
 from profd.trace._clocks import Clocks
 from profd.trace._errors import TraceError

@@ -1,4 +1,4 @@
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from tests.support.site import ROOT
 
 

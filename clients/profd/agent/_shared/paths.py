@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 AGENT_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -33,3 +34,12 @@ def is_library(path: str) -> bool:
 def starts_agent_threads(path: str) -> bool:
     """Whether a thread whose outermost frame is in this file is an agent's, in any process."""
     return path.endswith(_THREAD_ENTRIES)
+
+
+def describe(stack: Sequence[tuple[str, str, int]]) -> str:
+    """Name the innermost frame in the user's own code, or else the innermost of all."""
+    own = [frame for frame in stack if not is_library(frame[1])]
+    if not stack:
+        return ""
+    function, file, line = (own or stack)[-1]
+    return f"{function.partition('.<locals>.<')[0]} ({file}:{line})"  # a comprehension's owner

@@ -1,0 +1,26 @@
+"""Limits, defaults and names that the agent and the daemon must agree on."""
+
+PROTOCOL = 1
+
+MAX_LINE = 1 << 20
+"""The longest message, in bytes."""
+
+STATUS_AT, NO_STATUS_YET = MAX_LINE, b"????"
+"""Where an exit note's file has the exit status, as a C int, and what is there during the exit."""
+
+MAX_VALUES = 20_000
+"""The most JSON values in one message from an agent. The daemon parses them in Python."""
+
+RECONNECT_S = 0.2
+"""How often an agent with no connection looks for a daemon."""
+
+RECORDERS = ("auto", "ring", "kineto")
+
+DEFAULT_DURATION_S = 2.0
+"""The length of a window for which the user gave none."""
+
+MAX_EXTRA_S = 20.0
+"""How much longer than it was asked to an agent may watch the memory of a job with slow steps."""
+
+MEMORY, WORKERS, SHARED = "memory_bytes", "workers_bytes", "shared_bytes"
+"""The gauges that the daemon reads or sets."""
