@@ -39,21 +39,22 @@ class HandUpdates:
         self._gradient: object = None
         """Its state after the last backward pass."""
         self._passes_without_step = 0
-        self._sees_clearing = self._is_counting = False
+        self._sees_clearing = self._is_counting = self._is_stopped = False
         _before_first_backward(guard.shield(self._start))
 
     def stop(self) -> None:
-        probe, self._probe = self._probe, None
-        if probe is not None:
-            probe.switch(lambda: False)
+        """For good, as something else counts the steps."""
+        self._is_stopped = True
+        if self._probe is not None:
+            self._probe.switch(lambda: False)
 
     def _start(self) -> None:
-        if not has_made_optimizer():
+        if not (self._is_stopped or has_made_optimizer()):
             self._probe = Probe(torch.autograd.graph._engine_run_backward, self._before, 3)
-            self._probe.switch(lambda: True)
+            self._probe.switch(lambda: not self._is_stopped)
 
     def _before(self, outputs: Any, _: object, options: Any) -> Callable[[bool], None] | None:
-        if has_made_optimizer() or self._is_manual():
+        if self._is_stopped or has_made_optimizer() or self._is_manual():
             self.stop()
             return None
         if in_backward() or not options.get("accumulate_grad"):  # a checkpoint, or `autograd.grad`

@@ -88,6 +88,7 @@ class OptimizerSteps:
 
     def _register(self, optimizer: Any) -> None:
         """A new optimizer takes the place of one that is gone or had the same parameters."""
+        self._hand_updates.stop()
         groups = getattr(optimizer, "param_groups", None) or [{}]
         first = id(next(iter(groups[0].get("params", ())), optimizer))
         for key, (reference, parameter) in list(_known.items()):
@@ -102,7 +103,7 @@ class OptimizerSteps:
         self._updated_in_backward = True
         if not self._watching_backward:
             self._watching_backward = True
-            self._hand_updates.stop()  # a function has one probe
+            self._hand_updates.stop()  # first, as a function takes only one probe
             probe_for_good(torch.autograd, "_engine_run_backward", lambda: self._after_backward, 0)
             self._updated_in_backward = False  # this backward began without the probe
             self._boundary("backward")

@@ -178,7 +178,9 @@ class KinetoRecorder:
 
     def memory(self) -> tuple[int, int]:
         request, operators = self._request, self._operators()
-        extra = request.shapes * _SHAPES_BYTES + request.memory * _ALLOCATIONS_BYTES
+        extra = _SHAPES_BYTES if request.shapes else 0
+        if request.memory:
+            extra += _ALLOCATIONS_BYTES
         return operators * profiler.RECORDED_OPERATOR_BYTES, operators * (_OPERATOR_BYTES + extra)
 
     def is_full(self) -> bool:
