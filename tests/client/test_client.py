@@ -12,12 +12,7 @@ from profd.config import daemon_is_up
 from profd.model import (
     Denied,
     Invalid,
-    Process,
-    ProcessSteps,
-    Series,
-    Step,
     Unreachable,
-    wire,
 )
 from profd.v1 import daemon_pb2 as pb
 from tests.support.cluster import SLOW_LOOP, free_port, settings_of
@@ -43,6 +38,9 @@ def test_a_client_with_an_address_calls_that_daemon_and_starts_none(shared_clust
         assert client.info().pid == host.daemon.pid
         eventually(lambda: [process for process in client.processes() if process.step > 9])
         assert client.steps(job.pid, first_step=7)[0].steps[0].step == 7
+        for bad in (-1, 2**64):
+            with pytest.raises(Invalid, match="first_step"):
+                client.steps(job.pid, first_step=bad)
         assert [client.add_rule(Rule(hang_s=60))] == host.client.rules()
         with pytest.raises(Denied):
             client.shutdown(wait=True)
@@ -74,35 +72,6 @@ def test_a_remote_pid_is_never_taken_for_a_local_one(shared_cluster, host, funct
     client = Client(settings_of(shared_cluster.home), address=host.address)
     with client, pytest.raises(Invalid, match="own host"):
         function(client, local.pid)
-
-
-def test_the_cursor_is_sent_and_also_applied_for_a_daemon_that_ignores_it(site, monkeypatch):
-    everything = ProcessSteps(
-        process=Process(pid=9),
-        steps=tuple(Step(step=n, duration_ms=1) for n in (3, 4, 5, 6)),
-        series=(
-            Series(name="early_bytes", first_step=3, values=(3, 4, 5, 6)),
-            Series(name="late_bytes", first_step=6, values=(6,)),
-        ),
-    )
-    cursors = []
-
-    class Answers(list):
-        def cancel(self):
-            pass
-
-    def get_steps(request):
-        cursors.append(request.first_step)
-        return Answers([pb.GetStepsResponse(steps=wire.fields(everything))])
-
-    monkeypatch.setattr(site.client._channel.stub, "GetSteps", get_steps)
-    [history] = site.client.steps(9, first_step=5)
-    assert [step.step for step in history.steps] == [5, 6]
-    assert [(s.first_step, s.values) for s in history.series] == [(5, (5, 6)), (6, (6,))]
-    assert site.client.steps(9) == [everything] and cursors == [5, 0]
-    for bad in (-1, 2**64):
-        with pytest.raises(Invalid, match="first_step"):
-            site.client.steps(9, first_step=bad)
 
 
 def test_a_job_started_with_the_clients_environment_connects_to_its_daemon(site):

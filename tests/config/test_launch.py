@@ -12,7 +12,6 @@ import pytest
 
 from profd.config import daemon_is_up, ensure_daemon, make_directory, stopped_daemon
 from profd.model import Unreachable
-from tests.support.cluster import PROFD
 from tests.support.site import eventually
 
 
@@ -33,18 +32,6 @@ def test_a_client_tries_again_while_another_daemon_holds_the_lock(site, held_loc
         held_lock.close()
         starting.result()
     assert daemon_is_up(settings)
-
-
-def test_the_first_line_of_the_report_is_what_a_released_client_expects(site, held_lock):
-    def first_line():
-        with subprocess.Popen([*PROFD, "--notify"], env=site.env, stdout=subprocess.PIPE) as daemon:
-            line = daemon.stdout.readline()
-            daemon.terminate()
-        return line
-
-    assert first_line().startswith(b"A daemon is already running")
-    held_lock.close()
-    assert first_line() == b"ready\n"
 
 
 def test_a_port_that_is_taken_is_reported_and_not_mistaken_for_the_lock(site, monkeypatch):

@@ -57,7 +57,8 @@ class Rank:
         if "get_status" in message:
             answer = {"status": self.status()}
         elif "arm" in message and self.capture:
-            answer = {"armed": {"busy": f"capture {self.capture} is running"}}
+            busy = f"capture {self.capture} is running"
+            answer = {"armed": {"busy": busy, "reason_code": "capture_running"}}
         elif "arm" in message:
             options, self.capture = message["arm"]["options"], message["arm"]["capture_id"]
             self.first = max(int(options.get("start_step", 0)) + LATE_BY, step + 1)
