@@ -22,6 +22,7 @@ SKEW_NS = time.time_ns() - time.monotonic_ns()
 class Rank:
     def __init__(self, job, rank, world):
         self.identity = {"job": job, "rank": rank, "world_size": world, "command": "simulated"}
+        self.identity["recorder_reason"] = "it is simulated"
         self.capture, self.first, self.end, self.recording = "", 0, 0, False
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect(os.path.join(os.environ["PROFD_DIR"], "agent.sock"))
@@ -56,7 +57,8 @@ class Rank:
         if "get_status" in message:
             answer = {"status": self.status()}
         elif "arm" in message and self.capture:
-            answer = {"armed": {"busy": f"capture {self.capture} is running"}}
+            busy = f"capture {self.capture} is running"
+            answer = {"armed": {"busy": busy, "reason_code": "capture_running"}}
         elif "arm" in message:
             options, self.capture = message["arm"]["options"], message["arm"]["capture_id"]
             self.first = max(int(options.get("start_step", 0)) + LATE_BY, step + 1)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from profd.agent._link import reasons
+from profd.agent._shared import reasons
 from profd.client._client import Client
 from profd.client._hosts.clock import Offset
 from profd.client._hosts.discovery import Host
@@ -165,7 +165,7 @@ class Node:
     def cancel(self) -> None:
         """Unless its window has been ended. The trigger's answer need not have come."""
         if not self._is_stopped:
-            self.client._withdraw(self.capture.id)
+            self.client._withdraw()
 
     def download(self, folder: Path, prefix: str, on_bytes: Callable[[int], None]) -> None:
         """Download the artifacts. Pids repeat between hosts, so the files' names get a prefix."""

@@ -8,12 +8,12 @@ import time
 from msgspec.structs import replace
 
 from profd import host
+from profd._diagnosis.deaths.order import with_the_dead
+from profd._diagnosis.hangs.explanation import Hang, explain_hang
+from profd._diagnosis.hangs.ranks import GIL_HELD, STOPPED, Rank
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._deaths.deaths import Deaths
 from profd.model import Incident, ProcessStacks
-from profd.model._deaths.order import with_the_dead
-from profd.model._hangs.explanation import Hang, explain_hang
-from profd.model._hangs.ranks import GIL_HELD, STOPPED, Rank
 
 _SHARED_S = 2.0
 """The ranks of a job report one hang at about the same time, and share one reading."""
@@ -33,6 +33,8 @@ class Hangs:
         if (job := frozenset(ranks)) not in self._readings:
             self._readings[job] = now, asyncio.ensure_future(self._read(ranks))
         hang = await asyncio.shield(self._readings[job][1])
+        if not (hang.kind or hang.culprits):  # the incident has its own rank's stack
+            return incident
         return replace(incident, culprits=hang.culprits, finding=hang.finding)
 
     async def _read(self, agents: list[Agent]) -> Hang:
@@ -47,4 +49,11 @@ def _rank(stacks: ProcessStacks) -> Rank:
     process = stacks.process
     frames = next((thread.frames for thread in stacks.threads if thread.training), ())
     condition = (STOPPED if host.is_stopped(process.pid) else GIL_HELD) if process.stale else ""
-    return Rank(process.rank or 0, stacks.collectives, frames, condition)
+    return Rank(
+        process.rank or 0,
+        stacks.collectives,
+        frames,
+        condition,
+        step=process.step if stacks.threads else None,
+        is_stepping=bool(stacks.threads and process.step and not process.stalled),
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from profd.model._hangs.departures import (
+from profd._diagnosis.hangs.departures import (
     ABORT,
     HABIT,
     MAJORITY,
@@ -16,9 +16,9 @@ from profd.model._hangs.departures import (
     minority,
     with_own_size,
 )
-from profd.model._hangs.frames import collective_in
-from profd.model._hangs.graph import Graph, Wait
-from profd.model._hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
+from profd._diagnosis.hangs.frames import collective_in
+from profd._diagnosis.hangs.graph import Graph, Wait
+from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
 
 # The values of `Root.kind`. docs/hangs.md describes each.
 ABSENT = "absent"
@@ -58,7 +58,7 @@ def find_roots(graph: Graph) -> list[Root]:
     explained += (n for wait in graph.waits if wait.is_mismatched for n in wait.waiters)
     if cycle := graph.cycles(explained):
         waits = list(dict.fromkeys(graph.wait_of[number] for number in cycle))
-        odd = minority({number: graph.wait_of[number] for number in cycle}) * (len(waits) == 2)
+        odd = minority({n: graph.wait_of[n] for n in cycle}) if len(waits) == 2 else []
         culprits, basis = (odd, PEERS) if odd else departed(cycle, graph.ranks, by_size=False)
         roots.append(Root(CYCLE, culprits, waits, basis))
     if roots or not graph.waits:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 AGENT_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -20,7 +21,7 @@ GO_BETWEEN = r"<|(^|\.)(_|on_)\w*$"
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = r"-packages/|/lib/python[0-9.]+t?/|^<frozen"
-# Where `guard.spawn` is in this agent, and in that of release 0.1.0.
+# Where `guard.spawn` is in this agent, and where it was for the oldest stored captures.
 _THREAD_ENTRIES = ("/profd/agent/_process/guard.py", "/profd/agent/_guard.py")
 
 
@@ -33,3 +34,12 @@ def is_library(path: str) -> bool:
 def starts_agent_threads(path: str) -> bool:
     """Whether a thread whose outermost frame is in this file is an agent's, in any process."""
     return path.endswith(_THREAD_ENTRIES)
+
+
+def describe(stack: Sequence[tuple[str, str, int]]) -> str:
+    """Name the innermost frame in the user's own code, or else the innermost of all."""
+    own = [frame for frame in stack if not is_library(frame[1])]
+    if not stack:
+        return ""
+    function, file, line = (own or stack)[-1]
+    return f"{function.partition('.<locals>.<')[0]} ({file}:{line})"  # a comprehension's owner
