@@ -50,7 +50,7 @@ class FunctionGroups:
         """The groups that are large enough to blame."""
         account, groups = self.account, defaultdict(list)
         candidates = account.select(
-            *WORKING, *_HOST, State.DEVICE, State.COPY, test=self._is_candidate
+            *WORKING, *_HOST, State.GC, State.DEVICE, State.COPY, test=self._is_candidate
         )
         for each in candidates:
             groups[self._owner(each.stack)].append(each)
@@ -112,9 +112,11 @@ class FunctionGroups:
     def claim(self, group: list[Slice], wording: Wording, runs_model: bool = False) -> Claim:
         """With `runs_model`, the place is the caller of the model, and no line inside it."""
         stacks = [self._above_model(each.stack) if runs_model else each.stack for each in group]
-        if wording.cause == "rebuilding":
+        enough = MOST
+        if wording.cause == "rebuilding":  # the remedy goes where it is both built and loaded
+            enough = 1 - self.account.significant / 3
             stacks = [tuple(takewhile(lambda f: "__init__" not in f.function, s)) for s in stacks]
-        place = self._place(group, stacks, self.training if runs_model else set())
+        place = self._place(group, stacks, self.training if runs_model else set(), enough)
         name = name_of(place)
         claim = wording.claim(name, slices=group, place=place, evidence=self._evidence(group))
         if claim.kind == "host-code" and places.runs_callback(group[0].stack):
@@ -171,16 +173,16 @@ class FunctionGroups:
         return stack
 
     def _place(
-        self, group: list[Slice], stacks: list[Stack], shared: set[Function]
+        self, group: list[Slice], stacks: list[Stack], shared: set[Function], share: float
     ) -> Frame | None:
-        """The innermost function that holds most of the group's time, at its heaviest line.
+        """The innermost function that holds this share of the group's time, at its heaviest line.
 
         One that is `shared` with training is named only for want of another.
         """
         chains = map(self.account.places.chain, stacks)
         pairs = [(chain, s.exposed_ns) for chain, s in zip(chains, group, strict=True) if chain]
         inclusive = totals((name, t) for chain, t in pairs for name in set(map(function_of, chain)))
-        lines, enough = [], MOST * total(group)
+        lines, enough = [], share * total(group)
         for chain, time in pairs:
             held = [f for f in chain if inclusive[function_of(f)] >= enough]
             own = [frame for frame in held if function_of(frame) not in shared]

@@ -192,7 +192,7 @@ def _wording(account: Account, group: list[Slice]) -> Wording | None:
         and _waits_here(account, group)
     ):
         return _WAITS
-    if in_state(State.PYTHON) > MOST:
+    if in_state(State.PYTHON, State.GC) > MOST:
         return _PYTHON
     if in_state(State.CALLS) > DOMINANT or in_state(State.CALLS, State.PYTHON) > 1 - DOMINANT:
         items = len(named(account.rank, "aten::item$"))

@@ -12,6 +12,7 @@ from profd.trace._analysis.account import Account
 from profd.trace._analysis.facts import Activity
 from profd.trace._analysis.slices import (
     ON_CORE,
+    total,
 )
 from profd.trace._analysis.thresholds import (
     MIN_STEPS,
@@ -88,6 +89,9 @@ def _exposed(account: Account, host_ns: float) -> float:
 def _with_window(account: Account, claim: Claim, other: Claim) -> Claim | None:
     """The window has many more samples to name the line by, and the run says how often."""
     same = other.cause == claim.cause or name_of(other.place) == name_of(claim.place)
+    under = (s for s in other.slices if any(name_of(f) == name_of(claim.place) for f in s.stack))
+    if other.cause != claim.cause and total(under) > MOST * total(other.slices):
+        return other  # the window has told what that function does
     if account.facts.history.interrupted and not other.period:
         return claim  # the window's gains are not those of a real step
     if not (same or (claim.cause == "periodic" and other.period)):
