@@ -12,16 +12,8 @@ from profd.trace._analysis.account import Account
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.roles import Role
-from profd.trace._analysis.slices import (
-    OPERATORS,
-    WORKING,
-    Slice,
-    State,
-    times_of,
-)
-from profd.trace._analysis.thresholds import (
-    MOST,
-)
+from profd.trace._analysis.slices import OPERATORS, WORKING, Slice, State, times_of
+from profd.trace._analysis.thresholds import MOST
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 
 _CHECKPOINTING = re.compile(r"torch/utils/checkpoint\.py$")

@@ -6,18 +6,10 @@ from collections.abc import Iterator
 
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.places import function_of
-from profd.trace._analysis.slices import (
-    WORKING,
-    State,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    DOMINANT,
-)
+from profd.trace._analysis.slices import WORKING, State, total
+from profd.trace._analysis.thresholds import DOMINANT
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    name_of,
-)
+from profd.trace._findings.wording import name_of
 from profd.trace._model import Frame
 
 

@@ -14,19 +14,11 @@ from profd.trace._analysis.device import kernels
 from profd.trace._analysis.host_slices import DISTRIBUTED
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.roles import Role
-from profd.trace._analysis.slices import (
-    ON_CORE,
-    Slice,
-    State,
-    times_of,
-)
+from profd.trace._analysis.slices import ON_CORE, Slice, State, times_of
 from profd.trace._analysis.waits import wait_times, waiting_ranks
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, Wording, rule
-from profd.trace._findings.wording import (
-    how_to_record,
-    short_name,
-)
+from profd.trace._findings.wording import how_to_record, short_name
 from profd.trace._queries import distributed_info
 
 _OBJECT_COLLECTIVE = re.compile(r"_object(_list)?$")

@@ -9,16 +9,9 @@ import numpy as np
 
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import COMPILED_REGION, named
-from profd.trace._analysis.slices import (
-    Slice,
-    State,
-    heaviest,
-)
+from profd.trace._analysis.slices import Slice, State, heaviest
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    name_of,
-    time_text,
-)
+from profd.trace._findings.wording import name_of, time_text
 from profd.trace._model import Frame
 
 _MIN_REGIONS = 4

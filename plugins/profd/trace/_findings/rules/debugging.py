@@ -7,10 +7,7 @@ from collections.abc import Iterator
 
 from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.slices import (
-    Slice,
-    State,
-)
+from profd.trace._analysis.slices import Slice, State
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 
 _TRACEBACK = re.compile(r"/(traceback|linecache)\.py$")

@@ -16,29 +16,13 @@ from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.places import function_of
-from profd.trace._analysis.slices import (
-    BLOCKED,
-    OPERATORS,
-    Slice,
-    State,
-    heaviest,
-    times_of,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    DOMINANT,
-    MIN_STEPS,
-    MOST,
-)
+from profd.trace._analysis.slices import BLOCKED, OPERATORS, Slice, State, heaviest, times_of, total
+from profd.trace._analysis.thresholds import DOMINANT, MIN_STEPS, MOST
 from profd.trace._findings import known_costs
 from profd.trace._findings.function_groups import FunctionGroups
 from profd.trace._findings.loops import knows_loops, loop_around
 from profd.trace._findings.rule import Claim, Tier, Wording, rule
-from profd.trace._findings.wording import (
-    how_to_record,
-    name_of,
-    short_name,
-)
+from profd.trace._findings.wording import how_to_record, name_of, short_name
 
 _MANY = 20
 """Calls in a step, of the kind that one call on a whole tensor would replace."""

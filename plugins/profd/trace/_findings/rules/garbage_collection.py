@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.slices import (
-    State,
-)
+from profd.trace._analysis.slices import State
 from profd.trace._findings.rule import Claim, Tier, rule
-from profd.trace._findings.wording import (
-    time_text,
-)
+from profd.trace._findings.wording import time_text
 
 
 @rule("garbage collection", Tier.MECHANISM)

@@ -13,22 +13,12 @@ from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.places import function_of
-from profd.trace._analysis.slices import (
-    OPERATORS,
-    Slice,
-    State,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    MIN_STEPS,
-    MOST,
-)
+from profd.trace._analysis.slices import OPERATORS, Slice, State, total
+from profd.trace._analysis.thresholds import MIN_STEPS, MOST
 from profd.trace._findings.kernel_work import uses_graphs
 from profd.trace._findings.loops import loop_around
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    listed,
-)
+from profd.trace._findings.wording import listed
 
 _DRAWS = r"aten::(multinomial|normal|normal_|argmax|bernoulli|exponential_|topk|max)$"
 _RANDOM_DRAWS = r"aten::(multinomial|normal|bernoulli)$"

@@ -13,25 +13,11 @@ from profd.trace._analysis.operators import named
 from profd.trace._analysis.places import Places, function_of, heaviest_line
 from profd.trace._analysis.roles import Role
 from profd.trace._analysis.serving import Stated
-from profd.trace._analysis.slices import (
-    Slice,
-    Stack,
-    State,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    MIN_SAMPLES,
-    MOST,
-)
+from profd.trace._analysis.slices import Slice, Stack, State, total
+from profd.trace._analysis.thresholds import MIN_SAMPLES, MOST
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Tier, rule
-from profd.trace._findings.wording import (
-    how_to_record,
-    name_of,
-    sentence,
-    short_name,
-    time_text,
-)
+from profd.trace._findings.wording import how_to_record, name_of, sentence, short_name, time_text
 from profd.trace._model import Frame
 
 _LOADER = re.compile(r"torch/utils/data/dataloader\.py$")

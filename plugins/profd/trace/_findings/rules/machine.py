@@ -9,21 +9,10 @@ from functools import partial
 from profd.model.summary import VerdictKind
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.rank import RankTime
-from profd.trace._analysis.slices import (
-    ON_CORE,
-    Slice,
-    State,
-    total,
-    totals,
-)
-from profd.trace._analysis.thresholds import (
-    DOMINANT,
-    SIGNIFICANT,
-)
+from profd.trace._analysis.slices import ON_CORE, Slice, State, total, totals
+from profd.trace._analysis.thresholds import DOMINANT, SIGNIFICANT
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    share_text,
-)
+from profd.trace._findings.wording import share_text
 
 _MIN_UNSCHEDULED = 0.25
 _MIN_FAULTS_PER_S = 30_000

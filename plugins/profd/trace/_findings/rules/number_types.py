@@ -12,14 +12,8 @@ from profd.trace._analysis.device import kernels
 from profd.trace._analysis.facts import Tensor
 from profd.trace._analysis.operators import LAYERS
 from profd.trace._analysis.rates.peaks import device_properties
-from profd.trace._analysis.slices import (
-    OPERATORS,
-    State,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    MOST,
-)
+from profd.trace._analysis.slices import OPERATORS, State, total
+from profd.trace._analysis.thresholds import MOST
 from profd.trace._findings.kernel_work import in_family, largest
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 

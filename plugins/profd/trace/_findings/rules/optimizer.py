@@ -9,23 +9,12 @@ from profd.trace._analysis.account import Account
 from profd.trace._analysis.device import kernels
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.roles import Role
-from profd.trace._analysis.slices import (
-    OPERATORS,
-    WORKING,
-    Slice,
-    State,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    DOMINANT,
-    MOST,
-)
+from profd.trace._analysis.slices import OPERATORS, WORKING, Slice, State, total
+from profd.trace._analysis.thresholds import DOMINANT, MOST
 from profd.trace._findings.function_groups import is_update
 from profd.trace._findings.kernel_work import in_family
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    count_text,
-)
+from profd.trace._findings.wording import count_text
 
 _DENSE_GRADIENT = "aten::embedding_dense_backward|aten::_embedding_bag_dense"
 _HAS_FUSED = re.compile(r"Optimizer\.step#(Adam|AdamW|SGD|Adagrad)\.")

@@ -10,22 +10,11 @@ import numpy as np
 
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.facts import Activity
-from profd.trace._analysis.slices import (
-    ON_CORE,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    MIN_STEPS,
-    MOST,
-    SIGNIFICANT,
-    TIME_SLICE_NS,
-)
+from profd.trace._analysis.slices import ON_CORE, total
+from profd.trace._analysis.thresholds import MIN_STEPS, MOST, SIGNIFICANT, TIME_SLICE_NS
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    name_of,
-    time_text,
-)
+from profd.trace._findings.wording import name_of, time_text
 from profd.trace._model import parse_place
 
 _RARE_FACTOR = 3

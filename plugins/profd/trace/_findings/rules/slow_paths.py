@@ -6,16 +6,10 @@ from collections.abc import Iterator
 
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
-from profd.trace._analysis.slices import (
-    OPERATORS,
-    WORKING,
-    State,
-)
+from profd.trace._analysis.slices import OPERATORS, WORKING, State
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    name_of,
-)
+from profd.trace._findings.wording import name_of
 
 _MASKS, _DROPOUT = r"aten::(bernoulli_|native_dropout)", r"aten::\w*dropout"
 _UNFUSED_ATTENTION = "aten::_scaled_dot_product_attention_math"

@@ -8,20 +8,11 @@ from collections.abc import Iterator
 from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.places import function_of, heaviest_line
-from profd.trace._analysis.slices import (
-    Slice,
-    total,
-    totals,
-)
-from profd.trace._analysis.thresholds import (
-    DOMINANT,
-    STALL_NS,
-)
+from profd.trace._analysis.slices import Slice, total, totals
+from profd.trace._analysis.thresholds import DOMINANT, STALL_NS
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    name_of,
-)
+from profd.trace._findings.wording import name_of
 from profd.trace._model import Frame
 
 _SLOW_FACTOR = 3

@@ -10,20 +10,11 @@ import numpy as np
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import is_compiled
 from profd.trace._analysis.roles import Role
-from profd.trace._analysis.slices import (
-    State,
-)
-from profd.trace._analysis.thresholds import (
-    DOMINANT,
-)
+from profd.trace._analysis.slices import State
+from profd.trace._analysis.thresholds import DOMINANT
 from profd.trace._findings.kernel_work import uses_graphs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    count_text,
-    fewer_calls,
-    listed,
-    time_text,
-)
+from profd.trace._findings.wording import count_text, fewer_calls, listed, time_text
 
 
 @rule("small operators", Tier.MODEL, Need.OPERATORS)

@@ -7,15 +7,11 @@ from typing import NamedTuple
 
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import is_compiled, named
-from profd.trace._analysis.slices import (
-    OPERATORS,
-)
+from profd.trace._analysis.slices import OPERATORS
 from profd.trace._findings.kernel_work import largest
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.sequences import VIEWS, Spelling
-from profd.trace._findings.wording import (
-    count_text,
-)
+from profd.trace._findings.wording import count_text
 
 _LETTERS = {
     " ": VIEWS + "|select",

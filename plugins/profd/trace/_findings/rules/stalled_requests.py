@@ -17,16 +17,10 @@ from profd.trace._analysis.places import Places, function_of, heaviest_line
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK
 from profd.trace._analysis.serving import Stated
-from profd.trace._analysis.thresholds import (
-    MIN_SAMPLES,
-    STALL_NS,
-)
+from profd.trace._analysis.thresholds import MIN_SAMPLES, STALL_NS
 from profd.trace._findings.function_groups import blocked_loop_advice
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    name_of,
-    time_text,
-)
+from profd.trace._findings.wording import name_of, time_text
 from profd.trace._model import Frame
 from profd.trace._queries import rows_by
 

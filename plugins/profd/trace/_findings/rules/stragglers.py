@@ -11,24 +11,11 @@ from profd.model.summary import PHASE_TITLES
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.rank import RankTime
-from profd.trace._analysis.slices import (
-    ON_CORE,
-    Slice,
-    State,
-    total,
-    totals,
-)
-from profd.trace._analysis.thresholds import (
-    DOMINANT,
-    MIN_STEPS,
-    MOST,
-)
+from profd.trace._analysis.slices import ON_CORE, Slice, State, total, totals
+from profd.trace._analysis.thresholds import DOMINANT, MIN_STEPS, MOST
 from profd.trace._analysis.waits import wait_times, waiting_ranks
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    sentence,
-    time_text,
-)
+from profd.trace._findings.wording import sentence, time_text
 
 _MIN_WAIT_SHARE = 0.2
 _MOSTLY_LAST = 0.75

@@ -11,18 +11,10 @@ from profd.trace._analysis.account import Account
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.launches import calls_around
 from profd.trace._analysis.intervals import EMPTY, Intervals
-from profd.trace._analysis.slices import (
-    ON_CORE,
-    Slice,
-    State,
-    times_of,
-)
+from profd.trace._analysis.slices import ON_CORE, Slice, State, times_of
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
-from profd.trace._findings.wording import (
-    count_text,
-    time_text,
-)
+from profd.trace._findings.wording import count_text, time_text
 from profd.trace._model import Ints
 
 _CALLED_AS = {

@@ -13,21 +13,10 @@ from profd.trace._analysis.host_slices import calls_on
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.operators import LAYERS
 from profd.trace._analysis.places import Places, function_of, heaviest_line
-from profd.trace._analysis.slices import (
-    Slice,
-    Stack,
-    State,
-    heaviest,
-    times_of,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    MOST,
-)
+from profd.trace._analysis.slices import Slice, Stack, State, heaviest, times_of, total
+from profd.trace._analysis.thresholds import MOST
 from profd.trace._findings.rule import Claim, Need, Tier, Wording, rule
-from profd.trace._findings.wording import (
-    name_of,
-)
+from profd.trace._findings.wording import name_of
 from profd.trace._model import Frame, line_label
 
 _QUEUE = re.compile(r"/queues?\.py$")

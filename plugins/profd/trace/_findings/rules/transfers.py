@@ -6,13 +6,8 @@ from collections.abc import Iterator
 
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.device import kernels
-from profd.trace._analysis.slices import (
-    State,
-    total,
-)
-from profd.trace._analysis.thresholds import (
-    MOST,
-)
+from profd.trace._analysis.slices import State, total
+from profd.trace._analysis.thresholds import MOST
 from profd.trace._findings.kernel_work import in_family, largest
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 

@@ -6,10 +6,7 @@ import math
 from collections.abc import Iterator
 
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.slices import (
-    OPERATORS,
-    State,
-)
+from profd.trace._analysis.slices import OPERATORS, State
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.sequences import VIEWS, Spelling
 

@@ -32,13 +32,7 @@ from profd.trace._model import (
 )
 from profd.trace._queries import distributed_info
 from profd.trace._readers import limits
-from profd.trace._readers.builder import (
-    MAX_NS,
-    Row,
-    process_name_row,
-    step_row,
-    thread_name_row,
-)
+from profd.trace._readers.builder import MAX_NS, Row, process_name_row, step_row, thread_name_row
 from profd.trace._readers.capture.boundaries import fit_steps, snap_edges
 from profd.trace._readers.capture.recording import Recording
 from profd.trace._readers.capture.ring_events import ring_events
