@@ -108,6 +108,8 @@ def without_findings(judged: Judgement, table: Sequence[Line]) -> Verdict:
         evidence.append(f"The heaviest line is {table[0].where}, with {time}.")
     if batch := ", ".join(map(str, account.facts.batch)):
         evidence.append(f"A batch is {batch}.")
+    if rank.device and any(t.dtype == "int64" and len(t.shape) == 2 for t in account.facts.batch):
+        evidence.append("Its tokens are on the device, so profd cannot tell how many are padding.")
     if judged.unchecked:
         lacks = listed([need.value for need in judged.lacks], "and")
         evidence.append(

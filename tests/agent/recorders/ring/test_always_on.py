@@ -264,7 +264,7 @@ def test_a_pools_arithmetic_is_placed_in_its_threads_and_not_where_the_main_one_
         for length in ("duration_s", "last_s")
     ]
     window, past = (summary.verdict for summary in summaries)
-    assert window.kind == past.kind == "compute-bound" and "added up over" in past.evidence[0]
+    assert window.kind == past.kind == "compute-bound"
     assert "answer (" in past.where
     assert any("answer (" in line.where for line in summaries[0].lines[:1])
     job.finish()

@@ -97,6 +97,8 @@ def rollout(account: Account) -> Iterator[Claim]:
     overhead = total(each for each in slices if each.state in (State.CALLS, State.DEVICE))
     is_small = overhead > MOST * total(slices)
     ways = ["run more environments or prompts at once, so that each call serves them all"]
+    if any(each.state is State.DEVICE for each in slices):
+        ways.append("keep its results on the device, with no .item() or .cpu() after each")
     if account.rank.device and not uses_graphs(account):
         ways.append("replay the call as a CUDA graph")
     yield Claim(
