@@ -142,7 +142,7 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     steps: tuple[StepTime, ...] = ()
     median_step_ms: float | None = None
     normal_step_ms: float | None = None
-    """The median step just before the capture."""
+    """The median step just before the capture, or the mean one if `slowdown` is by means."""
     slowdown: float | None = None
     """The recorded steps against those before: by medians or by means, whichever is nearer 1."""
     profiler_ms: float | None = None
@@ -188,7 +188,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     """A short name, such as "too-few-workers". docs/slow.md lists them."""
     headline: str
     where: str | None = None
-    """`function (file:line)`, or else a span's name. None if the cause has no place."""
+    """The job's own line, as `function (file:line)`. Without one, a library's or a span's name."""
     rank: int | None = None
     """The rank at fault, if the ranks differ."""
     saves_ms: float = 0.0

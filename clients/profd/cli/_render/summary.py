@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from math import isclose
+from statistics import fmean
 
 import click
 
@@ -92,7 +94,12 @@ def _print_steps(ranks: list[RankSummary]) -> None:
         columns["Slowest"] = [duration(max(own, default=None)) for own in times]
     else:
         columns["Length"] = [duration(own[0]) if own else None for own in times]
-    columns["Before capture"] = [duration(r.normal_step_ms) if r.slowdown else None for r in ranks]
+    before = [duration(r.normal_step_ms) if r.slowdown else None for r in ranks]
+    by_means = [_compares_means(rank) for rank in ranks]
+    if any(by_means):
+        means = zip(times, by_means, strict=True)
+        columns["Mean"] = [duration(fmean(own)) if chosen else None for own, chosen in means]
+    columns["Mean before" if all(by_means) else "Before capture"] = before
     columns["Slowdown"] = [f"{r.slowdown:.2f}×" if r.slowdown else None for r in ranks]
     columns["Profiler"] = [f"~{duration(r.profiler_ms)}" if r.profiler_ms else None for r in ranks]
     columns["Of peak FLOP/s"] = [f"{r.utilization:.1%}" if r.utilization else None for r in ranks]
@@ -102,6 +109,13 @@ def _print_steps(ranks: list[RankSummary]) -> None:
         columns[f"Peak {device}"] = [own.get(device) for own in peaks]
     _print_columns(ranks, columns)
     _print_peak([memory for rank in ranks for memory in rank.memory])
+
+
+def _compares_means(rank: RankSummary) -> bool:
+    """Whether its slowdown is that of the mean step, and not of the median."""
+    if not (rank.slowdown and rank.normal_step_ms and rank.median_step_ms):
+        return False
+    return not isclose(rank.slowdown * rank.normal_step_ms, rank.median_step_ms)
 
 
 def _print_peak(found: list[Memory]) -> None:

@@ -136,10 +136,12 @@ def _places(account: Account, claim: Claim) -> tuple[Frame | None, Frame | None]
 
 
 def _kind(account: Account, claim: Claim) -> VerdictKind:
-    """Arithmetic on the host does not make a job compute-bound while its device waits."""
+    """The host's work says nothing of what bounds a device that waits, or that is not shown."""
     on_host = total(each for each in claim.slices if each.on_host) > MOST * total(claim.slices)
-    is_idle = bool(account.rank.device) and on_host
-    return "host-code" if claim.kind == "compute-bound" and is_idle else claim.kind
+    if claim.kind == "compute-bound" and account.rank.device and on_host:
+        return "host-code"
+    is_bound = claim.kind in ("compute-bound", "overhead-bound")
+    return "host-code" if is_bound and account.rank.unseen_device else claim.kind
 
 
 def _doubt(claim: Claim) -> str:
