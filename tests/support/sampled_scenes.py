@@ -12,6 +12,10 @@ MAIN = ["main", "/job/train.py", 10]
 LAYER = ["Module._call_impl", f"{TORCH}/nn/modules/module.py", 1]
 BACKWARD = ["backward", f"{TORCH}/autograd/graph.py", 1]
 UPDATE = ["AdamW.step", f"{TORCH}/optim/adamw.py", 1]
+FETCH = [
+    ["__next__", f"{TORCH}/utils/data/dataloader.py", 1],
+    ["fetch", f"{TORCH}/utils/data/_utils/fetch.py", 1],
+]
 BUSY = {"seconds": 2, "cores": 2, "user_s": 1, "running_s": 1, "runnable_s": 1}
 
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.gpu_scenes import ALL_REDUCE, ELEMENTWISE, GEMM, gpu, shapes
+from tests.support.gpu_scenes import ALL_REDUCE, ELEMENTWISE, GEMM, Gpu, gpu, shapes
+from tests.support.sampled_scenes import MAIN, job, own
 from tests.support.scenes import LOADER, NODE
 
 FUSED_ADAM = "void at::native::multi_tensor_apply_kernel<FusedAdamMathFunctor<float>>()"
@@ -85,21 +86,23 @@ def mean_step(summary):
 
 
 @pytest.mark.parametrize(
-    "job",
+    "planted",
     [
         *(synchronisation, launch_bound, pageable_copies, blocking_copies, allocator),
         *(communication, no_tensor_cores, unfused_optimizer, elementwise_chains, layout),
         *(cpu_operators, input),
     ],
 )
-def test_a_planted_cause_comes_first_with_its_line_and_about_its_gain(tmp_path, job):
-    slow, fixed = (gpu(lambda s, _, f=f: job(s, f), 12).summary(tmp_path) for f in (False, True))
+def test_a_planted_cause_comes_first_with_its_line_and_about_its_gain(tmp_path, planted):
+    slow, fixed = (
+        gpu(lambda s, _, f=f: planted(s, f), 12).summary(tmp_path) for f in (False, True)
+    )
     first = slow.findings[0]
-    assert first.cause == job.__name__.replace("_", "-")
-    assert first.where == (None if job in (communication, input) else "planted (train.py:1)")
+    assert first.cause == planted.__name__.replace("_", "-")
+    assert first.where == (None if planted in (communication, input) else "planted (train.py:1)")
     real = mean_step(slow) - mean_step(fixed)
     assert first.saves_ms == pytest.approx(real, abs=0.15 * mean_step(slow))
-    assert first.cause not in [each.cause for each in fixed.findings] or job is blocking_copies
+    assert first.cause not in [each.cause for each in fixed.findings] or planted is blocking_copies
 
 
 @pytest.mark.parametrize("reads", [1, 200])
@@ -188,3 +191,76 @@ def test_advice_on_tensor_cores_fits_the_device(tmp_path, generation, advice):
     scene = gpu(lambda s, _: s.launch("volta_sgemm_128x64_nn", 9000))
     findings = scene.summary(tmp_path, deviceProperties=[{"computeMajor": generation}]).findings
     assert all(words in each.advice for words, each in zip(advice, findings, strict=True))
+
+
+def test_kernels_names_tell_the_generation_of_a_device_with_no_properties(tmp_path):
+    scene = gpu(lambda s, _: s.launch("volta_sgemm_128x64_nn", 9000))
+    [finding] = scene.summary(tmp_path, deviceProperties=[]).findings
+    assert "no TF32" in finding.advice
+
+
+def test_a_traces_edges_are_no_gaps_between_launches(tmp_path):
+    scene = (
+        Gpu().run("aten::mm", 20, times=20).launch(length=100, times=2).run("aten::t", 20, times=20)
+    )
+    summary = scene.summary(tmp_path)
+    assert (summary.findings, summary.verdict.kind) == ((), "unclear")
+
+
+def test_gaps_between_queued_kernels_are_not_the_last_waits(tmp_path):
+    def step(scene, _):
+        for _ in range(20):
+            scene.free[7] = max(scene.free[7], scene.now) + 300
+            scene.launch(length=300)
+        scene.item()
+
+    summary = gpu(step).summary(tmp_path)
+    assert summary.findings == () and "between queued kernels" in str(summary.verdict)
+
+
+def test_a_device_that_waits_for_the_hosts_arithmetic_is_not_compute_bound(tmp_path):
+    summary = gpu(lambda s, _: s.run("aten::sort", 19_000).launch(length=1000)).summary(tmp_path)
+    assert (summary.findings[0].cause, summary.verdict.kind) == ("cpu-operators", "host-code")
+
+
+def test_a_compiled_models_kernels_belong_to_its_caller_and_not_to_a_generated_file(tmp_path):
+    def step(scene, _):
+        generated = f"/cache/inductor/ab/c{'ab' * 25}c.py(40): call"
+        with scene.function("train", 3), scene.within(generated, "python_function"):
+            scene.launch("triton_tem_fused_mm_0", 9000)
+
+    assert gpu(step).summary(tmp_path).lines[0].where == "train (train.py:3)"
+
+
+def test_a_kernel_gets_the_line_that_launched_it_or_a_callers_and_never_a_neighbours(tmp_path):
+    """The host runs ahead, so nearly all samples fall in `work`, which launches nothing."""
+
+    def step(made, number):
+        made.call("work", 8000)
+        for line, name in ((21, "aten::linear"), (22, "aten::conv2d"), (23, "aten::bmm")):
+            if line != 22 and number == line % 10:
+                made.sample(20, [MAIN, own("forward", line)])
+            made.launch(length=1000 * (line - 18), by=name)
+        made.end_step()
+
+    lines = job(step, on_device=True).answer(tmp_path).lines
+    assert {
+        each.where: round(each.states["kernels"]) for each in lines if "kernels" in each.states
+    } == {
+        "forward (/job/train.py:21)": 3,
+        "main (/job/train.py:10)": 4,
+        "forward (/job/train.py:23)": 5,
+    }
+
+
+def test_a_log_line_that_only_waits_for_a_busy_device_saves_nothing(tmp_path):
+    def step(made, number):
+        made.compute("aten::linear", 10_000, times=4)
+        if number % 10 == 9:
+            made.sample(390_000, [MAIN, own("log_metrics")]).item()
+        made.end_step()
+
+    logging = {"kind": "logging", "seconds": 30, "where": "log_metrics (/job/train.py:7)"}
+    goodput = {"wall_s": 40, "activities": [{**logging, "stretches": 100, "last_end_s": 0.1}]}
+    history = ([100] * 9 + [399_100]) * 90
+    assert job(step, 20, True).answer(tmp_path, history, goodput=goodput).findings == ()

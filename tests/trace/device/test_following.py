@@ -168,6 +168,9 @@ def test_a_collective_of_an_unknown_family_is_known_by_its_operator(tmp_path):
     [
         (ALL_REDUCE, True),
         ("void deep_ep::internode::dispatch<8>(int4*)", True),
+        ("void acme::ep::internode::dispatch<8>(int4*)", True),
+        ("void acme::ep::internode_ll::combine<8>(int4*)", True),
+        ("void acme::moe::dispatch_tokens<8>(int4*)", False),
         ("void vllm::cross_device_reduce_1stage<half, 8>()", True),
         ("void (anonymous namespace)::two_shot_all_reduce_kernel<float>()", True),
         ("void flashinfer::allreduce_fusion_kernel_oneshot_lamport<1>()", True),

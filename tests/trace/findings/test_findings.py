@@ -6,7 +6,8 @@ import random
 import msgspec
 import pytest
 
-from tests.support.sampled_scenes import BUSY, LAYER, MAIN, TORCH, job
+from tests.support.sampled_scenes import BUSY, FETCH, LAYER, MAIN, TORCH, job, own
+from tests.support.scenes import LOADER
 from tests.support.sources import PID, ns, op
 
 
@@ -245,3 +246,61 @@ def test_damaged_facts_never_break_the_summary(tmp_path, seed):
     summary = made.answer(tmp_path, history, 10, **{k: damage(v) for k, v in facts.items()})
     assert all(0 <= each.saves_ms < float("inf") for each in summary.findings)
     assert msgspec.json.decode(msgspec.json.encode(summary), type=type(summary)) == summary
+
+
+@pytest.mark.parametrize(
+    ("length", "state", "cores", "advises_workers"),
+    [
+        (9000, "python", 2, True),
+        (9000, "python", 1, False),
+        (9000, "io", 1, True),
+        (900, "python", 2, False),
+    ],
+)
+def test_workers_are_advised_only_where_they_can_help(
+    tmp_path, length, state, cores, advises_workers
+):
+    def step(made, _):
+        made.sample(length, [MAIN, *FETCH, own("decode")], state).run(
+            LOADER, length, "user_annotation"
+        )
+        made.compute("aten::linear", length).end_step()
+
+    [finding] = job(step).answer(tmp_path, usage={"cores": cores}).findings
+    assert ("num_workers > 0 and persistent_workers=True" in finding.advice) == advises_workers
+
+
+def test_under_a_framework_the_table_of_lines_goes_into_the_model(tmp_path):
+    package = "/env/site-packages/framework"
+    loop = [MAIN, ["Trainer.fit", f"{package}/trainer.py", 5]]
+    block = [LAYER, ["Block.forward", f"{package}/modeling.py", 31], LAYER]
+
+    def step(made, _):
+        made.compute("aten::linear", 3000, loop + block, learns=True).backward(loop).end_step()
+
+    [line] = job(step).answer(tmp_path).lines
+    assert line.where == f"Block.forward ({package}/modeling.py:31)"
+
+
+@pytest.mark.parametrize(
+    ("loops", "function"), [([["collect", "/job/train.py", 4, 6]], "collect"), ([], "policy")]
+)
+def test_only_a_function_that_has_a_loop_is_told_to_vectorise_it(tmp_path, loops, function):
+    frames = [MAIN, own("collect", 5), own("policy")]
+    made = job(
+        lambda j, _: j.compute("aten::add", 10, frames, times=900).wait(300).passes().end_step()
+    )
+    code = {"read": [frame[:2] for frame in frames], "loops": loops}
+    [finding] = made.answer(tmp_path, code=code).findings
+    assert finding.where.startswith(function) and ("Vectorise" in finding.advice) == bool(loops)
+
+
+def test_rare_collections_do_not_hide_two_long_steps_of_another_kind(tmp_path):
+    durations = [
+        900_000 if n in (100, 300) else 200_000 if n % 50 == 7 else 10_000 for n in range(400)
+    ]
+    collecting = [190_000 * (each == 200_000) for each in durations]
+    history = {"last_step": 900, "duration_us": durations, "gc_us": collecting}
+    findings = job(lambda j, _: j.learn()).noting(history=history).answer(tmp_path).findings
+    assert [each.cause for each in findings] == ["periodic", "gc"]
+    assert all("before the capture" in each.evidence[0] for each in findings)

@@ -87,3 +87,17 @@ def stragglers(miss, device):
         return steps_of(step, device)
 
     return [rank(8, 3300), rank(9, 300)] if miss else [rank(3, 18_300), rank(9, 300)]
+
+
+@example("devices-take-turns", "main", "one process for each", DEVICE)
+def devices_take_turns(miss, device):
+    """In the near miss, the two devices work at the same time."""
+
+    def step(made, _):
+        made.compute("aten::linear", 5000)
+        if not miss:
+            made.free[8] = made.free[7]
+        made.compute("aten::linear", 5000, stream=8)
+        made.events[-3]["pid"] = 1
+
+    return steps_of(step, device)

@@ -1,15 +1,11 @@
 """Causes in the Python of the job, its threads and its machine."""
 
-from tests.support.sampled_scenes import BUSY, LAYER, MAIN, TORCH, own
+from tests.support.sampled_scenes import BUSY, FETCH, LAYER, MAIN, TORCH, own
 from tests.support.scenes import LOADER
 from tests.support.sources import PID, ns
 from tests.trace.findings.examples import CPU, example, mentions, steps_of
 
 LIB = "/usr/lib/python3.11"
-FETCH = [
-    ["__next__", f"{TORCH}/utils/data/dataloader.py", 1],
-    ["fetch", f"{TORCH}/utils/data/_utils/fetch.py", 1],
-]
 
 
 def cost(miss):

@@ -118,7 +118,7 @@ def _long_steps(account: Account) -> Iterator[Claim]:
                 f"{time_text(found.excess + pace.usual)}, against a usual {time_text(pace.usual)}. "
                 f"With them the mean step is {time_text(step)}. The tables leave them out."
             ],
-            refine=lambda other: other if other.period else None,
+            refine=lambda other: other if other.period and (other.place or other.slices) else None,
         )
 
 
