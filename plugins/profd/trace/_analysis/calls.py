@@ -57,17 +57,14 @@ class Calls:
 
     def outermost(self) -> Calls:
         """Those that take time, and lie in no other."""
-        calls = self.take(self.duration > 0)
-        end = calls.start + calls.duration
-        if not len(calls):
-            return calls
-        # Of those that start together, the longest holds the others.
-        first = np.flatnonzero(np.append(True, np.diff(calls.start) > 0))
-        longest = np.maximum.reduceat(end, first)
-        free = np.append(True, calls.start[first[1:]] >= np.maximum.accumulate(longest)[:-1])
-        group = np.searchsorted(first, np.arange(len(calls)), "right") - 1
-        chosen = np.flatnonzero(free[group] & (end == longest[group]))
-        return calls.take(chosen[np.append(True, np.diff(group[chosen]) > 0)])
+        end = self.start + self.duration
+        ended = np.maximum.accumulate(end)
+        # Of those that start together, the longest holds the others, in whichever order they come.
+        first = np.flatnonzero(
+            (self.start >= np.append(self.start[:1], ended[:-1])) & (end > self.start)
+        )
+        last = np.searchsorted(self.start, self.start[first], "right") - 1
+        return self.take(np.unique(np.searchsorted(ended, ended[last])))
 
     def time(self, chosen: Mask | slice = slice(None)) -> Intervals:
         """When any of the chosen calls was running."""

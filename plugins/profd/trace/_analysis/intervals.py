@@ -121,7 +121,8 @@ class Intervals:
 
 def innermost(start: Ints, end: Ints, times: Ints) -> Ints:
     """The index of the innermost of these nested spans that holds each time, or -1."""
-    order = np.flatnonzero(end > start)
+    asked = np.sort(times)
+    order = np.flatnonzero(np.searchsorted(asked, end) > np.searchsorted(asked, start))
     if not (count := len(order)):
         return np.full(len(times), -1, np.int64)
     order = order[np.lexsort((-end[order], start[order]))]
