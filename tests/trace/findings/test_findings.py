@@ -304,3 +304,11 @@ def test_rare_collections_do_not_hide_two_long_steps_of_another_kind(tmp_path):
     findings = job(lambda j, _: j.learn()).noting(history=history).answer(tmp_path).findings
     assert [each.cause for each in findings] == ["periodic", "gc"]
     assert all("before the capture" in each.evidence[0] for each in findings)
+
+
+def test_a_cost_that_the_window_has_many_times_is_not_overruled_by_the_run(tmp_path):
+    saving = {"kind": "checkpoint", "seconds": 1, "where": "save (/job/train.py:7)"}
+    goodput = {"wall_s": 90, "activities": [{**saving, "stretches": 9, "last_end_s": 0}]}
+    made = job(lambda j, n: j.call("save", 40_000 * (n % 2), "io").learn())
+    [finding] = made.answer(tmp_path, goodput=goodput).findings
+    assert finding.saves_ms == pytest.approx(20, rel=0.1)

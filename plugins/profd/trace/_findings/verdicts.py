@@ -137,7 +137,7 @@ def _on_host(judged: Judgement) -> Verdict:
             headline="No cause was found, but there are too few steps to rule one out.",
             advice=f"{how_to_record(rank, 'steps')} to settle it.",
         )
-    if account.share(account.select(*OPERATORS)) < MOST:
+    if total(account.select(*OPERATORS)) < MOST * total(filter(is_the_jobs, account.slices)):
         advice = "The table of lines shows where the step goes."
         if not account.has_stacks:
             advice = f"{how_to_record(rank, 'stacks')}, over at least ten steps."

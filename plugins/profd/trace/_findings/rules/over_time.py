@@ -76,7 +76,7 @@ def _exposed(account: Account, host_ns: float) -> float:
 
 
 def _with_window(account: Account, claim: Claim, other: Claim) -> Claim | None:
-    """The window has many more samples to name the line by, and the run says how often."""
+    """The window has many more samples to name the line by, and the run says how often it comes."""
     same = other.cause == claim.cause or name_of(other.place) == name_of(claim.place)
     under = (s for s in other.slices if any(name_of(f) == name_of(claim.place) for f in s.stack))
     if other.cause != claim.cause and total(under) > MOST * total(other.slices):
@@ -85,7 +85,8 @@ def _with_window(account: Account, claim: Claim, other: Claim) -> Claim | None:
         return claim  # the window's gains are not those of a real step
     if not (same or (claim.cause == "periodic" and other.period)):
         return None
-    if not (same and other.period) or account.rank.device:
+    is_rare = len(account.long_steps_holding(other.slices)) < MIN_STEPS
+    if not (same and other.period and is_rare) or account.rank.device:
         return other
     return replace(other, saves=claim.saves, step=claim.step, evidence=claim.evidence)
 
