@@ -169,7 +169,7 @@ class OperatorStacks:
         outer = places.above_modules(stack)
         if far and outer != stack:
             stack = stack[: len(outer) + 1]
-        elif far and stack:
+        elif far and stack and before == after:  # a loop may have come round to the same line
             stack = (*stack[:-1], stack[-1]._replace(line=places.UNKNOWN_LINE))
         return self._number(stack)
 

@@ -12,7 +12,7 @@ from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.slices import ON_CORE, Slice, State, total, totals
-from profd.trace._analysis.thresholds import DOMINANT, MIN_STEPS, MOST
+from profd.trace._analysis.thresholds import DOMINANT, MIN_STEPS, MOST, SIGNIFICANT
 from profd.trace._analysis.waits import wait_times, waiting_ranks
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.wording import sentence, time_text
@@ -150,7 +150,7 @@ def _longer(late: RankTime, other: RankTime) -> Iterator[str]:
         extra["kernels take"] = float(own.mean() - theirs.mean())
     what = max(extra, key=extra.__getitem__)
     if extra[what] > 0:
-        yield f"Its {what} {time_text(extra[what])} longer than that of {other.label}."
+        yield f"Its {what} {time_text(extra[what])} longer than on {other.label}."
 
 
 def _work(account: Account) -> float:
@@ -181,16 +181,25 @@ def _extra(
     theirs: Sequence[Slice],
     scale: float = 1,
 ) -> list[Slice]:
-    """Those of `slices` in a function and a state to which `theirs` give much less time."""
+    """Those of `slices` under a function, or in its state, to which `theirs` give much less."""
 
-    def key(owner: Account, each: Slice) -> object:
-        line = owner.places.line(each.stack)
-        return line and line.function, each.state, each.phase == "input_ms"
+    def keys(owner: Account, each: Slice) -> set[object]:
+        names = [frame.function for frame in owner.places.chain(each.stack)]
+        return {*names, (*names[-1:], each.state)}
 
     working = [each for each in slices if each.state is not State.RANK]
-    own = totals((key(account, each), each.exposed_ns) for each in working)
-    usual = totals((key(other, each), scale * each.exposed_ns) for each in theirs)
-    return [s for s in working if usual.get(key(account, s), 0) <= MOST * own[key(account, s)]]
+    others = [each for each in theirs if each.state is not State.RANK]
+    own = totals((key, each.exposed_ns) for each in working for key in keys(account, each))
+    usual = totals((key, scale * each.exposed_ns) for each in others for key in keys(other, each))
+    # The frames that all of the step runs under say nothing.
+    whole = total(working)
+    more = {key for key, time in own.items() if usual.get(key, 0) <= MOST * time}
+    more -= {
+        key
+        for key in more
+        if isinstance(key, str) and own[key] >= (1 - SIGNIFICANT) * whole and key in usual
+    }
+    return [each for each in working if not more.isdisjoint(keys(account, each))]
 
 
 def _taking_turns(account: Account, common: list[int], excess: np.ndarray) -> Claim:

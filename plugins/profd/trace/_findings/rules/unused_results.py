@@ -60,9 +60,11 @@ def unused_logits(account: Account) -> Iterator[Claim]:
         if loss.values % layer.outputs:
             return
         used = loss.values / layer.outputs / rows * (1 - loss.ignored)
-        pattern, whose = "(l[im]{0,6}C)(?![^l]*C)", "the loss uses"
+        pattern, use = "(l[im]{0,6}C)(?![^l]*C)", f"the loss uses {used:.0%} of them"
+        evidence = [f"It makes {layer.outputs:,} logits for each of {rows:,} positions."]
     else:
-        used, pattern, whose = 1 / layer.shape[-2], "(li)(?!i)", "the job keeps"
+        used, pattern, use = 1 / layer.shape[-2], "(li)(?!i)", "the job keeps one"
+        evidence = [f"A sequence has {layer.shape[-2]:,} positions."]
     calls, _ = Spelling(account, _LETTERS).find(pattern)
     if 0 <= used <= _MAX_USED_SHARE and (loss.values or len(layer.shape) > 2):
         slices = account.during(calls, account.select(*OPERATORS))
@@ -71,10 +73,9 @@ def unused_logits(account: Account) -> Iterator[Claim]:
             removes=0.95 * (1 - used),
             cause="unused-results",
             kind="compute-bound",
-            what="That layer and its loss take",
-            headline=f"The last layer computes logits for every position, and {whose} "
-            f"{used:.0%} of them.",
+            what="That takes",
+            headline=f"The last layer computes logits for every position, and {use}.",
             advice="Select the positions that are needed from the hidden states first, by slicing "
             "or with the labels' mask, and project only those.",
-            evidence=[f"It makes {layer.outputs:,} logits for each of {rows:,} positions."],
+            evidence=evidence,
         )
