@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,9 @@ from profd.agent._exit_note import ExitNote
 from profd.agent._goodput.goodput import Goodput
 from profd.agent._link.link import Link, Message
 from profd.agent._plan.request import Request
-from profd.agent._process import guard, identity, import_hooks, last_thread, stacks, threads
+from profd.agent._process import guard, identity, import_hooks, last_thread, stacks
+from profd.agent._recorders.sampling.background import BackgroundSamples
+from profd.agent._recorders.sampling.sampler import Sampler
 from profd.agent._shared import address, reasons
 from profd.agent._shared.protocol import PROTOCOL
 from profd.agent._spans import scopes
@@ -57,6 +60,11 @@ class Agent:
         self.history = History()
         self.goodput = Goodput(self.history)
         self.exit_note = ExitNote(self.history)
+        self.wants_step = True
+        """Whether the next step must be told to more than the history."""
+        self._sampler = Sampler()
+        self._background = BackgroundSamples(self.history, self._sampler)
+        self.link.wait = self._sampler.wait
         self.captures: CaptureController | None = None
         """None until the job has imported torch."""
         self._backend: RingBackend | None = None
@@ -96,6 +104,7 @@ class Agent:
         """In a forked child, where the parent's threads are gone and its locks may be held."""
         parent.link.close()
         parent.exit_note.close()
+        parent._sampler.close()
         gauges.close_files()
         gauges.from_daemon.clear()
         self._forked_mid_capture = parent._forked_mid_capture
@@ -145,6 +154,8 @@ class Agent:
         history.source = source
         history.advance()
         self.goodput.on_step()
+        if (ring := self._ring()) is not None:
+            ring.facts.on_step()
         if self.captures is not None and (capture := self.captures.current) is not None:
             capture.boundary(source, history.count)
 
@@ -175,6 +186,7 @@ class Agent:
             self.link.send({"request_id": message["request_id"], **(reply or {})})
 
     def tick(self) -> float:
+        self._sampler.takers = ()  # in case this fails
         pause = self._tick_watcher()  # first, before a system call lets the job's thread move on
         if self._startup is not None and not guard.failure:
             pause = min(pause, self._startup.tick())
@@ -201,12 +213,25 @@ class Agent:
         if state != self._announced:
             self._announced = state
             self.link.send(self.get_status())
-        capture = self._worker_capture or (self.captures and self.captures.current)
-        sampler = capture.sampler if capture and not guard.failure else None
-        self.link.wait = sampler.wait if sampler else threads.readable
+        self._choose_takers()
         if self._worker_capture is not None:
             return worker_capture.TICK_S
         return min(self.captures.next_tick_s(), pause) if self.captures else pause
+
+    def _choose_takers(self) -> None:
+        ring, listeners = self._ring(), []
+        if ring is not None:
+            listeners.append(ring.take)
+        if self.goodput.takes_samples and identity.worker_id() is None:
+            listeners.append(self.goodput.take)
+        self._background.listeners = listeners
+        capture = self._worker_capture or (self.captures and self.captures.current)
+        window = [capture.samples] if capture and capture.samples else []
+        self._sampler.takers = [] if guard.failure else [*window, self._background]
+        self.wants_step = self.goodput.wants_step or (ring is not None and ring.facts.wants_step)
+
+    def _is_capturing(self) -> bool:
+        return self.captures is not None and self.captures.current is not None
 
     def _readers(self) -> list[CollectiveReader | Inspector]:
         """Those that answer from a thread of their own."""
@@ -226,7 +251,7 @@ class Agent:
         if guard.failure or identity.worker_id() is not None:
             self._backend.flight.stop()
             return _IDLE_TICK_S
-        return ring.tick()
+        return min(ring.tick(), ring.facts.tick(self._background.thread()[1], self._is_capturing()))
 
     def _tick_watcher(self) -> float:
         if self.link.up:
@@ -248,6 +273,16 @@ class Agent:
 
     def get_goodput(self) -> Message:
         return {"goodput": self.goodput.snapshot()}
+
+    def survey(self, request_id: object) -> Message:
+        if (ring := self._ring()) is None or guard.failure:
+            return {}
+        answer = partial(self.link.send, {"request_id": request_id})
+        try:
+            ring.facts.ask(answer, may_probe=not self._is_capturing())
+        except (MemoryError, OSError):
+            return {}
+        return _commands.LATER
 
     def get_threads(self) -> Message:
         self.exit_note.write_if_waiting_to_exit()
@@ -298,6 +333,8 @@ class Agent:
         if busy := self.captures.busy(request):
             return _not_armed("busy", busy)
         self._stop_worker_capture()
+        if (ring := self._ring()) is not None:
+            ring.facts.stop()
         try:
             self.captures.arm(
                 request, {} if request.is_light else {"goodput": self.goodput.snapshot()}

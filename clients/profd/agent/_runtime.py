@@ -93,7 +93,7 @@ def _count_step_quickly() -> bool:
     """
     if agent is None or agent.captures is None or agent.captures.current is not None:
         return False
-    if agent.history.source == "optimizer" and not agent.goodput.wants_step:
+    if agent.history.source == "optimizer" and not agent.wants_step:
         agent.history.advance()
         return True
     return agent.history.source == "manual"

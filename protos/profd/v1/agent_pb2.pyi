@@ -129,6 +129,7 @@ class DaemonMessage(google.protobuf.message.Message):
     GET_EXIT_NOTE_FIELD_NUMBER: builtins.int
     GET_MEMORY_FIELD_NUMBER: builtins.int
     SET_GAUGES_FIELD_NUMBER: builtins.int
+    SURVEY_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Set when an answer is wanted."""
     @property
@@ -185,6 +186,10 @@ class DaemonMessage(google.protobuf.message.Message):
 
     @property
     def set_gauges(self) -> global___SetGauges: ...
+    @property
+    def survey(self) -> global___Survey:
+        """Answered with no body, once the flight recorder has fresh facts about the job."""
+
     def __init__(
         self,
         *,
@@ -205,10 +210,11 @@ class DaemonMessage(google.protobuf.message.Message):
         get_exit_note: global___GetExitNote | None = ...,
         get_memory: global___GetMemory | None = ...,
         set_gauges: global___SetGauges | None = ...,
+        survey: global___Survey | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_goodput", "get_collectives", "get_exit_note", "get_memory", "set_gauges"] | None: ...
+    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "survey", b"survey", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "survey", b"survey", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_goodput", "get_collectives", "get_exit_note", "get_memory", "set_gauges", "survey"] | None: ...
 
 global___DaemonMessage = DaemonMessage
 
@@ -555,6 +561,16 @@ class Goodput(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["activities", b"activities", "wall_s", b"wall_s"]) -> None: ...
 
 global___Goodput = Goodput
+
+@typing.final
+class Survey(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Survey = Survey
 
 @typing.final
 class GetRing(google.protobuf.message.Message):

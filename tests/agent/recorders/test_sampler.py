@@ -1,8 +1,12 @@
 """Samples are taken when they are due, and say what their thread was doing."""
 
+import os
+import signal
 from collections import Counter
 
 import pytest
+
+from tests.support.site import eventually
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +54,36 @@ def test_the_survey_is_hidden_from_a_torch_function_mode(shared_site, job):
     [tokens] = facts["profdFacts"]["calls"][0]["tensors"]
     assert (tokens["shape"], tokens["lengths"]) == ([3, 32], [4, 9, 2])
     assert job.ask("watched") == ["embedding"]
+
+
+def test_past_steps_have_the_states_the_facts_and_enough_samples(shared_site, job):
+    job.ask("do sleep")
+
+    def past():
+        trace = shared_site.trace(shared_site.capture(job, last_steps=3))
+        return trace.sample_states.count("sleep") >= 50 and trace
+
+    trace = eventually(past)
+    facts = trace.ranks[0].metadata["profdFacts"]
+    assert facts["threads"] and facts["timed_samples"] and facts["borrowed_samples"] >= 40
+    assert 0 < facts["usage"]["running_s"] < facts["usage"]["seconds"] < 10
+    assert facts["history"]["last_step"] == trace.steps[0].number - 1
+    assert len(facts["history"]["duration_us"]) >= len(facts["history"]["gc_us"]) > 10
+    job.ask("do watched")
+    facts = eventually(lambda: [f for f in [past_facts(shared_site, job)] if f["calls"]])[0]
+    assert facts["calls"][0]["module"] == "Embedding"
+
+
+def test_a_job_that_cannot_answer_has_its_earlier_facts(shared_site, job):
+    job.ask("do sleep")
+    past_facts(shared_site, job)
+    os.kill(job.pid, signal.SIGSTOP)
+    try:
+        facts = past_facts(shared_site, job)
+    finally:
+        os.kill(job.pid, signal.SIGCONT)
+    assert facts["threads"] and facts["usage"]["seconds"] and facts["history"]["duration_us"]
+
+
+def past_facts(site, job):
+    return site.trace(site.capture(job, last_steps=3)).ranks[0].metadata["profdFacts"]

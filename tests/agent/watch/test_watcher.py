@@ -7,8 +7,8 @@ import pytest
 
 from profd.agent._process import gc_timing, stacks, threads
 from profd.agent._process.pytorch import compiler
+from profd.agent._recorders.sampling import gil_delay
 from profd.agent._steps.history import History
-from profd.agent._watch import gil_delay
 from profd.agent._watch.incident_queue import MAX_PER_MINUTE, IncidentQueue
 from profd.agent._watch.slow_steps import Rule
 from profd.agent._watch.watcher import Watcher

@@ -60,4 +60,4 @@ def test_a_few_recent_steps_do_not_need_all_the_marks(tmp_path, monkeypatch):
     marks = memory.marks
     monkeypatch.setattr(memory, "marks", lambda count: decoded.append(count) or marks(count))
     assert taken(memory, Options(last_steps=20), None, tmp_path)[1]["first_step"] == 39_979
-    assert sum(decoded) < 200
+    assert sum(decoded) < 200 + past._EARLIER_STEPS

@@ -33,7 +33,7 @@ from profd.agent._recorders import module_calls, module_spans
 from profd.agent._recorders.facts.survey import Survey
 from profd.agent._recorders.python_calls import CallTracer
 from profd.agent._recorders.recorder import Backend
-from profd.agent._recorders.sampling.sampler import Sampler
+from profd.agent._recorders.sampling.window import WindowSamples
 from profd.agent._recorders.span_recorder import SpanRecorder
 from profd.agent._spans.span_log import SpanLog
 
@@ -64,7 +64,7 @@ class Capture:
         self._spans = SpanRecorder(request, self._log, self._recorder)
         self.survey = Survey()
         interval = LIGHT_TICK_S if request.is_light else TICK_S
-        self.sampler = Sampler(self._log, interval, self._sampled_thread)
+        self.samples = WindowSamples(self._log, interval, self._sampled_thread)
         self.uses_profiler = self._recorder.uses_profiler
         self.thread_bound = self.uses_profiler or request.stacks
         """Only the first thread's steps count, and the job's own profiler would clash with it."""
@@ -116,7 +116,6 @@ class Capture:
                 self.outcome.notes.append(problem)
         if not self.request.is_light:
             self.survey.install(self._spans.patches)
-        self.on_end(self.sampler.close)
         self._spans.install()
         self.outcome.notes += self._spans.notes
 
@@ -195,7 +194,8 @@ class Capture:
     def poll(self, typical_step_s: float | None) -> None:
         """Flush the span log, and measure memory."""
         if self._spans.active and not self.request.is_light:
-            self.survey.poll(self._tid)
+            self.survey.measure(self._tid)
+            self.survey.poll()
         self._spans.log_collections()
         self._log.flush_if_full()
         if self.uses_profiler:  # otherwise any growth is the job's own
@@ -408,8 +408,7 @@ class Capture:
         self._spans.log_collections()
         on_link_thread_ms = self._spans.longest_collections.get(self._link_tid, 0) / 1e6
         self.outcome.pause_ms = max(self.outcome.pause_ms, on_link_thread_ms)
-        facts = self.survey.finish(self.source in _COUNTED_SOURCES)
-        log.line("facts", facts={**facts, "timed_samples": Sampler.gil is not None})
+        log.line("facts", facts=self.survey.finish(self.source in _COUNTED_SOURCES))
         for step in steps:
             start, other = max(step.start, self._started_at), step.tid not in (0, tid)
             log.line(

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from profd.agent._plan.request import Request
 from profd.agent._process import identity, threads
+from profd.agent._recorders.sampling.window import WindowSamples
 from profd.agent._recorders.span_recorder import SpanRecorder
 from profd.agent._spans.span_log import SpanLog
-
-if TYPE_CHECKING:
-    from profd.agent._recorders.sampling.sampler import Sampler
 
 TICK_S = 0.01
 MAX_LINES = 1_000_000
@@ -30,31 +28,26 @@ class WorkerCapture:
         self.log = SpanLog()
         self._spans = SpanRecorder(request, self.log, None)
         self._deadline = monotonic() + request.timeout_s
-        self.sampler: Sampler | None = None
+        self.samples: WindowSamples | None = None
         self._described = False
         self._flushed_at = 0.0
 
     def start(self) -> None:
         """Call it only once torch is imported."""
-        # It imports ctypes, which is slow. The controller has loaded it, so this reads no file.
-        from profd.agent._recorders.sampling.sampler import Sampler
-
-        if self.sampler is None:
-            self.sampler = Sampler(self.log, TICK_S, _sampled_thread, other_threads=False)
+        if self.samples is None:
+            self.samples = WindowSamples(self.log, TICK_S, _sampled_thread, other_threads=False)
             if self.request.workers:
                 self._spans.install(self, after_fetch=self._flush)
                 self._spans.resume()
 
     def stop(self) -> None:
-        if self.sampler is not None:
-            self.sampler.close()
-            if self.request.workers:
-                self._spans.uninstall()
+        if self.samples is not None and self.request.workers:
+            self._spans.uninstall()
 
     def tick(self) -> bool:
         """Returns whether the capture is within its limits."""
         due = monotonic() >= self._flushed_at + _FLUSH_S
-        if due and self.sampler is not None and identity.worker_id() is not None:
+        if due and self.samples is not None and identity.worker_id() is not None:
             self._flushed_at = monotonic()
             self._flush()
         return monotonic() < self._deadline and self.log.lines_written < MAX_LINES

@@ -52,7 +52,7 @@ class Startup:
     def _start(self) -> None:
         self._backend.load()
         flight = self._backend.flight
-        if not flight.problem:
+        if flight.mode != "off":
             self._goodput.take_samples()
         if self._is_child:
             flight.start_at_first_step()

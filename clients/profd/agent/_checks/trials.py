@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import addressof, byref, c_char
+from ctypes import addressof, c_char
 from typing import Any, TypeVar
 
 import torch
@@ -239,10 +239,10 @@ def _timed_samples() -> None:
     _expect(bound, "the GIL is laid out in an unknown way")
 
     def sample(bound: gil.Gil) -> None:
-        moment = gil.Moment()
-        while moment.holder == 0:
-            bound.wait(-1, 10_000_000, -1, byref(moment))
-        holders.append(moment.holder)
+        holder = 0
+        while not holder:
+            holder = (bound.wait(-1, 10_000_000, None) or (0, 0))[1]
+        holders.append(holder)
 
     sys.setswitchinterval(1000)  # so that this thread drops the GIL only if it is asked to
     threading.Thread(target=sample, args=(bound,)).start()

@@ -10,7 +10,7 @@ from profd.agent._process.threads import main_ident
 if TYPE_CHECKING:
     from profd.agent._goodput.account import Account
     from profd.agent._process.pytorch.grad_mode import GradMode
-    from profd.agent._process.stacks import Stack
+    from profd.agent._recorders.sampling.sampler import Round
     from profd.agent._steps.history import History
 
 
@@ -20,7 +20,7 @@ class Goodput:
         self._began = monotonic_ns()
         self._account: Account | None = None
         self._grad_mode: GradMode | None = None
-        self.wants_step = False
+        self.takes_samples = self.wants_step = False
         """Whether `on_step` must be called for the next step."""
 
     # Calls from the job's threads.
@@ -34,13 +34,13 @@ class Goodput:
 
     def take_samples(self) -> None:
         """The flight recorder may sample this process's stacks. The link thread may say so too."""
-        self._history.on_sample = self._add_sample
+        self.takes_samples = True
         self.on_step()
         self.wants_step = True
 
     def on_step(self) -> None:
         """Needs to hear of only one step from each thread that takes them."""
-        if self._grad_mode is not None and self._history.on_sample is not None:
+        if self._grad_mode is not None and self.takes_samples:
             self._grad_mode.expose()
             self.wants_step = False
 
@@ -59,11 +59,12 @@ class Goodput:
         now, activities = self._account.snapshot()
         return {"wall_s": (now - self._began) / 1e9, "activities": activities}
 
-    def _add_sample(self, ident: int, stack: Stack, late_ns: int) -> None:
+    def take(self, found: Round) -> None:
         assert self._account is not None and self._grad_mode is not None
-        if ident != (self._history.thread or main_ident()):
-            self._account.add_other_thread(stack)
-            return
-        step, now, no_grad = self._history.count, monotonic_ns(), self._grad_mode.is_off(ident)
-        self._account.add_sample(stack, step, now, late_ns, no_grad)
-        self._account.savers.look(ident, stack)
+        for ident, _, _, stack, _ in found.samples:
+            if ident != (self._history.thread or main_ident()):
+                self._account.add_other_thread(stack)
+            elif stack:
+                step, no_grad = self._history.count, self._grad_mode.is_off(ident)
+                self._account.add_sample(stack, step, monotonic_ns(), found.held, no_grad)
+                self._account.savers.look(ident, stack)

@@ -47,7 +47,7 @@ class Handler(Protocol):
 class Link:
     def __init__(self, handler: Handler) -> None:
         self.wait: Callable[[int, float], bool] = readable
-        """How this thread waits for a descriptor. During a capture, its sampler does that."""
+        """How this thread waits for a descriptor. The sampler does that, to take samples."""
         self._handler = handler
         self._socket: tuple[_socket.socket, Descriptor] | None = None
         self._outbox: deque[tuple[Message, Sequence[Descriptor]]] = deque()

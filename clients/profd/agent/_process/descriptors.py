@@ -49,6 +49,11 @@ class Descriptor:
         """The number, for a use that could not harm another file. Checking releases the GIL."""
         return self._number
 
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        """The number, device and inode, for C code that checks them without the GIL."""
+        return self._number, *self._inode
+
     def fileno(self) -> int:
         if not self.intact:
             raise OSError(errno.EBADF, "the job has closed the agent's file")

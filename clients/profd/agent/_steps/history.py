@@ -48,8 +48,6 @@ class History:
         self.on_step_end: Callable[[], object] | None = None
         """Like `on_step`, while the job's memory is being looked at."""
         self.memory = MemoryCurve()
-        self.on_sample: Callable[[int, stacks.Stack, int], object] | None = None
-        """Gets each always-on sample: a thread's ident, its stack, and how many ns late it is."""
         # The training thread only notes running totals. Readers take the differences.
         self._marks: deque[_Mark] = deque(maxlen=KEPT_STEPS + 1)
         self._gauges: dict[str, float] = {}  # replaced and never changed, since marks share it

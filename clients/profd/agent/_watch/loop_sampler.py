@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from profd.agent._process import event_loops, gc_timing, stacks, threads
 from profd.agent._process.stacks import Stack
-from profd.agent._watch import gil_delay
+from profd.agent._recorders.sampling import gil_delay
 
 _SEARCH_NS = 1_000_000_000
 _LATE_NS = 40_000_000
@@ -62,7 +62,7 @@ class LoopSampler:
     def __init__(self) -> None:
         self._loops: dict[int, _Loop] = {}
         self._next_search = self._last = self._gc = 0
-        self._reading = gil_delay.read()
+        self._reading = gil_delay.read(threads.listed())
 
     def has_loops(self) -> bool:
         return bool(self._loops)
@@ -70,7 +70,7 @@ class LoopSampler:
     def sample(self, now: int, due: int, step: int) -> list[Callback]:
         """The callbacks that are running or have just ended. `due` is 0 after a gap."""
         found: list[Callback] = []
-        reading = gil_delay.read() if self._loops else self._reading
+        reading = gil_delay.read(threads.listed()) if self._loops else self._reading
         for thread, loop in list(self._loops.items()):
             stack = stacks.stack_of(thread, before_entry=True)
             if (start := loop.callback_start(stack)) is None:
@@ -89,7 +89,7 @@ class LoopSampler:
         if now >= self._next_search and "asyncio" in sys.modules:
             self._next_search = now + _SEARCH_NS
             self._search()
-            reading = gil_delay.read() if self._loops else reading
+            reading = gil_delay.read(threads.listed()) if self._loops else reading
         self._last, self._reading, self._gc = now, reading, gc_timing.total_ns[0]
         return found
 

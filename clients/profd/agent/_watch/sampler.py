@@ -4,9 +4,9 @@ from collections import deque
 from time import monotonic_ns
 from typing import NamedTuple
 
-from profd.agent._process import stacks
+from profd.agent._process import stacks, threads
+from profd.agent._recorders.sampling import gil_delay
 from profd.agent._steps.history import History
-from profd.agent._watch import gil_delay
 
 _KEPT = 400
 _LATE_NS = 40_000_000
@@ -27,12 +27,12 @@ class Sampler:
         self._recent: list[Sample] = []
         self._baseline: deque[Sample] = deque(maxlen=_KEPT // 2)
         self._last = monotonic_ns()
-        self._reading = gil_delay.read()
+        self._reading = gil_delay.read(threads.listed())
 
     def sample(self, due: int) -> None:
         """Take a sample for the time since the last. `due` is when it was due, or 0 after a gap."""
         step, training = self._history.count, self._history.thread
-        now, reading = monotonic_ns(), gil_delay.read()
+        now, reading = monotonic_ns(), gil_delay.read(threads.listed())
         if due and now - due > _LATE_NS:
             self._note_delay(*gil_delay.cause(self._reading, reading, now - due, training), now)
         elif due and (stack := stacks.stack_of(training)) and self._history.count == step:

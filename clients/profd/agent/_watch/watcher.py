@@ -14,8 +14,9 @@ from typing import Any
 from profd.agent._process import stacks
 from profd.agent._process.pytorch import compiler
 from profd.agent._process.stacks import Stack
+from profd.agent._recorders.sampling import gil_delay
 from profd.agent._steps.history import History, Step
-from profd.agent._watch import blame, blocked_loops, framework, gil_delay
+from profd.agent._watch import blame, blocked_loops, framework
 from profd.agent._watch.incident_queue import IncidentQueue
 from profd.agent._watch.periods import Period, period_ending_with
 from profd.agent._watch.recompiles import Recompiles

@@ -35,9 +35,11 @@ from profd.model import (
     check_selector,
     jobs,
 )
+from profd.model._records import INCIDENT_CALLER, POSTMORTEM_CALLER
 from profd.v1.agent_pb2 import Armed
 
 ARM_TIMEOUT_S = 2.0
+_SURVEY_TIMEOUT_S = 0.2
 
 
 class _Refusal(NamedTuple):
@@ -121,8 +123,12 @@ async def arm(run: Run, first_step_timeout_s: float) -> None:
 async def take_past(run: Run, rings: Mapping[int, SharedMemory | None], folder: Path) -> None:
     """Like `arm`, for steps that are past. The targets have their files when this returns."""
     slots = [slot for slot in run.slots.values() if slot.pending]
+    asked = None
+    if run.snapshot().caller not in (INCIDENT_CALLER, POSTMORTEM_CALLER):
+        asked = time.time()
+        await asyncio.gather(*(_survey(slot.agent) for slot in slots if slot.agent))
     refusals = await asyncio.gather(
-        *(_take(run, s, rings.get(s.target.pid), folder) for s in slots)
+        *(_take(run, s, rings.get(s.target.pid), folder, asked) for s in slots)
     )
     _refuse(run, slots, refusals)
 
@@ -142,6 +148,12 @@ def _refuse(run: Run, slots: list[Slot], refusals: list[_Refusal | None]) -> Non
     for slot, refusal in zip(slots, refusals, strict=True):
         if refusal is not None:
             run.fail(slot, Reason(refusal.code, str(refusal.error)))
+
+
+async def _survey(agent: Agent) -> None:
+    """A job that cannot answer has older facts in its flight recorder."""
+    if agent.process.recorder and not agent.process.stale:
+        await agent.connection.ask(_SURVEY_TIMEOUT_S, survey={})
 
 
 async def _take(

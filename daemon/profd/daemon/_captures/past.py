@@ -23,6 +23,9 @@ from profd.model import Options, Process
 
 _TYPICAL_STEPS = 31
 _MARKS_OF_LAST_STEPS = 2048
+_EARLIER_STEPS = 1000
+_EARLIER_NS = 40_000_000_000
+"""So far back the samples of earlier steps are kept, to stand in for those that few steps lack."""
 _LAST_NS = 5_000_000_000
 _NO_SAMPLES = "The earliest steps have lost their stack samples and garbage collections."
 _NO_SCOPES = (
@@ -119,11 +122,13 @@ def _copy(
     chunks = {"first_chunks": firsts, "next_chunks": stops}
     ring_line = _line("ring", clock_offset=held.clock_offset, **chunks, past=True)
     sections = chain.from_iterable(map(memory.sections, layout.RINGS, firsts, stops))
-    pages, has_all_samples = memory.journal(since)
+    pages, has_all_samples = memory.journal(since - _EARLIER_NS)
+    has_all_samples = has_all_samples or memory.journal(since)[1]
+    earlier = [] if by_clock else [_earlier_line(memory, held, steps[0])]
     files = [("ring", _write(sections, folder))]
     try:
         # The job's lines come first, so that ours have the last word.
-        lines = chain(pages, _step_lines(memory, held, steps), [ring_line])
+        lines = chain(pages, _step_lines(memory, held, steps), earlier, [ring_line])
         files.append(("spans", _write(lines, folder)))
     except OSError:
         os.close(files[0][1])
@@ -200,6 +205,16 @@ def _step_lines(memory: SharedMemory, held: HeldSteps, steps: list[HeldStep]) ->
             fields["tid"] = step.tid
         start, end = step.start + held.clock_offset, step.end + held.clock_offset
         yield _line("step", n=step.number, start=start, end=end, **fields)
+
+
+def _earlier_line(memory: SharedMemory, held: HeldSteps, first: HeldStep) -> bytes:
+    """The starts of the steps that lead up to the first one."""
+    newest = memory.marks(1)[0].step if held.running else first.number
+    starts: dict[int, int] = {}
+    for mark in memory.marks(max(newest - first.number, 0) + _EARLIER_STEPS):
+        if mark.time <= first.start:
+            starts.setdefault(mark.step, mark.time + held.clock_offset)
+    return _line("earlier", starts=list(starts.values())[1:])  # the oldest may be cut short
 
 
 def _stall_note(held: HeldSteps, process: Process, steps: list[HeldStep]) -> Iterator[str]:

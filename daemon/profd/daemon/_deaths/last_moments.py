@@ -19,6 +19,7 @@ from profd.model._secrets import JsonMasker
 _STEPS = 20
 _MARKS = 512
 _MAX_THREADS = 32
+_DEPTH = 100
 _FRAMES_OF_OTHER_THREADS = 20
 _SAMPLED_WITHIN_NS = 5_000_000_000
 """Threads are sampled in turn. One that has had no turn for longer has ended."""
@@ -32,6 +33,8 @@ class _Line(msgspec.Struct):
     id: int = 0
     name: str | int = ""
     frames: list[tuple[str, str, _Small]] = []
+    like: int = 0
+    shared: _Small = 0
     stack: int = 0
     tid: _Small = 0
     readings: dict[str, float] = {}
@@ -63,10 +66,11 @@ def read(memory: SharedMemory, ended: float) -> tuple[dict[str, Any], bool]:
 
 def _threads(lines: list[_Line], training: int, ended: float) -> tuple[SampledThread, ...]:
     """The training thread first."""
-    stacks, names, latest = {}, {}, {}
+    stacks: dict[int, list[tuple[str, str, int]]] = {}
+    names, latest = {}, {}
     for line in lines:
         if line.t == "stack":
-            stacks[line.id] = line.frames
+            stacks[line.id] = stacks.get(line.like, [])[: min(line.shared, _DEPTH)] + line.frames
         elif line.t == "thread":
             names[line.tid] = str(line.name)
         elif line.t == "sample" and line.stack in stacks and line.time <= ended * 1e9:

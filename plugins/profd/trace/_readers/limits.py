@@ -23,6 +23,7 @@ RECORD_BYTES = 32 << 20
 """One event, one line of a spans artifact, or the keys before or after the events."""
 MALFORMED_RECORDS = 100_000
 STACK_FRAMES = 4096
+SHARED_FRAMES = 100
 NESTING_DEPTH = 1000
 SCOPE_ARGUMENT_BYTES = 1 << 30
 """The arguments of one target's scopes. They are stored once, and copied to each span."""

@@ -16,6 +16,7 @@ from profd.agent._recorders import module_calls
 from profd.agent._recorders.facts.code import Code
 from profd.agent._recorders.facts.model import Model
 from profd.agent._recorders.facts.usage import Usage
+from profd.agent._recorders.sampling.sampler import Sampler
 from profd.agent._steps import gauges, loaders
 from profd.agent._steps.history import History
 
@@ -50,9 +51,12 @@ class Survey:
             module_calls.observe(self._probe, self.model.before_call)
             module_calls.observe_loss(self._probe, self.model.before_loss)
 
-    def poll(self, tid: int) -> None:
-        """While the window is open. `tid` is the recording thread's."""
+    def measure(self, tid: int) -> None:
+        """Count what the job gets from its machine from now on. `tid` is the recording thread's."""
         self._usage = self._usage or Usage(tid)
+
+    def poll(self) -> None:
+        """While the window is open."""
         if torch.is_anomaly_enabled():  # it is global, and may be on for only a part of the step
             self.facts["anomaly_mode"] = True
         self._code.note_running(self.model.thread)
@@ -70,7 +74,8 @@ class Survey:
             **self.model.facts(),
             "code": self._code.facts(),
             "loaders": list(self.facts.get("loaders", {}).values()),
-            "usage": self._usage.changes() if self._usage else {},
+            "usage": self._usage.lap() if self._usage else {},
+            "timed_samples": Sampler.gil is not None,
             "local_ranks": limits.ranks_on_host(os.environ),
             "memory_bytes": gauges.resident_bytes(),
             "compilations": compilations.recent(with_backward=True),

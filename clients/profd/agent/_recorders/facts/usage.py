@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import posix
 import resource
-from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
 
 from profd.agent._process import limits, threads
+from profd.agent._process.descriptors import Descriptor
 
 _MAX_THREADS = 32
+_MAX_FILE_BYTES = 1 << 17
 _TIMES = ("running_s", "runnable_s")
 
 
@@ -24,15 +26,18 @@ class Usage:
         self._scheduled: dict[int, tuple[float, float]] = {}
         with suppress(OSError, ValueError):
             self._cores, self._quota = os.sched_getaffinity(tid), limits.cpu_quota()
-            listed = [each for each, _ in threads.listed().values()][:_MAX_THREADS]
-            self._scheduled = _scheduled_times({tid, *listed})
+            self._scheduled = self._scheduled_times()
             self._first = self._read()
 
-    def changes(self) -> dict[str, float]:
-        """Since it was made. Empty if the counters cannot be read."""
+    def lap(self, tid: int = 0) -> dict[str, float]:
+        """The changes since it was made, or since the last lap. Empty if they cannot be read.
+
+        `tid` is the thread that takes the steps now, if that may have changed.
+        """
+        self._tid = tid or self._tid
         with suppress(OSError, ValueError):
-            last = self._read() if self._first else {}
-            found = {name: last[name] - self._first[name] for name in self._first if name in last}
+            first, self._first = self._first, self._read() if self._first else {}
+            found = {name: now - first[name] for name, now in self._first.items() if name in first}
             quota = {"quota": self._quota[0]} if self._quota else {}
             if found:
                 return {**found, **self._thread_changes(), **quota, "cores": len(self._cores)}
@@ -41,11 +46,24 @@ class Usage:
     def _thread_changes(self) -> dict[str, float]:
         """The thread that takes the steps may only hand them to a pool, so all are read."""
         found = dict.fromkeys(("pool_running_s", "pool_runnable_s"), 0.0)
-        for tid, last in _scheduled_times(self._scheduled).items():
-            for name, now, before in zip(_TIMES, last, self._scheduled[tid], strict=True):
+        first, self._scheduled = self._scheduled, self._scheduled_times()
+        for tid in first.keys() & self._scheduled.keys():
+            for name, now, before in zip(_TIMES, self._scheduled[tid], first[tid], strict=True):
                 found[f"pool_{name}"] += now - before
                 if tid == self._tid:
                     found[name] = now - before
+        return found
+
+    def _scheduled_times(self) -> dict[int, tuple[float, float]]:
+        """For how long each living thread has run, and for how long it has waited for a core."""
+        found = {}
+        for tid in {self._tid, *[each for each, _ in threads.listed().values()][:_MAX_THREADS]}:
+            ran = threads.cpu_time_ns(tid) / 1e9 if tid else 0
+            if tid in self._scheduled and ran == self._scheduled[tid][0]:
+                found[tid] = self._scheduled[tid]
+            elif ran:
+                waited = _read_start(f"/proc/self/task/{tid}/schedstat").split()[1:] or ["0"]
+                found[tid] = ran, int(waited[0]) / 1e9
         return found
 
     def _read(self) -> dict[str, float]:
@@ -67,7 +85,7 @@ class Usage:
     def _core_times(self) -> dict[str, float]:
         """Added up over the cores that the thread may use."""
         names, idle, stolen = {f"cpu{core}" for core in self._cores}, 0, 0
-        for line in limits.read("/proc/stat").partition("\nintr")[0].splitlines():
+        for line in _read_start("/proc/stat").partition("\nintr")[0].splitlines():
             name, *ticks = line.split()
             if name in names and len(ticks) >= 8:
                 idle, stolen = idle + int(ticks[3]) + int(ticks[4]), stolen + int(ticks[7])
@@ -75,11 +93,13 @@ class Usage:
         return {"idle_s": idle / second, "stolen_s": stolen / second}
 
 
-def _scheduled_times(tids: Iterable[int]) -> dict[int, tuple[float, float]]:
-    """For how long each living thread has run, and for how long it has waited for a core."""
-    found = {}
-    for tid in tids:
-        waited = limits.read(f"/proc/self/task/{tid}/schedstat").split()[1:] or ["0"]
-        if ran := threads.cpu_time_ns(tid):
-            found[tid] = ran / 1e9, int(waited[0]) / 1e9
-    return found
+def _read_start(path: str) -> str:
+    """This runs in every job, which may close and reuse the number at any moment."""
+    try:
+        file = Descriptor(posix.open(path, os.O_RDONLY))
+    except (FileNotFoundError, PermissionError):
+        return ""
+    try:
+        return posix.pread(file.fileno(), _MAX_FILE_BYTES, 0).decode(errors="replace")
+    finally:
+        file.close()

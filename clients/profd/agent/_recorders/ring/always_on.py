@@ -1,11 +1,11 @@
-"""Keeps the ring running within its budget: it samples stacks, and rations operators."""
+"""Keeps the ring running within its budget: it rations operators and scopes."""
 
 from __future__ import annotations
 
 import os
-from time import monotonic_ns, thread_time_ns, time_ns
+from time import monotonic_ns, time_ns
 
-from profd.agent._process import stacks, threads
+from profd.agent._recorders.facts.running import RunningFacts
 from profd.agent._recorders.kineto import gpu
 from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.journal import Journal
@@ -14,6 +14,7 @@ from profd.agent._recorders.ring.mapping import Mapping
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._recorders.ring.native import Native
 from profd.agent._recorders.ring.share import Share
+from profd.agent._recorders.sampling.sampler import Round
 from profd.agent._shared.stall import stall_threshold_s
 from profd.agent._spans import scopes
 from profd.agent._steps.history import History
@@ -21,8 +22,6 @@ from profd.agent._steps.history import History
 _TICK_NS = 100_000_000
 _BUSY_TICK_NS = 200_000_000
 """For a job whose operators are rationed: it feels each loss of the GIL the most."""
-_SLOW_STEP_TICK_NS = 20_000_000
-_SAMPLING_BUDGET = 0.003
 _PACE_EVERY_NS = 1_000_000_000
 _SCOPE_NS, _LABEL_NS = 600, 4000
 """What a scope costs, and what one with metadata costs more."""
@@ -41,6 +40,7 @@ class AlwaysOn:
         self._history = history
         self._always = always
         self._journal = Journal(mapping.write)
+        self.facts = RunningFacts(history, self._journal)
         self._step_share, self._time_share = Share(), Share()
         self._share: Share | None = self._time_share
         """The one that has been in force since the last tick; None if a capture was."""
@@ -49,8 +49,6 @@ class AlwaysOn:
         self._counts = (1, 0, monotonic_ns())
         """At the last tick: the operators' next chunk, the time that they were on, and the time."""
         self._typical_ns, self._typical_read_at = 0.0, 0
-        self._last_sample, self._sample_cost = 0, 0.0
-        self._due = 0
         self._noted: object = None
         self.scopes_off_until = 0
         self._scope_cost = (self._scope_cost_ns(), monotonic_ns())
@@ -69,6 +67,7 @@ class AlwaysOn:
     def stop(self) -> None:
         self._stopped = True
         scopes.record_always(None)
+        self.facts.stop()
         self._journal.collections.stop()
         self.native.stop()
 
@@ -88,36 +87,21 @@ class AlwaysOn:
         self.mapping.write(layout.CLOCK_OFFSET_AT, WORD.pack(max(offset, 0)))
         return offset
 
+    def take(self, found: Round) -> None:
+        self._journal.note_samples(found, gpu.runtime_in_use())
+        self._journal.note_collections()
+
     def tick(self) -> float:
         """Runs on the link thread. Returns the seconds until it is next due."""
         now, (step, began) = monotonic_ns(), self._history.running()
-        slow = bool(self._typical_ns) and now - began > 2 * self._typical_ns + _SLOW_STEP_TICK_NS
         stalled = not step or now - began > 1e9 * stall_threshold_s(self._typical_ns / 1e9)
-        # More samples come from a slow step, where they cost the least and tell the most.
         tick = _BUSY_TICK_NS if self._step_share.value < 1 and not stalled else _TICK_NS
-        wanted = _SLOW_STEP_TICK_NS if slow and not stalled else tick
-        pause = max(wanted, self._sample_cost / _SAMPLING_BUDGET * wanted / _TICK_NS)
-        if now - self._last_sample >= 0.9 * pause:
-            self._sample(now)
-        if now - self._counts[-1] >= 0.9 * tick:
+        if now - self._counts[-1] >= tick / 2:
             self._keep_budget(now, stalled)
-        self._due = now + int(min(max(self._last_sample + pause - now, 1e6), tick))
-        return (self._due - now) / 1e9
-
-    def _sample(self, now: int) -> None:
-        began = thread_time_ns()
-        training = self._history.thread or threads.main_ident()
-
-        def tell(ident: int, stack: stacks.Stack) -> None:
-            if (on_sample := self._history.on_sample) is not None:
-                on_sample(ident, stack, max(now - self._due, 0))
-
-        self._journal.sample(training, gpu.runtime_in_use(), tell)
         if (readings := self._history.readings) is not self._noted and len(readings) > 1:
             self._journal.note_gauges(readings)  # for a post-mortem, which has the size anyway
             self._noted = readings
-        self._sample_cost += (thread_time_ns() - began - self._sample_cost) / 8
-        self._last_sample = now
+        return tick / 1e9
 
     def _keep_budget(self, now: int, stalled: bool) -> None:
         before = self._counts

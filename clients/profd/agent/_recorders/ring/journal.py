@@ -1,4 +1,4 @@
-"""Samples every thread's stack into the shared memory, with the longer garbage collections.
+"""Writes stack samples, facts and the longer garbage collections into the shared memory.
 
 The journal is a ring of pages, whose lines are those of a span log. Each page names the stacks and
 threads that it uses, so any run of pages can be read alone. Only the link thread writes.
@@ -12,16 +12,19 @@ from functools import partial
 from time import monotonic_ns, time_ns
 from typing import Any
 
-from profd.agent._process import stacks, threads
+from profd.agent._process import stacks
 from profd.agent._process.gc_timing import GcEvents
 from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.layout import PAGE_BYTES, PAGE_HEADER, WORD
+from profd.agent._recorders.sampling.sampler import Round, Sample
 
-_THREADS_AT_ONCE = 12
+_REPEAT_NS, _MAX_REPEATS = 20_000_000, 100
 _DEPTH = 100
 _MAX_TEXT = 200
 _MIN_COLLECTION_NS = 200_000
 _GC_NAME = 0
+_OF_THE_MOMENT = ("history", "memory_curve")
+"""Facts that are long, and soon out of date."""
 
 
 class Journal:
@@ -34,23 +37,20 @@ class Journal:
         self._in_page: dict[object, int] = {}
         """The stacks, threads and other lines that this page has, each with its id."""
         self._last_id = _GC_NAME
-        self._turn = 0
+        self._callers: dict[tuple[int, object], int] = {}
+        """This page's stacks as a tree: the node for each node and frame below it."""
+        self._stack_at = [0]
+        """For each node, the id of a stack that passes through it."""
+        self._facts = ""
+        """The line with which each page begins."""
 
-    def sample(self, training: int, device: str, tell: Callable[[int, stacks.Stack], None]) -> None:
-        """Sample the thread with this ident, and the next few of the others in turn.
+    def note_samples(self, found: Round, device: str) -> None:
+        times = found.times(_REPEAT_NS, _MAX_REPEATS)
+        for sample in found.samples:
+            if sample.tid and sample.stack:
+                self._add(self._sample_lines, sample, times, device)
 
-        `tell` gets each ident and stack, before a write lets that thread run on.
-        """
-        listed = threads.listed()
-        others = [ident for ident in listed if ident != training]
-        if len(others) > _THREADS_AT_ONCE:
-            self._turn = (self._turn + _THREADS_AT_ONCE) % len(others)
-            others = (others[self._turn :] + others)[:_THREADS_AT_ONCE]
-        for ident in (training, *others):
-            tid, name = listed.get(ident, (0, ""))
-            if tid and (stack := stacks.stack_of(ident)):
-                tell(ident, stack)
-                self._add(self._sample_lines, stack[-_DEPTH:], tid, name, time_ns(), device)
+    def note_collections(self) -> None:
         for start, end, tid in self.collections.drain():
             if end - start >= _MIN_COLLECTION_NS:
                 self._add(self._collection_lines, start, end, tid)
@@ -58,19 +58,40 @@ class Journal:
     def note_gauges(self, readings: dict[str, float]) -> None:
         self._add(partial(_line, "gauges", readings=readings))
 
-    def _sample_lines(
-        self, stack: stacks.Stack, tid: int, name: str, time: int, device: str
-    ) -> str:
-        lines = ""
+    def note_usage(self, changes: dict[str, float]) -> None:
+        self._add(partial(_line, "usage", time=time_ns(), changes=changes))
+
+    def note_facts(self, facts: dict[str, Any]) -> None:
+        lasting = _line("facts", facts={k: v for k, v in facts.items() if k not in _OF_THE_MOMENT})
+        self._facts = lasting if len(lasting) < PAGE_BYTES // 4 else ""
+        self._add(partial(_line, "facts", facts=facts))
+
+    def _sample_lines(self, sample: Sample, times: range, device: str) -> str:
+        lines, stack = "", sample.stack[-_DEPTH:]
         if device and self._is_new(device):
             lines += _line("device", runtime=device, requested=False)
-        if self._is_new((tid, name)):
-            lines += _line("thread", tid=tid, name=name[:_MAX_TEXT])
+        if self._is_new((sample.tid, sample.name)):
+            lines += _line("thread", tid=sample.tid, name=sample.name[:_MAX_TEXT])
         if (number := self._in_page.get(stack)) is None:
             number = self._is_new(stack)
-            frames = [(each[:_MAX_TEXT], file[-_MAX_TEXT:], line) for each, file, line in stack]
-            lines += _line("stack", id=number, frames=frames)
-        return f'{lines}{{"t":"sample","stack":{number},"tid":{tid},"time":{time}}}\n'
+            lines += self._stack_line(number, stack, stacks.generators(sample.ident))
+        start = f'{{"t":"sample","stack":{number},"tid":{sample.tid},"state":"{sample.state}"'
+        return lines + "".join([f'{start},"time":{time}}}\n' for time in times])
+
+    def _stack_line(self, number: int, stack: stacks.Stack, generators: list[str]) -> str:
+        """A framework's stacks are long and alike, so each borrows its start from another."""
+        node = shared = 0
+        while shared < len(stack) and (node, stack[shared]) in self._callers:
+            node, shared = self._callers[node, stack[shared]], shared + 1
+        fields: dict[str, Any] = {"like": self._stack_at[node], "shared": shared} if shared else {}
+        for frame in stack[shared:]:
+            self._callers[node, frame] = len(self._stack_at)
+            node = len(self._stack_at)
+            self._stack_at.append(number)
+        if generators:
+            fields["generators"] = generators
+        frames = [(f[:_MAX_TEXT], file[-_MAX_TEXT:], line) for f, file, line in stack[shared:]]
+        return _line("stack", id=number, frames=frames, **fields)
 
     def _collection_lines(self, start: int, end: int, tid: int) -> str:
         name = _line("name", id=_GC_NAME, name="garbage collection", cat="gc")
@@ -90,7 +111,7 @@ class Journal:
         if self._used + len(data) > room:
             self._turn_page()
             data = make_lines(*arguments).encode()
-        if len(data) <= room:
+        if self._used + len(data) <= room:
             self._write(self._page_at + PAGE_HEADER.size + self._used, data)
             self._used += len(data)
             self._write(self._page_at + WORD.size, WORD.pack(self._used))  # last, for readers
@@ -102,6 +123,8 @@ class Journal:
         self._write(layout.NEXT_PAGE_AT, WORD.pack(self._pages))
         self._used = 0
         self._in_page.clear()
+        self._callers, self._stack_at = {}, [0]
+        self._add(str, self._facts)
 
 
 def _line(kind: str, **fields: Any) -> str:

@@ -1,1 +1,1 @@
-"""Samples the stacks of the job's threads during a capture."""
+"""Samples the stacks of the job's threads: all the time, and more often during a capture."""

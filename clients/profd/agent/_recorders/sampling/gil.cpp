@@ -13,6 +13,8 @@
 #include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -46,6 +48,18 @@ struct Moment {
   uint64_t time, holder;  // Unix nanoseconds, and the holder's ident or 0
   char system_call[48];
 };
+
+struct File {  // the job may have closed its number, and opened another file with it
+  int64_t number;
+  uint64_t device, inode;
+};
+
+ssize_t read_if_intact(const File& file, char* text, size_t size) {
+  struct stat status;
+  if (syscall(SYS_fstat, file.number, &status) != 0) return 0;
+  if (status.st_dev != file.device || status.st_ino != file.inode) return 0;
+  return pread(int(file.number), text, size, 0);
+}
 
 Python python;
 bool enabled;
@@ -155,14 +169,14 @@ EXPORT void gil_stop() {
 }
 
 // Waits without the GIL, and returns whether `socket` is readable. If the time runs out instead, it
-// fills in `moment`. `system_call` is a thread's file of that name in /proc. Either may be -1.
-EXPORT bool gil_wait(int socket, uint64_t nanoseconds, int system_call, Moment* moment) {
+// fills in `moment`. `system_call` is a thread's file of that name in /proc. Either number may be -1.
+EXPORT bool gil_wait(int socket, uint64_t nanoseconds, const File* system_call, Moment* moment) {
   void* state = python.save_thread();
   pollfd wanted = {socket, POLLIN, 0};
   timespec time = {time_t(nanoseconds / 1000000000), long(nanoseconds % 1000000000)};
   bool readable = ppoll(&wanted, 1, &time, nullptr) > 0;
   if (!readable) {
-    ssize_t size = pread(system_call, moment->system_call, sizeof moment->system_call - 1, 0);
+    ssize_t size = read_if_intact(*system_call, moment->system_call, sizeof moment->system_call - 1);
     moment->system_call[size > 0 ? size : 0] = 0;
     clock_gettime(CLOCK_REALTIME, &time);
     moment->time = uint64_t(time.tv_sec) * 1000000000 + uint64_t(time.tv_nsec);

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import platform
 import sys
-from ctypes import c_char, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_char, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
 
 from profd.agent._process import guard
+from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.pytorch import features, symbols
 from profd.agent._process.threads import get_ident, own_idents
 from profd.agent._recorders.ring import build
@@ -41,19 +42,35 @@ class _Python(ctypes.Structure):
     )
 
 
-class Moment(ctypes.Structure):
+class _File(ctypes.Structure):
+    _fields_ = (("number", c_int64), ("device", c_uint64), ("inode", c_uint64))
+
+
+class _Moment(ctypes.Structure):
     _fields_ = (("time", c_uint64), ("holder", c_uint64), ("system_call", c_char * 48))
 
 
 class Gil:
     def __init__(self, python: _Python) -> None:
         library = ctypes.PyDLL(build.LIBRARY)
-        self.wait, self.stop = library.gil_wait, library.gil_stop
-        self.wait.restype, self.wait.argtypes = ctypes.c_bool, (c_int, c_uint64, c_int, c_void_p)
+        self._wait, self.stop = library.gil_wait, library.gil_stop
+        self._wait.restype = ctypes.c_bool
+        self._wait.argtypes = (c_int, c_uint64, c_void_p, c_void_p)
         self._address = python.gil
         library.gil_bind(ctypes.byref(python))
 
-    def state(self, moment: Moment) -> str:
+    def wait(self, socket: int, ns: int, file: Descriptor | None) -> tuple[int, int, str] | None:
+        """Wait for this long, and take the GIL at once. None if the socket became readable first.
+
+        Otherwise it returns the Unix time, the ident of the GIL's holder or 0, and the state of the
+        thread whose `syscall` file in /proc this is.
+        """
+        moment, identity = _Moment(), _File(*file.identity) if file else _File(-1)
+        if self._wait(socket, ns, ctypes.byref(identity), ctypes.byref(moment)):
+            return None
+        return moment.time, moment.holder, self._state(moment)
+
+    def _state(self, moment: _Moment) -> str:
         """What the kernel said of the thread, as docs/store.md names it. Empty if nothing."""
         number, first = [*bytes(moment.system_call).split(), b"", b""][:2]
         if number == _FUTEX:

@@ -73,6 +73,9 @@ class StackLine(_Line, tag="stack"):
     id: int
     frames: Annotated[list[tuple[str, str, int | None]], Meta(max_length=limits.STACK_FRAMES)]
     generators: tuple[str, ...] = ()
+    like: int = 0
+    shared: Annotated[int, Meta(ge=0, le=limits.SHARED_FRAMES)] = 0
+    """So many frames come before its own. They are the first of the stack `like`."""
 
 
 class SampleLine(_Line, tag="sample"):
@@ -84,6 +87,15 @@ class SampleLine(_Line, tag="sample"):
 
 class FactsLine(_Line, tag="facts"):
     facts: dict[str, Any]
+
+
+class UsageLine(_Line, tag="usage"):
+    time: Time
+    changes: dict[str, float]
+
+
+class EarlierLine(_Line, tag="earlier"):
+    starts: Annotated[list[Time], Meta(max_length=100_000)]
 
 
 class SamplingLine(_Line, tag="sampling"):
@@ -117,6 +129,8 @@ Line = (
     | DeviceLine
     | RingLine
     | FactsLine
+    | UsageLine
+    | EarlierLine
 )
 _DECODER = msgspec.json.Decoder(Line)
 _TYPES = {line.__struct_config__.tag: line for line in get_args(Line)}
@@ -139,6 +153,8 @@ class Spans:
     ring: RingLine | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     generators: set[str] = field(default_factory=set)
+    usage: list[UsageLine] = field(default_factory=list)
+    earlier_starts: list[int] = field(default_factory=list)
 
     def add(self, line: Line) -> None:
         if isinstance(line, SpanLine | StepLine) and line.end < line.start:
@@ -155,10 +171,15 @@ class Spans:
             case NameLine():
                 self.names[line.id] = line
             case StackLine():
-                self.stacks[line.id] = tuple(Frame(*f[:2], f[2] or 0) for f in line.frames)
+                shared = self.stacks[line.like][: line.shared] if line.shared else ()
+                self.stacks[line.id] = (*shared, *(Frame(*f[:2], f[2] or 0) for f in line.frames))
                 self.generators.update(line.generators)
             case FactsLine():
                 self.facts = line.facts
+            case UsageLine():
+                self.usage.append(line)
+            case EarlierLine():
+                self.earlier_starts = line.starts
             case ThreadLine():
                 self.threads[line.tid] = line.name
             case SamplingLine():

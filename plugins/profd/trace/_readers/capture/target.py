@@ -33,6 +33,7 @@ from profd.trace._model import (
 from profd.trace._queries import distributed_info
 from profd.trace._readers import limits
 from profd.trace._readers.builder import MAX_NS, Row, process_name_row, step_row, thread_name_row
+from profd.trace._readers.capture import past_steps
 from profd.trace._readers.capture.boundaries import fit_steps, snap_edges
 from profd.trace._readers.capture.recording import Recording
 from profd.trace._readers.capture.ring_events import ring_events
@@ -72,6 +73,8 @@ class TargetMerger:
         if own.sample_interval is not None:
             self._add_sampled_rank(processes, own.sample_interval, options)
             return
+        if own.ring is not None and own.ring.past and own.steps:
+            past_steps.complete(own)
         recorded = recording.take_events()
         pid_in_job = own.process.pid if own.process else host_pid(recorded, builder)
         self._use_daemons_pid(recorded, pid_in_job)

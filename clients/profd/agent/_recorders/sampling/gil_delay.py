@@ -2,16 +2,17 @@
 
 import resource
 import sys
-from time import process_time_ns
+from time import monotonic_ns, process_time_ns
 from typing import NamedTuple
 
-from profd.agent._process.threads import cpu_time_ns, listed
+from profd.agent._process.threads import cpu_time_ns
 
 PAUSED, OWN_GIL, OTHER_GIL = "paused", "own", "other"
 _MAX_THREADS = 64
 
 
 class Reading(NamedTuple):
+    time: int
     wakeups: int
     """How often this thread has woken. Zero on a kernel that does not count it."""
     process_cpu: int
@@ -19,11 +20,12 @@ class Reading(NamedTuple):
     """The CPU time of each Python thread, by its ident."""
 
 
-def read() -> Reading:
-    """Read the CPU clocks, with calls that never release the GIL."""
-    some = list(listed().items())[:_MAX_THREADS]
+def read(listed: dict[int, tuple[int, str]]) -> Reading:
+    """Read these threads' CPU clocks, with calls that never release the GIL."""
+    some = list(listed.items())[:_MAX_THREADS]
     threads = {ident: time for ident, (tid, _) in some if tid and (time := cpu_time_ns(tid))}
-    return Reading(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, process_time_ns(), threads)
+    wakeups = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return Reading(monotonic_ns(), wakeups, process_time_ns(), threads)
 
 
 def cause(before: Reading, after: Reading, late: int, training: int) -> tuple[str, int]:

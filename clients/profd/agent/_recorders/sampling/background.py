@@ -1,0 +1,57 @@
+"""The samples that are always taken, and how often."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from time import monotonic_ns
+
+from profd.agent._process import threads
+from profd.agent._recorders.sampling.sampler import Round, Sampler, Thread
+from profd.agent._steps.history import History
+
+_USUAL_NS, _SHORTEST_NS, _LONGEST_NS = 40_000_000, 10_000_000, 200_000_000
+_STARTING_NS = 100_000_000
+_BUDGET = 0.005
+"""The share of the job's time that samples may take, by the sampler's own CPU clock."""
+_FIRST_SAMPLES = 200
+"""So many come quickly, so that a job which has only just begun can be explained too."""
+_SAMPLES_IN_SLOW_STEP = 40
+_PACE_EVERY_NS = 1_000_000_000
+
+
+class BackgroundSamples:
+    def __init__(self, history: History, sampler: Sampler) -> None:
+        self.listeners: Sequence[Callable[[Round], None]] = ()
+        self.longest_ns = _LONGEST_NS
+        """A watch needs samples at least this often, whatever they cost."""
+        self._history = history
+        self._sampler = sampler
+        self._thread: Thread = (0, 0)
+        self._taken_in_steps = 0
+        self._typical_ns, self._typical_read_at = 0.0, 0
+
+    def interval_ns(self) -> int:
+        if not self.listeners:
+            return 0
+        now, (step, began) = monotonic_ns(), self._history.running()
+        if now - self._typical_read_at >= _PACE_EVERY_NS or (step and not self._typical_ns):
+            self._typical_ns, self._typical_read_at = 1e9 * (self._history.typical_s() or 0), now
+        affordable = max(self._sampler.cost_ns / _BUDGET, _USUAL_NS)
+        if not step:
+            interval = max(affordable, _STARTING_NS)
+        elif now - began > 1.5 * self._typical_ns + _SHORTEST_NS:
+            # More samples come from a slow step, where they cost the least and tell the most.
+            interval = min((now - began) / _SAMPLES_IN_SLOW_STEP, max(affordable, _STARTING_NS))
+        else:
+            interval = affordable if self._taken_in_steps >= _FIRST_SAMPLES else affordable / 4
+        return int(min(max(interval, _SHORTEST_NS), self.longest_ns))
+
+    def thread(self) -> Thread:
+        if (ident := self._history.thread or threads.main_ident()) != self._thread[0]:
+            self._thread = ident, threads.listed().get(ident, (0, ""))[0]
+        return self._thread
+
+    def take(self, found: Round) -> None:
+        self._taken_in_steps += bool(self._history.count)
+        for listener in self.listeners:
+            listener(found)

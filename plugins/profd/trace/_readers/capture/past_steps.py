@@ -1,0 +1,81 @@
+"""Makes past steps read like a window, from what the flight recorder had around them."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+from profd.trace._readers.capture.spans import SampleLine, Spans
+
+_ENOUGH_SAMPLES = 200
+"""As many as a window of two seconds has."""
+_ALIKE = 1.25
+"""Steps whose lengths differ by less than this factor are taken to do the same."""
+_SHORTEST_USAGE_NS = 1_000_000_000
+"""The kernel counts idle time in hundredths of a second."""
+_LEVELS = ("cores", "quota")
+"""The figures of usage that are no changes."""
+
+
+def complete(spans: Spans) -> None:
+    borrowed = _borrow_samples(spans)
+    spans.samples = sorted([*spans.samples, *borrowed], key=lambda sample: sample.time)
+    if spans.facts or spans.usage or borrowed:
+        spans.facts["usage"] = _usage(spans)
+        spans.facts["history"] = _history(spans)
+        spans.facts["borrowed_samples"] = max(Counter(s.tid for s in borrowed).values(), default=0)
+
+
+def _borrow_samples(spans: Spans) -> list[SampleLine]:
+    """A few short steps hold hardly a sample. The latest steps that were as long lend theirs.
+
+    Each goes to the same point of a step of about that length. So a step that is unlike the
+    earlier ones keeps only its own.
+    """
+    steps = sorted(spans.steps, key=lambda step: step.end - step.start)
+    lengths, starts = [step.end - step.start for step in steps], spans.earlier_starts
+    first, last = spans.steps[0].start, spans.steps[-1].end
+    moments = {sample.time for sample in spans.samples if first <= sample.time < last}
+    borrowed = []
+    for sample in sorted(spans.samples, key=lambda sample: -sample.time):
+        at = bisect_right(starts, sample.time)
+        if not 0 < at < len(starts) or not (length := starts[at] - starts[at - 1]) > 0:
+            continue
+        if sample.time not in moments and len(moments) >= _ENOUGH_SAMPLES:
+            break
+        alike = range(bisect_left(lengths, length / _ALIKE), bisect_right(lengths, length * _ALIKE))
+        if alike:
+            moments.add(sample.time)
+            step = steps[alike[at % len(alike)]]
+            offset = (sample.time - starts[at - 1]) * (step.end - step.start) // length
+            borrowed.append(SampleLine(sample.stack, sample.tid, step.start + offset, sample.state))
+    return borrowed
+
+
+def _usage(spans: Spans) -> dict[str, float]:
+    """Added up over the readings that overlap the steps, or else the last before them."""
+    end = spans.steps[-1].end
+    begun = [u for u in spans.usage if u.time - 1e9 * u.changes.get("seconds", 0) < end]
+    start = min(spans.steps[0].start, end - _SHORTEST_USAGE_NS)
+    total: Counter[str] = Counter()
+    levels = {}
+    for line in [line for line in begun if line.time > start] or begun[-1:]:
+        total.update(line.changes)
+        levels = {name: line.changes[name] for name in _LEVELS if name in line.changes}
+    found: dict[str, float] = {**total, **levels}
+    if 0 < found.get("cores", 0) < 1 << 20:
+        found["cores"] = int(found["cores"])
+    return found
+
+
+def _history(spans: Spans) -> dict[str, Any]:
+    """The steps before the first. Their collections are known only if the job could be asked."""
+    last = max(spans.steps[0].n - 1, 0)
+    durations = [max(end - start, 0) // 1000 for start, end in pairwise(spans.earlier_starts)]
+    collections = []
+    match spans.facts.get("history"):
+        case {"last_step": int(noted), "gc_us": list(times)} if noted >= last and durations:
+            collections = times[: max(len(times) - (noted - last), 0)][-len(durations) :]
+    return {"last_step": last, "duration_us": durations, "gc_us": collections}
