@@ -224,7 +224,10 @@ class Agent:
             listeners.append(ring.take)
         if self.goodput.takes_samples and identity.worker_id() is None:
             listeners.append(self.goodput.take)
+        is_new = ring is not None and ring.take not in self._background.listeners
         self._background.listeners = listeners
+        if is_new:  # for the post-mortem of a process that dies at once
+            self._sampler.sample_now(self._background)
         capture = self._worker_capture or (self.captures and self.captures.current)
         window = [capture.samples] if capture and capture.samples else []
         self._sampler.takers = [] if guard.failure else [*window, self._background]

@@ -112,6 +112,11 @@ class Sampler:
         self.close()
         return threads.readable(socket, max(end - monotonic_ns(), 0) / 1e9)
 
+    def sample_now(self, taker: Taker) -> None:
+        """For one that must not be left with no sample. It favours lines that release the GIL."""
+        if (thread := taker.thread())[0]:
+            taker.take(self._sample(thread, time_ns(), None))
+
     def close(self) -> None:
         (_, file), self._file = self._file, (0, None)
         if file is not None:
