@@ -53,7 +53,7 @@ def main(model: str, rounds: str) -> None:
 
     agent.start()
     history, ring = _runtime.agent.history, _runtime.agent._backend.flight.ring
-    goodput, samples = _runtime.agent.goodput, _runtime.agent._background
+    log, samples = _runtime.agent.log, _runtime.agent._background
     mean_step_ms(step, time.monotonic() + 6)
     early, pairs = resident_mb() - before, []
     mean_step_ms(step, time.monotonic() + 2)
@@ -61,7 +61,7 @@ def main(model: str, rounds: str) -> None:
         end = time.monotonic() + BLOCK_S
         ring.tick = lambda end=end: max(end - time.monotonic(), 0) + BLOCK_S / 2
         history.on_step = None
-        goodput.tick = lambda: None
+        log.tick = lambda: None
         samples.interval_ns = lambda: 0
         ring.facts.tick = lambda *_: BLOCK_S
         ring.native.stop()
@@ -74,7 +74,7 @@ def main(model: str, rounds: str) -> None:
         ring.native.set_share(int(ring.operator_share * 2**32))
         ring.native.step(history.count)
         history.on_step = ring.native.step
-        del ring.tick, goodput.tick, samples.interval_ns, ring.facts.tick
+        del ring.tick, log.tick, samples.interval_ns, ring.facts.tick
         pairs.append((mean_step_ms(step, time.monotonic() + BLOCK_S), off))
     memory = max(early, resident_mb() - before)
     figures = {"pairs": pairs, "memory_mb": memory, "share": ring.operator_share}

@@ -77,6 +77,7 @@ class FakeConnection:
         self.open = True
         self.sent = []
         self.answers = {"arm": {"armed": {}}, "get_status": {"status": {}}}
+        self.answers.update(survey={}, get_run_log={})
         self.answering = asyncio.Event()
         self.answering.set()
 

@@ -136,7 +136,7 @@ def test_all_that_a_real_agent_says_is_strictly_an_agent_message(site):
         {"request_id": 4, "get_steps": {}},
         {"request_id": 6, "get_steps": {"first_step": 0}},
         {"request_id": 5, "get_threads": {}},
-        {"request_id": 7, "get_goodput": {}},
+        {"request_id": 7, "get_run_log": {}},
         {"watch": {"rules": [{"id": "r", "slow_s": 1e-4}]}},
         {"get_ring": {}},
         {"get_exit_note": {}},

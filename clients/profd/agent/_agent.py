@@ -12,12 +12,12 @@ from profd.agent import _commands
 from profd.agent._capture import worker_capture
 from profd.agent._capture.worker_capture import WorkerCapture
 from profd.agent._exit_note import ExitNote
-from profd.agent._goodput.goodput import Goodput
 from profd.agent._link.link import Link, Message
 from profd.agent._plan.request import Request
 from profd.agent._process import guard, identity, import_hooks, last_thread, stacks
 from profd.agent._recorders.sampling.background import BackgroundSamples
 from profd.agent._recorders.sampling.sampler import Sampler
+from profd.agent._run_log.run_log import RunLog
 from profd.agent._shared import address, reasons
 from profd.agent._shared.protocol import PROTOCOL
 from profd.agent._spans import scopes
@@ -58,7 +58,7 @@ class Agent:
         self._options = options
         self.link = Link(self)
         self.history = History()
-        self.goodput = Goodput(self.history)
+        self.log = RunLog(self.history)
         self.exit_note = ExitNote(self.history)
         self.wants_step = True
         """Whether the next step must be told to more than the history."""
@@ -94,8 +94,7 @@ class Agent:
         self._inspector = Inspector(self.history)
         self.exit_note.read_collectives = collective_dump.read_at_exit
         self._backend = backend = RingBackend(kineto, self.history)
-        self.goodput.on_torch_import()
-        self._startup = Startup(backend, self.goodput, is_child)
+        self._startup = Startup(backend, self.log, is_child)
         self.captures = CaptureController(self.link, self.history, backend)
         if self._worker_capture is not None:
             self._worker_capture.start()
@@ -153,7 +152,7 @@ class Agent:
         history = self.history
         history.source = source
         history.advance()
-        self.goodput.on_step()
+        self.log.on_step()
         if (ring := self._ring()) is not None:
             ring.facts.on_step()
         if self.captures is not None and (capture := self.captures.current) is not None:
@@ -187,7 +186,7 @@ class Agent:
 
     def tick(self) -> float:
         self._sampler.takers = ()  # in case this fails
-        pause = self._tick_watcher()  # first, before a system call lets the job's thread move on
+        pause = self._tick_watcher()  # first: a system call would let a hung thread move on
         if self._startup is not None and not guard.failure:
             pause = min(pause, self._startup.tick())
         pause = min(pause, self._tick_ring())
@@ -196,7 +195,7 @@ class Agent:
             for answer in reader.answers():
                 self.link.send(answer)
         self.history.read_gauges()
-        self.goodput.tick()
+        self.log.tick()
         if self._directory != self._options.get("directory"):
             self._directory = self._options.get("directory")
             self.link.close()
@@ -222,8 +221,11 @@ class Agent:
         ring, listeners = self._ring(), []
         if ring is not None:
             listeners.append(ring.take)
-        if self.goodput.takes_samples and identity.worker_id() is None:
-            listeners.append(self.goodput.take)
+        self._background.needed_ns = self._watcher.sample_interval_ns() if self._watcher else 0
+        if self._background.needed_ns or (self.log.is_sampled and identity.worker_id() is None):
+            listeners.append(self.log.take)
+        if self._watcher is not None and (listeners or "asyncio" in sys.modules):
+            listeners.append(self._watcher.loops.take)
         is_new = ring is not None and ring.take not in self._background.listeners
         self._background.listeners = listeners
         if is_new:  # for the post-mortem of a process that dies at once
@@ -231,7 +233,7 @@ class Agent:
         capture = self._worker_capture or (self.captures and self.captures.current)
         window = [capture.samples] if capture and capture.samples else []
         self._sampler.takers = [] if guard.failure else [*window, self._background]
-        self.wants_step = self.goodput.wants_step or (ring is not None and ring.facts.wants_step)
+        self.wants_step = self.log.wants_step or (ring is not None and ring.facts.wants_step)
 
     def _is_capturing(self) -> bool:
         return self.captures is not None and self.captures.current is not None
@@ -274,8 +276,8 @@ class Agent:
     def get_steps(self, first_step: int | None) -> Message:
         return {"steps": self.history.columns(first_step)}
 
-    def get_goodput(self) -> Message:
-        return {"goodput": self.goodput.snapshot()}
+    def get_run_log(self, since: int) -> Message:
+        return {"run_log": self.log.page(since)}
 
     def survey(self, request_id: object) -> Message:
         if (ring := self._ring()) is None or guard.failure:
@@ -317,8 +319,10 @@ class Agent:
         return {"scopes": {"scopes": scopes.listing()}}
 
     def set_rules(self, rules: list[Rule]) -> None:
-        self._watcher = (self._watcher or Watcher(self.history, self._incidents)) if rules else None
-        if self._watcher is not None:
+        if not rules:
+            self._watcher = None
+        else:
+            self._watcher = self._watcher or Watcher(self.history, self.log, self._incidents)
             self._watcher.set_rules(rules)
 
     def incident_stored(self, number: int) -> None:
@@ -339,9 +343,7 @@ class Agent:
         if (ring := self._ring()) is not None:
             ring.facts.stop()
         try:
-            self.captures.arm(
-                request, {} if request.is_light else {"goodput": self.goodput.snapshot()}
-            )
+            self.captures.arm(request)
         except MemoryError:
             return _not_armed("refusal", (reasons.MEMORY_BUDGET, _NO_MEMORY))
         except OSError as error:

@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha import reflection
 from msgspec.structs import replace
 
 from profd.config import Settings, make_directory
-from profd.daemon._agents import exits
+from profd.daemon._agents import exits, goodput
 from profd.daemon._agents.registry import Registry
 from profd.daemon._api import tcp
 from profd.daemon._api.service import Service
@@ -85,6 +85,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         capturers = (AutoCapture(registry, lifecycle), IncidentCapture(lifecycle))
         router = IncidentRouter(registry, rules, incidents, *capturers, deaths, bus)
         stack.callback(asyncio.create_task(router.workers.follow()).cancel)
+        stack.callback(asyncio.create_task(goodput.follow(registry)).cancel)
 
         stack.callback(settings.agent_socket.unlink, missing_ok=True)
         registry.listen(_agent_socket(settings), lifecycle, deaths, router)

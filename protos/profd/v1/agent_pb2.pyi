@@ -15,7 +15,6 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import profd.v1.capture_pb2
 import profd.v1.collectives_pb2
-import profd.v1.goodput_pb2
 import profd.v1.memory_pb2
 import profd.v1.watch_pb2
 import typing
@@ -38,10 +37,10 @@ class AgentMessage(google.protobuf.message.Message):
     THREADS_FIELD_NUMBER: builtins.int
     CAUGHT_FIELD_NUMBER: builtins.int
     RING_FIELD_NUMBER: builtins.int
-    GOODPUT_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     EXIT_NOTE_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
+    RUN_LOG_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """The id of the request that this message answers. An answer with no body means that the agent
     did not understand the request.
@@ -75,13 +74,13 @@ class AgentMessage(google.protobuf.message.Message):
     @property
     def ring(self) -> global___Ring: ...
     @property
-    def goodput(self) -> global___Goodput: ...
-    @property
     def collectives(self) -> profd.v1.collectives_pb2.Collectives: ...
     @property
     def exit_note(self) -> global___ExitNoteFile: ...
     @property
     def memory(self) -> global___MemoryReport: ...
+    @property
+    def run_log(self) -> global___RunLog: ...
     def __init__(
         self,
         *,
@@ -97,14 +96,14 @@ class AgentMessage(google.protobuf.message.Message):
         threads: global___ThreadList | None = ...,
         caught: global___Caught | None = ...,
         ring: global___Ring | None = ...,
-        goodput: global___Goodput | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
         exit_note: global___ExitNoteFile | None = ...,
         memory: global___MemoryReport | None = ...,
+        run_log: global___RunLog | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "memory", b"memory", "progress", b"progress", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "goodput", b"goodput", "hello", b"hello", "memory", b"memory", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "goodput", "collectives", "exit_note", "memory"] | None: ...
+    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "hello", b"hello", "memory", b"memory", "progress", b"progress", "result", b"result", "ring", b"ring", "run_log", b"run_log", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "hello", b"hello", "memory", b"memory", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "run_log", b"run_log", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "collectives", "exit_note", "memory", "run_log"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -124,12 +123,12 @@ class DaemonMessage(google.protobuf.message.Message):
     WATCH_FIELD_NUMBER: builtins.int
     FILED_FIELD_NUMBER: builtins.int
     GET_RING_FIELD_NUMBER: builtins.int
-    GET_GOODPUT_FIELD_NUMBER: builtins.int
     GET_COLLECTIVES_FIELD_NUMBER: builtins.int
     GET_EXIT_NOTE_FIELD_NUMBER: builtins.int
     GET_MEMORY_FIELD_NUMBER: builtins.int
     SET_GAUGES_FIELD_NUMBER: builtins.int
     SURVEY_FIELD_NUMBER: builtins.int
+    GET_RUN_LOG_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """Set when an answer is wanted."""
     @property
@@ -169,10 +168,6 @@ class DaemonMessage(google.protobuf.message.Message):
         """Followed by Ring, if the process has one."""
 
     @property
-    def get_goodput(self) -> global___GetGoodput:
-        """Answered by Goodput."""
-
-    @property
     def get_collectives(self) -> global___GetCollectives:
         """Answered by Collectives, which may come after the answers to later requests."""
 
@@ -190,6 +185,10 @@ class DaemonMessage(google.protobuf.message.Message):
     def survey(self) -> global___Survey:
         """Answered with no body, once the flight recorder has fresh facts about the job."""
 
+    @property
+    def get_run_log(self) -> global___GetRunLog:
+        """Answered by RunLog."""
+
     def __init__(
         self,
         *,
@@ -205,16 +204,16 @@ class DaemonMessage(google.protobuf.message.Message):
         watch: global___Watch | None = ...,
         filed: global___Filed | None = ...,
         get_ring: global___GetRing | None = ...,
-        get_goodput: global___GetGoodput | None = ...,
         get_collectives: global___GetCollectives | None = ...,
         get_exit_note: global___GetExitNote | None = ...,
         get_memory: global___GetMemory | None = ...,
         set_gauges: global___SetGauges | None = ...,
         survey: global___Survey | None = ...,
+        get_run_log: global___GetRunLog | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "survey", b"survey", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_goodput", b"get_goodput", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "survey", b"survey", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_goodput", "get_collectives", "get_exit_note", "get_memory", "set_gauges", "survey"] | None: ...
+    def HasField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_run_log", b"get_run_log", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "survey", b"survey", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arm", b"arm", "body", b"body", "filed", b"filed", "follow", b"follow", "get_collectives", b"get_collectives", "get_exit_note", b"get_exit_note", "get_memory", b"get_memory", "get_ring", b"get_ring", "get_run_log", b"get_run_log", "get_status", b"get_status", "get_steps", b"get_steps", "get_threads", b"get_threads", "request_id", b"request_id", "set_gauges", b"set_gauges", "stop", b"stop", "stored", b"stored", "survey", b"survey", "switch_scopes", b"switch_scopes", "watch", b"watch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["get_status", "arm", "follow", "stop", "stored", "switch_scopes", "get_steps", "get_threads", "watch", "filed", "get_ring", "get_collectives", "get_exit_note", "get_memory", "set_gauges", "survey", "get_run_log"] | None: ...
 
 global___DaemonMessage = DaemonMessage
 
@@ -533,34 +532,173 @@ class StepColumns(google.protobuf.message.Message):
 global___StepColumns = StepColumns
 
 @typing.final
-class GetGoodput(google.protobuf.message.Message):
+class GetRunLog(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___GetGoodput = GetGoodput
-
-@typing.final
-class Goodput(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    WALL_S_FIELD_NUMBER: builtins.int
-    ACTIVITIES_FIELD_NUMBER: builtins.int
-    wall_s: builtins.float
-    """The time since the agent started, which the activities' seconds add up to."""
-    @property
-    def activities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.goodput_pb2.Activity]: ...
+    SINCE_FIELD_NUMBER: builtins.int
+    since: builtins.int
+    """The `until` of the last page, or zero."""
     def __init__(
         self,
         *,
-        wall_s: builtins.float = ...,
-        activities: collections.abc.Iterable[profd.v1.goodput_pb2.Activity] | None = ...,
+        since: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["activities", b"activities", "wall_s", b"wall_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["since", b"since"]) -> None: ...
 
-global___Goodput = Goodput
+global___GetRunLog = GetRunLog
+
+@typing.final
+class RunLog(google.protobuf.message.Message):
+    """One page of the record from which the daemon works out goodput. Its times are in nanoseconds
+    since the agent started. The agent thins its older parts, and never drops them.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UNTIL_FIELD_NUMBER: builtins.int
+    HAS_MORE_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    EDGES_FIELD_NUMBER: builtins.int
+    TOTAL_WAIT_FIELD_NUMBER: builtins.int
+    IS_SAMPLED_FIELD_NUMBER: builtins.int
+    OTHERS_RAN_MODEL_FIELD_NUMBER: builtins.int
+    until: builtins.int
+    has_more: builtins.bool
+    total_wait: builtins.int
+    """All waits for input so far."""
+    is_sampled: builtins.bool
+    """Whether samples are always taken."""
+    others_ran_model: builtins.bool
+    """Before the first step, another thread was seen in a module's call."""
+    @property
+    def samples(self) -> global___Samples:
+        """Of the training thread."""
+
+    @property
+    def edges(self) -> global___StepEdges: ...
+    def __init__(
+        self,
+        *,
+        until: builtins.int = ...,
+        has_more: builtins.bool = ...,
+        samples: global___Samples | None = ...,
+        edges: global___StepEdges | None = ...,
+        total_wait: builtins.int = ...,
+        is_sampled: builtins.bool = ...,
+        others_ran_model: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["edges", b"edges", "samples", b"samples"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["edges", b"edges", "has_more", b"has_more", "is_sampled", b"is_sampled", "others_ran_model", b"others_ran_model", "samples", b"samples", "total_wait", b"total_wait", "until", b"until"]) -> None: ...
+
+global___RunLog = RunLog
+
+@typing.final
+class Samples(google.protobuf.message.Message):
+    """Stack samples, as columns. The agent's `_run_log/entries.py` defines those from `stack` on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    SAVES_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    NS_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    DELAY_FIELD_NUMBER: builtins.int
+    NO_GRAD_FIELD_NUMBER: builtins.int
+    STEP_NS_FIELD_NUMBER: builtins.int
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def caller(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The stacks are a tree of frames, numbered from 1. Each has its caller, or zero, two indices
+        into `texts`, its line, and whether its function's code saves a file.
+        """
+
+    @property
+    def function(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def file(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def line(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def saves(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]: ...
+    @property
+    def stack(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The innermost frame, or zero for an empty stack."""
+
+    @property
+    def ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def step(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def time(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def held(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def delay(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def no_grad(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]: ...
+    @property
+    def step_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+        caller: collections.abc.Iterable[builtins.int] | None = ...,
+        function: collections.abc.Iterable[builtins.int] | None = ...,
+        file: collections.abc.Iterable[builtins.int] | None = ...,
+        line: collections.abc.Iterable[builtins.int] | None = ...,
+        saves: collections.abc.Iterable[builtins.bool] | None = ...,
+        stack: collections.abc.Iterable[builtins.int] | None = ...,
+        ns: collections.abc.Iterable[builtins.int] | None = ...,
+        step: collections.abc.Iterable[builtins.int] | None = ...,
+        time: collections.abc.Iterable[builtins.int] | None = ...,
+        held: collections.abc.Iterable[builtins.int] | None = ...,
+        delay: collections.abc.Iterable[builtins.str] | None = ...,
+        no_grad: collections.abc.Iterable[builtins.bool] | None = ...,
+        step_ns: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "delay", b"delay", "file", b"file", "function", b"function", "held", b"held", "line", b"line", "no_grad", b"no_grad", "ns", b"ns", "saves", b"saves", "stack", b"stack", "step", b"step", "step_ns", b"step_ns", "texts", b"texts", "time", b"time"]) -> None: ...
+
+global___Samples = Samples
+
+@typing.final
+class StepEdges(google.protobuf.message.Message):
+    """The starts of some steps, as columns. They include both edges of each long step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    TOTAL_WAIT_FIELD_NUMBER: builtins.int
+    TYPICAL_FIELD_NUMBER: builtins.int
+    @property
+    def step(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def time(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def total_wait(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def typical(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The length of an ordinary step at that time."""
+
+    def __init__(
+        self,
+        *,
+        step: collections.abc.Iterable[builtins.int] | None = ...,
+        time: collections.abc.Iterable[builtins.int] | None = ...,
+        total_wait: collections.abc.Iterable[builtins.int] | None = ...,
+        typical: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["step", b"step", "time", b"time", "total_wait", b"total_wait", "typical", b"typical"]) -> None: ...
+
+global___StepEdges = StepEdges
 
 @typing.final
 class Survey(google.protobuf.message.Message):
@@ -938,18 +1076,46 @@ class Caught(google.protobuf.message.Message):
 
     NUMBER_FIELD_NUMBER: builtins.int
     INCIDENT_FIELD_NUMBER: builtins.int
+    DURING_FIELD_NUMBER: builtins.int
+    USUAL_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    TOTAL_NS_FIELD_NUMBER: builtins.int
+    USUAL_NS_FIELD_NUMBER: builtins.int
+    CALLBACK_START_FIELD_NUMBER: builtins.int
     number: builtins.int
     """The agent's own number for the incident."""
+    steps: builtins.int
+    """How many steps were slow, what they took together, and what one should have taken."""
+    total_ns: builtins.int
+    usual_ns: builtins.int
+    callback_start: builtins.int
+    """For a blocked loop: where the callback's frames begin in each stack."""
     @property
-    def incident(self) -> profd.v1.watch_pb2.Incident: ...
+    def incident(self) -> profd.v1.watch_pb2.Incident:
+        """The daemon works out its place from the samples, and whether it is of a collection or a pause."""
+
+    @property
+    def during(self) -> global___Samples:
+        """Of the slow steps, the hang or the callback. A recompile has none."""
+
+    @property
+    def usual(self) -> global___Samples:
+        """Of ordinary steps before."""
+
     def __init__(
         self,
         *,
         number: builtins.int = ...,
         incident: profd.v1.watch_pb2.Incident | None = ...,
+        during: global___Samples | None = ...,
+        usual: global___Samples | None = ...,
+        steps: builtins.int = ...,
+        total_ns: builtins.int = ...,
+        usual_ns: builtins.int = ...,
+        callback_start: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["incident", b"incident"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["incident", b"incident", "number", b"number"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["during", b"during", "incident", b"incident", "usual", b"usual"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["callback_start", b"callback_start", "during", b"during", "incident", b"incident", "number", b"number", "steps", b"steps", "total_ns", b"total_ns", "usual", b"usual", "usual_ns", b"usual_ns"]) -> None: ...
 
 global___Caught = Caught
 

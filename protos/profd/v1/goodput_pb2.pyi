@@ -22,7 +22,9 @@ class Activity(google.protobuf.message.Message):
     STRETCHES_FIELD_NUMBER: builtins.int
     LAST_END_S_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """One of training, input, evaluation, checkpoint, logging, compilation, startup and other."""
+    """One of training, input, evaluation, rollout, checkpoint, logging, compilation, startup and
+    other.
+    """
     seconds: builtins.float
     where: builtins.str
     """As in "function (file:line)". Empty if no stack sample shows it."""

@@ -13,6 +13,8 @@ from profd.agent._watch.slow_steps import Rule
 
 
 class Job:
+    up = True
+
     def __init__(self, clock):
         self.clock, self.history, self.records, self.incidents = clock, History(), [], []
         self.dynamo = SimpleNamespace(
@@ -90,10 +92,3 @@ def test_a_torch_that_keeps_no_reason_still_tells_a_recompile(job):
     del job.records[-1].recompile_reason
     job.records.append(SimpleNamespace())
     assert [each["reason"] for each in compilations.recent()] == ["", "unknown"]
-
-
-def test_incidents_that_an_older_daemon_ignores_leave_room_for_others(job):
-    for _ in range(100):
-        job.queue.add({"kind": "recompile"}), job.clock.advance(2)
-    job.queue.add({"kind": "slow"})
-    assert job.incidents[-1]["kind"] == "slow"

@@ -1,4 +1,4 @@
-"""Which steps trigger a rule, and which code is blamed: no process, and no clock."""
+"""Which steps trigger a rule: no process, and no clock."""
 
 from itertools import accumulate
 
@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from profd.agent._steps.history import Step
-from profd.agent._watch.blame import culprit
 from profd.agent._watch.slow_steps import Rule, RuleChecker
 
 MS = 1_000_000
@@ -65,21 +64,3 @@ def test_a_duration_that_every_step_exceeds_is_reported_again_only_after_a_short
 def test_a_job_whose_every_step_is_longer_than_the_rule_does_not_hang():
     earlier = [Step(n, 0, 90_000 * MS, 0, 0, {}) for n in range(9)]
     assert RuleChecker(Rule("r", None, None, 60), earlier).hang_ns() == 180_000 * MS
-
-
-MAIN, BACKWARD, SAVE = ("main", "a.py", 1), ("backward", "b.py", 1), ("save", "a.py", 9)
-
-
-def test_what_every_step_does_is_not_blamed():
-    baseline = [((MAIN, BACKWARD), 50)] * 30
-    slow = [((MAIN, BACKWARD), 1000), ((MAIN, SAVE), 400)]
-    assert culprit(slow, baseline, normal=1000, excess=400) == (MAIN, SAVE)
-
-
-def test_time_spread_over_many_callees_is_blamed_on_their_caller():
-    slow = [((MAIN, SAVE, (f"part{n}", "a.py", n)), 100) for n in range(4)]
-    assert culprit(slow, [], normal=5, excess=400) == (MAIN, SAVE)
-
-
-def test_nothing_is_blamed_for_time_that_no_sample_saw():
-    assert culprit([((MAIN, SAVE), 50)], [], normal=5, excess=400) == ()

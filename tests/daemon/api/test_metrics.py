@@ -127,18 +127,22 @@ def test_an_agent_that_does_not_answer_is_down_and_has_no_other_series(site):
 
 
 def test_an_activitys_seconds_are_a_counter_that_never_falls(site):
-    def seconds(**by_kind):
-        activities = [{"kind": kind, "seconds": value} for kind, value in by_kind.items()]
-        agent.answers["get_goodput"] = {"goodput": {"wall_s": 9, "activities": activities}}
+    def seconds(until, *starts):
+        """The agent's steps, which usually take a second, have begun at these seconds."""
+        edges = {"step": range(1, len(starts) + 1), "time": [start * 10**9 for start in starts]}
+        edges.update(total_wait=[0] * len(starts), typical=[10**9] * len(starts))
+        log = {"until": until * 10**9, "edges": {name: list(each) for name, each in edges.items()}}
+        agent.answers["get_run_log"] = {"run_log": log}
         name = "profd_process_activity_seconds_total"
         samples = [s for family in scrape(site) for s in family.samples if s.name == name]
         return {sample.labels["kind"]: sample.value for sample in samples if sample.value}
 
     status = {"job": "fake", "gauges": gauges(("activity_seconds", 1))}
     with FakeAgent(site.settings.agent_socket, **status) as agent, agent.serving():
-        first = {"training": 5, "other": 3}
-        eventually(lambda: seconds(training=5, unheard_of=3, input="NaN") == first)
-        eventually(lambda: seconds(training=5, other=1, evaluation=4) == {**first, "evaluation": 4})
+        first = {"startup": 3, "training": 3}
+        eventually(lambda: seconds(6, 3) == first)
+        # The running step turns out to be a stall, and only one second of it was training.
+        eventually(lambda: seconds(13, 3) == {**first, "other": 9})
 
 
 def test_a_client_that_sends_nothing_does_not_block_a_scrape(site):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from time import monotonic, perf_counter
 
 from profd.agent._capture.capture import Capture
@@ -57,13 +56,12 @@ class CaptureController:
             return reasons.USER_PROFILER, "it is running its own profiler"
         return None
 
-    def arm(self, request: Request, facts: Mapping[str, object] = {}) -> None:
+    def arm(self, request: Request) -> None:
         self._gc_room = room = GcRoom(self._history)
         room.make()
         input_pipeline.prepare(self._rest)
         capture = Capture(request, self.backend)
         capture.outcome.normal_step_s = self._history.pace_s(self._first_uncaptured_step)
-        capture.survey.facts.update(facts)
         capture.survey.note_history(self._history)
         supervisor = Supervisor(capture, self._history)
         room.make()

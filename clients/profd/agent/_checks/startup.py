@@ -6,20 +6,22 @@ from time import monotonic
 from typing import Any
 
 from profd.agent._checks.build_check import build_check
-from profd.agent._goodput.goodput import Goodput
 from profd.agent._process import identity
 from profd.agent._process.pytorch import features
+from profd.agent._process.pytorch.grad_mode import grad_mode
 from profd.agent._recorders.ring.backend import RingBackend
 from profd.agent._recorders.ring.flight_recorder import CHILD_DELAY_S
+from profd.agent._run_log.run_log import RunLog
 from profd.agent._shared import reasons
 
 _POLL_S = 0.2
 
 
 class Startup:
-    def __init__(self, backend: RingBackend, goodput: Goodput, is_child: bool) -> None:
+    def __init__(self, backend: RingBackend, log: RunLog, is_child: bool) -> None:
         self._backend = backend
-        self._goodput = goodput
+        self._log = log
+        self._grad_mode = grad_mode()
         self._is_child = is_child
         # Most children soon turn out to be loader workers, which need no check.
         self._check_from = monotonic() + (CHILD_DELAY_S if is_child else 0)
@@ -53,7 +55,7 @@ class Startup:
         self._backend.load()
         flight = self._backend.flight
         if flight.mode != "off":
-            self._goodput.take_samples()
+            self._log.start_sampling(self._grad_mode)
         if self._is_child:
             flight.start_at_first_step()
         else:

@@ -8,12 +8,11 @@ from time import monotonic, time
 from typing import Any
 
 from profd.agent._link.link import Link
+from profd.agent._run_log.entries import encode
 
 MAX_PER_MINUTE = 60
 _MAX_PENDING = 60
 _NEVER_RATE_LIMITED = ("hang", "slowdown")
-_NEWER_KINDS = ("recompile", "blocked")
-"""A daemon of release 0.1.0 never acknowledges these, so they must not fill the queue."""
 
 
 class IncidentQueue:
@@ -29,15 +28,13 @@ class IncidentQueue:
         """The ids of the rules for which this step has been reported as a hang, to any daemon."""
         return self._last_hang[1] if self._last_hang[0] == step else set()
 
-    def add(self, incident: dict[str, Any]) -> None:
+    def add(self, incident: dict[str, Any], **evidence: Any) -> None:
+        """`evidence` has the other fields of a `Caught` message, with samples as lists."""
         if incident["kind"] == "hang":
             step = incident["step"]
             self._last_hang = (step, {*self.hang_reported_for(step), *incident["rules"]})
         flood = len(self._sent_at) == MAX_PER_MINUTE and monotonic() - self._sent_at[0] < 60
         limited = flood and incident["kind"] not in _NEVER_RATE_LIMITED
-        if len(self._pending) >= _MAX_PENDING and not limited:
-            kinds = ((number, each["incident"]["kind"]) for number, each in self._pending.items())
-            self.forget(next((number for number, kind in kinds if kind in _NEWER_KINDS), 0))
         if limited or len(self._pending) >= _MAX_PENDING:
             self._dropped += 1
             return
@@ -46,12 +43,19 @@ class IncidentQueue:
             incident["note"], self._dropped = f"{incident.get('note', '')} {more}".lstrip(), 0
         self._sent_at.append(monotonic())
         number = next(self._numbers)
-        self._pending[number] = {"number": number, "incident": {**incident, "time": time()}}
-        self._link.send({"caught": self._pending[number]})
+        self._pending[number] = {"incident": {**incident, "time": time()}, **evidence}
+        self._send(number)
 
     def redeliver(self) -> None:
-        for message in self._pending.values():
-            self._link.send({"caught": message})
+        for number in self._pending:
+            self._send(number)
 
     def forget(self, number: int) -> None:
         self._pending.pop(number, None)
+
+    def _send(self, number: int) -> None:
+        if self._link.up:
+            fields = {
+                n: encode(v) if type(v) is list else v for n, v in self._pending[number].items()
+            }
+            self._link.send({"caught": {"number": number, **fields}})

@@ -1,4 +1,4 @@
-"""Samples the threads that run an event loop, and finds the callbacks that hold one for long."""
+"""Follows the threads that run an event loop, and finds the callbacks that hold one for long."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from contextlib import suppress
 from profd.agent._process import event_loops, gc_timing, stacks, threads
 from profd.agent._process.stacks import Stack
 from profd.agent._recorders.sampling import gil_delay
+from profd.agent._recorders.sampling.sampler import Round
 
 _SEARCH_NS = 1_000_000_000
-_LATE_NS = 40_000_000
+_UNDELAYED_NS = 25_000_000
 _MAX_THREADS = 64
 _MAX_LOOPS = 8
 _MAX_STACKS = 200
@@ -34,7 +35,12 @@ class Callback:
         """The ids of the rules that have been told of it while it ran."""
         self._gc_before = gc_before
 
-    def add(self, stack: Stack, time: int) -> None:
+    def add(self, stack: Stack, time: int, sampled: Round) -> None:
+        """Add the time since the last sample, unless another thread or a pause made this late."""
+        if sampled.delay not in ("", gil_delay.PAUSED) and sampled.holder == self.thread:
+            self.gil_time += sampled.held
+        elif sampled.delay or not self.time:
+            time = min(time, _UNDELAYED_NS)
         if len(self.samples) >= _MAX_STACKS and stack not in self.samples:
             stack = max(self.samples, key=self.samples.__getitem__)
         self.samples[stack] += time
@@ -62,68 +68,37 @@ class LoopSampler:
     def __init__(self) -> None:
         self._loops: dict[int, _Loop] = {}
         self._next_search = self._last = self._gc = 0
-        self._reading = gil_delay.read(threads.listed())
 
     def has_loops(self) -> bool:
         return bool(self._loops)
 
-    def sample(self, now: int, due: int, step: int) -> list[Callback]:
-        """The callbacks that are running or have just ended. `due` is 0 after a gap."""
+    def follow(self, sampled: Round, now: int, step: int, is_gap: bool) -> list[Callback]:
+        """The callbacks that are running or have just ended. The time of a gap goes to none."""
         found: list[Callback] = []
-        reading = gil_delay.read(threads.listed()) if self._loops else self._reading
+        seen = {sample.ident: sample.stack for sample in sampled.samples}
         for thread, loop in list(self._loops.items()):
-            stack = stacks.stack_of(thread, before_entry=True)
+            stack = seen.get(thread) or stacks.stack_of(thread)
             if (start := loop.callback_start(stack)) is None:
                 del self._loops[thread]
             self._identify(thread, loop, stack)
             moved = loop.progress is not None and loop.progress.has_moved()
             busy = start is not None and start < len(stack)
             if (last := loop.callback) is not None and (
-                moved or not (busy and due) or self._is_another(last, loop, stack)
+                moved or not busy or is_gap or self._is_another(last, loop, stack)
             ):
                 last.ended, loop.callback = True, None
                 found.append(last)
             loop.has_turned |= moved or not busy
-            if busy and due and start is not None and loop.has_turned:
-                found.append(self._charge(thread, loop, stack, start, (now, due, step), reading))
+            if busy and not is_gap and start is not None and loop.has_turned:
+                loop.callback = loop.callback or Callback(thread, start, step, self._gc)
+                loop.callback.is_certain = loop.progress is not None
+                loop.callback.add(stack, now - (self._last or now), sampled)
+                found.append(loop.callback)
         if now >= self._next_search and "asyncio" in sys.modules:
             self._next_search = now + _SEARCH_NS
             self._search()
-            reading = gil_delay.read(threads.listed()) if self._loops else reading
-        self._last, self._reading, self._gc = now, reading, gc_timing.total_ns[0]
+        self._last, self._gc = now, gc_timing.total_ns[0]
         return found
-
-    def _charge(
-        self,
-        thread: int,
-        loop: _Loop,
-        stack: Stack,
-        start: int,
-        when: tuple[int, int, int],
-        reading: gil_delay.Reading,
-    ) -> Callback:
-        """Add the time since the last sample to the loop's running callback."""
-        now, due, step = when
-        late = max(now - due, 0)
-        time = now - late - self._last
-        if loop.callback is None:
-            loop.callback = Callback(thread, start, step, self._gc)
-        if late <= _LATE_NS:
-            time += late if loop.callback.time else 0
-        elif self._held_the_gil(thread, late, reading):
-            time += late
-            loop.callback.gil_time += late
-        loop.callback.is_certain = loop.progress is not None
-        loop.callback.add(stack, time)
-        return loop.callback
-
-    def _held_the_gil(self, thread: int, late: int, reading: gil_delay.Reading) -> bool:
-        """Whether this thread made the sample late, and not another, or a pause of the process."""
-        if gil_delay.cause(self._reading, reading, late, thread)[0] != gil_delay.OWN_GIL:
-            return False
-        before = self._reading.threads
-        used = {ident: time - before.get(ident, time) for ident, time in reading.threads.items()}
-        return max(used.values(), default=0) <= 2 * used.get(thread, late) + late / 10
 
     @staticmethod
     def _is_another(callback: Callback, loop: _Loop, stack: Stack) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from profd.agent._goodput.kinds import KINDS, STARTUP, TRAINING
+from profd._diagnosis.goodput.kinds import KINDS, STARTUP, TRAINING
 from profd.cli._render.steps import on_host
 from profd.cli._terminal.output import note, styled
 from profd.cli._terminal.table import print_table

@@ -1,16 +1,23 @@
-"""Asks an agent where its wall time has gone, and says what its answer leaves out."""
+"""Keeps the account of each process's wall time, from the pages of its agent's run log."""
 
 from __future__ import annotations
 
-from profd.agent._goodput import kinds
-from profd.daemon._agents import queries
-from profd.daemon._agents.registry import Agent
-from profd.daemon._agents.sanitizing import sanitize
-from profd.model import Activity, Process, ProcessGoodput
-from profd.v1 import goodput_pb2
+import asyncio
 
+from msgspec.structs import replace
+
+from profd._diagnosis.goodput import kinds
+from profd._diagnosis.goodput.account import Account
+from profd.daemon._agents import queries, run_log
+from profd.daemon._agents.registry import Agent, Registry
+from profd.model import Activity, Process, ProcessGoodput, Role
+from profd.v1.agent_pb2 import RunLog
+
+_FOLLOW_S = 10.0
+"""Sooner than the agent thins its log. A post-mortem's goodput is up to this old."""
+_MAX_PAGES = 200
 _TOO_OLD = (
-    "Its agent is older than `profctl goodput`. Restart the job to get this version's. "
+    "Its agent is older than the daemon. Restart the job to get this version's. "
     "Until then, `profctl steps --pid {pid}` shows its step times and waits for input."
 )
 _NO_ANSWER = "Its agent is not answering. `profctl stacks --pid {pid}` says why."
@@ -26,23 +33,38 @@ _NO_STEPS = (
 _NOT_TRAINING = "No optimizer ends its steps, so training stands for whatever those steps do."
 
 
-async def ask(agent: Agent, timeout: float = queries.ANSWER_TIMEOUT_S) -> ProcessGoodput:
-    answer = await queries.ask(agent, timeout, get_goodput={})
-    if answer is None or not answer.HasField("goodput"):
-        problem = _NO_ANSWER if answer is None else _TOO_OLD
+async def follow(registry: Registry) -> None:
+    """Runs until cancelled. Without it the figures would be coarser, but still whole."""
+    while True:
+        await asyncio.sleep(_FOLLOW_S)
+        for agent in list(registry.agents.values()):
+            if agent.process.role is Role.TRAINER:
+                await asyncio.wait([refresh(agent)], timeout=0.05)
+
+
+def refresh(agent: Agent) -> asyncio.Task[str]:
+    """Bring `agent.goodput` up to date. The task gives the reason if it could not."""
+    if agent.catching_up is None or agent.catching_up.done():
+        agent.catching_up = asyncio.create_task(_catch_up(agent))
+    return agent.catching_up
+
+
+async def ask(agent: Agent, timeout: float = 2 * queries.ANSWER_TIMEOUT_S) -> ProcessGoodput:
+    task = refresh(agent)
+    patience = min(timeout, queries.STALE_TIMEOUT_S) if agent.process.stale else timeout
+    await asyncio.wait([task], timeout=patience)
+    problem = task.result() if task.done() else _NO_ANSWER
+    if problem == _NO_ANSWER and task.done():
+        agent.process = replace(agent.process, stale=True)
+    if problem or agent.goodput is None:
         return ProcessGoodput(process=agent.process, note=problem.format(pid=agent.pid))
-    return ProcessGoodput(
-        process=agent.process,
-        wall_s=sanitize(answer.goodput.wall_s),
-        activities=tuple(map(_activity, answer.goodput.activities[: kinds.MAX_ACTIVITIES])),
-        note=_caveats(agent.process),
-    )
+    return replace(agent.goodput, process=agent.process)
 
 
 async def totals(agent: Agent, timeout: float) -> dict[str, float]:
-    """The seconds of each kind, which never fall. Empty if the agent gives none.
+    """The seconds of each kind, which never fall. Empty if the agent does not answer.
 
-    The agent may revise its last few seconds, and Prometheus would take any fall for a restart.
+    The account may revise its last few seconds, and Prometheus would take any fall for a restart.
     """
     activities = () if agent.process.stale else (await ask(agent, timeout)).activities
     if not activities:
@@ -52,18 +74,32 @@ async def totals(agent: Agent, timeout: float) -> dict[str, float]:
     return agent.activity_seconds
 
 
-def _activity(sent: goodput_pb2.Activity) -> Activity:
-    return Activity(
-        kind=sent.kind if sent.kind in kinds.KINDS else kinds.OTHER,
-        seconds=sanitize(sent.seconds),
-        where=sanitize(sent.where),
-        stretches=sent.stretches,
-        last_end_s=sanitize(sent.last_end_s),
-    )
+async def _catch_up(agent: Agent) -> str:
+    account = agent.account = agent.account or Account(agent.process.attached)
+    for _ in range(_MAX_PAGES):
+        request = {"since": account.until}
+        answer = await agent.connection.ask(queries.ANSWER_TIMEOUT_S, get_run_log=request)
+        if answer is None or not answer.HasField("run_log"):
+            return _NO_ANSWER if answer is None else _TOO_OLD
+        found = await asyncio.to_thread(_enter, account, answer.run_log, agent.process.step_source)
+        if not answer.run_log.has_more:
+            agent.goodput = ProcessGoodput(
+                process=agent.process,
+                wall_s=account.until / 1e9,
+                activities=found,
+                note=_caveats(agent.process, answer.run_log.is_sampled),
+            )
+            return ""
+    return _NO_ANSWER
 
 
-def _caveats(process: Process) -> str:
-    notes = [] if process.recorder else [_NO_SAMPLES.format(reason=process.recorder_reason)]
+def _enter(account: Account, page: RunLog, step_source: str) -> tuple[Activity, ...]:
+    account.add(run_log.page(page, account.until))
+    return () if page.has_more else tuple(account.activities(step_source))
+
+
+def _caveats(process: Process, is_sampled: bool) -> str:
+    notes = [] if is_sampled else [_NO_SAMPLES.format(reason=process.recorder_reason)]
     if not process.step:
         notes.append(_NO_STEPS)
     elif process.step_source not in ("optimizer", "backward"):

@@ -26,7 +26,7 @@ MAX_STEPS = 10_000
 _ALL_PAGES_TIMEOUT_S = 4.0
 
 ANSWER_TIMEOUT_S = 2.0
-_STALE_TIMEOUT_S = 0.6
+STALE_TIMEOUT_S = 0.6
 """The shorter wait for an agent that did not answer the previous request either."""
 
 
@@ -73,7 +73,7 @@ async def _collectives(agent: Agent) -> Collectives | None:
 async def ask(agent: Agent, timeout: float, **request: Any) -> AgentMessage | None:
     """Returns None, and marks the process as stale, if the agent does not answer in time."""
     if agent.process.stale:
-        timeout = min(timeout, _STALE_TIMEOUT_S)
+        timeout = min(timeout, STALE_TIMEOUT_S)
     answer = await agent.connection.ask(timeout, **request)
     agent.process = replace(agent.process, stale=answer is None)
     return answer

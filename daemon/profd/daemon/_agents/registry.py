@@ -14,6 +14,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from profd import host
+from profd._diagnosis.goodput.account import Account
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._shared.protocol import MEMORY, PROTOCOL, RECONNECT_S
 from profd.daemon._agents import exits, schedulers
@@ -21,7 +22,7 @@ from profd.daemon._agents.connection import Connection, ProtocolViolation
 from profd.daemon._agents.rings import open_ring
 from profd.daemon._agents.sanitizing import sanitize, sanitize_gauges
 from profd.daemon._bus import Bus
-from profd.model import Process, Role, wire
+from profd.model import Process, ProcessGoodput, Role, wire
 from profd.model._command import program
 from profd.v1 import capture_pb2
 from profd.v1.agent_pb2 import AgentMessage
@@ -54,6 +55,11 @@ class Agent:
         """The ids of the captures that the agent was running, or holding, when it connected."""
         self.ring: SharedMemory | None = None
         """The flight recorder's memory, from when the agent hands it over until it leaves."""
+        self.account: Account | None = None
+        """Of its wall time. Only the task `catching_up` touches it."""
+        self.catching_up: asyncio.Task[str] | None = None
+        self.goodput: ProcessGoodput | None = None
+        """As of the last time that the account was brought up to date."""
         self.activity_seconds: dict[str, float] = {}
         """By kind of activity, the highest figure that the metrics have shown."""
         self.ended: float | None = None

@@ -23,7 +23,7 @@ from profd.daemon._agents import exits
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.sanitizing import sanitize, sanitize_code, sanitize_kind
 from profd.daemon._bus import Bus
-from profd.daemon._captures import arming, workers
+from profd.daemon._captures import arming, facts, workers
 from profd.daemon._captures.clock import Clock
 from profd.daemon._captures.drain import Drain
 from profd.daemon._captures.results import ResultWriter, evict
@@ -175,6 +175,7 @@ class Lifecycle:
         self, run: Run, first_step_timeout_s: float, rings: Mapping[int, SharedMemory | None]
     ) -> Capture:
         try:
+            facts.ask_for_goodput(run)
             if is_past(run.options):
                 self._checker.prestart()
                 await arming.take_past(run, rings, self._store.folder(run.id))

@@ -125,11 +125,11 @@ def _copy(
     pages, has_all_samples = memory.journal(since - _EARLIER_NS)
     has_all_samples = has_all_samples or memory.journal(since)[1]
     earlier = [] if by_clock else [_earlier_line(memory, held, steps[0])]
-    files = [("ring", _write(sections, folder))]
+    files = [("ring", write_unnamed(sections, folder))]
     try:
         # The job's lines come first, so that ours have the last word.
         lines = chain(pages, _step_lines(memory, held, steps), earlier, [ring_line])
-        files.append(("spans", _write(lines, folder)))
+        files.append(("spans", write_unnamed(lines, folder)))
     except OSError:
         os.close(files[0][1])
         raise
@@ -246,7 +246,7 @@ def _line(kind: str, **fields: Any) -> bytes:
     return json.dumps({"t": kind, **fields}).encode() + b"\n"
 
 
-def _write(parts: Iterable[bytes], folder: Path) -> int:
+def write_unnamed(parts: Iterable[bytes], folder: Path) -> int:
     with tempfile.TemporaryFile(dir=folder) as file:
         file.writelines(parts)
         file.flush()

@@ -7,6 +7,7 @@ import os
 
 from profd.agent._shared import reasons
 from profd.daemon._bus import Bus
+from profd.daemon._captures import facts
 from profd.daemon._captures.run import NO_REASON, Reason, Run, Slot
 from profd.daemon._store.checker import Checker
 from profd.daemon._store.store import SUMMARY, Store
@@ -46,6 +47,9 @@ class ResultWriter:
             slot.worker_files = {}
         artifacts = []
         try:
+            known = await facts.artifact(slot, self._store.folder(run.id)) if delivered else None
+            if known is not None:
+                files.append(("facts", pid, known))
             async with self._copies:
                 for index, (kind, writer, file) in enumerate(files):
                     name = f"{pid}-{index}.{kind}.zst"

@@ -14,7 +14,7 @@ from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
 from profd.daemon._captures.clock import Clock
-from profd.model import Capture, State, Target, Unreachable, wire
+from profd.model import Capture, ProcessGoodput, State, Target, Unreachable, wire
 
 _SNAPSHOT_INTERVAL_S = 0.02
 
@@ -56,6 +56,8 @@ class Slot:
         self.drained: asyncio.Task[int | None] | None = None
         """Gives the descriptor of what was copied from the ring while the window was open."""
         self.window: OpenWindow | None = None
+        self.goodput: asyncio.Task[ProcessGoodput | None] | None = None
+        """The job's, as the capture began."""
         self.open_operators: tuple[str, ...] = ()
         """Those that had not ended with the trace, once that has been read back."""
         self.stored = bool(target.artifacts)

@@ -13,7 +13,9 @@ import structlog
 from msgspec.structs import replace
 
 from profd._diagnosis.deaths.order import describe_end
+from profd._diagnosis.incidents.explanation import explain
 from profd.agent._recorders.ring.memory import SharedMemory
+from profd.daemon._agents import run_log
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.sanitizing import sanitize, sanitize_frames
 from profd.daemon._bus import Bus, Subscription
@@ -117,6 +119,8 @@ class IncidentRouter:
             self._this_minute[agent.pid] += 1
             if self._this_minute[agent.pid] <= MAX_INCIDENTS_PER_MINUTE:
                 incident = _sanitize_incident(message.caught)
+                if message.caught.HasField("during"):
+                    incident = explain(incident, run_log.evidence(message.caught))
                 self._record(agent, incident, message.caught.number)
 
     def _on_rules_change(self) -> None:

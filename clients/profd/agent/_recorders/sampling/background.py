@@ -22,7 +22,7 @@ _PACE_EVERY_NS = 1_000_000_000
 class BackgroundSamples:
     def __init__(self, history: History, sampler: Sampler) -> None:
         self.listeners: Sequence[Callable[[Round], None]] = ()
-        self.longest_ns = _LONGEST_NS
+        self.needed_ns = 0
         """A watch needs samples at least this often, whatever they cost."""
         self._history = history
         self._sampler = sampler
@@ -44,7 +44,7 @@ class BackgroundSamples:
             interval = min((now - began) / _SAMPLES_IN_SLOW_STEP, max(affordable, _STARTING_NS))
         else:
             interval = affordable if self._taken_in_steps >= _FIRST_SAMPLES else affordable / 4
-        return int(min(max(interval, _SHORTEST_NS), self.longest_ns))
+        return int(min(max(interval, _SHORTEST_NS), self.needed_ns or _LONGEST_NS, _LONGEST_NS))
 
     def thread(self) -> Thread:
         if (ident := self._history.thread or threads.main_ident()) != self._thread[0]:

@@ -174,7 +174,7 @@ class Sampler:
             time, holder, state = self._judge_by_clocks(ident, due, now, before)
         else:
             time, holder, state = moment
-        held = now - time if holder or moment is None else 0
+        held = max(now - time, 0) if holder or moment is None else 0
         if delay == gil_delay.PAUSED and moment is None:
             time, held = now, 0
         if holder == ident and state in ("", "run", "gil"):
@@ -183,7 +183,8 @@ class Sampler:
         stack = stacks.stack_of(ident, before_entry=in_long_call)
         samples = [Sample(ident, tid, listed.get(ident, (0, ""))[1], stack, state)]
         samples += self._other_threads(listed, ident, holder, suspect, before)
-        return Round(time, held, samples, delay, suspect or holder)
+        holder = (holder or suspect) if delay == gil_delay.OWN_GIL else (suspect or holder)
+        return Round(time, held, samples, delay, holder)
 
     def _judge_by_clocks(
         self, ident: int, due: int, now: int, before: gil_delay.Reading

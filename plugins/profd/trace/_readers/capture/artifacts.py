@@ -23,6 +23,11 @@ def _add_spans(path: Path, artifact: Artifact, recording: Recording) -> None:
     recording.spans[artifact.pid] = read_spans(path, recording.warn)
 
 
+def _add_facts(path: Path, artifact: Artifact, recording: Recording) -> None:
+    if artifact.pid in recording.spans:
+        recording.spans[artifact.pid].facts.update(read_spans(path, recording.warn).facts)
+
+
 def _add_kineto(path: Path, artifact: Artifact, recording: Recording) -> None:
     events, recording.metadata, cut_short = read_kineto(path, recording.builder, recording.warn)
     recording.metadata.pop("traceName", None)  # the name of the agent's temporary file
@@ -41,6 +46,7 @@ def _add_etdump(path: Path, artifact: Artifact, recording: Recording) -> None:
 
 READERS: dict[str, Reader] = {
     "spans": _add_spans,
+    "facts": _add_facts,
     "kineto": _add_kineto,
     "ring": _add_ring,
     "etdump": _add_etdump,

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from profd.agent._goodput import kinds
-from profd.agent._goodput.evidence import Frame
+from profd._diagnosis.goodput import kinds
+from profd._diagnosis.goodput.evidence import Frame
+from profd.model import Activity
 
 _UNDIVIDED = (kinds.TRAINING, kinds.INPUT, kinds.STARTUP)
 """These have one entry each. Other kinds have one for each function."""
@@ -76,17 +75,17 @@ class Ledger:
         copy._entries, copy._interruptions = self._renamed({}), self._interruptions
         return copy
 
-    def activities(self, now: int, names: dict[str, str]) -> list[dict[str, Any]]:
-        """`Activity` messages, the longest first. `names` gives some kinds another name."""
+    def activities(self, now: int, names: dict[str, str]) -> list[Activity]:
+        """The longest first. `names` gives some kinds another name."""
         entries = sorted(self._renamed(names).items(), key=lambda item: -item[1].ns)
         return [
-            {
-                "kind": kind,
-                "seconds": entry.ns / 1e9,
-                "where": entry.where(),
-                "stretches": 1 if kind == kinds.STARTUP else entry.stretches,
-                "last_end_s": max(now - entry.last_end, 0) / 1e9,
-            }
+            Activity(
+                kind=kind,
+                seconds=entry.ns / 1e9,
+                where=entry.where(),
+                stretches=1 if kind == kinds.STARTUP else min(entry.stretches, 2**62),
+                last_end_s=max(now - entry.last_end, 0) / 1e9,
+            )
             for (kind, _), entry in entries
         ]
 

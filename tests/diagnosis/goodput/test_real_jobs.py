@@ -26,12 +26,29 @@ def test_a_plain_loop_is_divided_without_help_from_its_names(shared_site):
     truth = job.expect("truth")
     seconds, functions = goodput(shared_site, job)
     for kind in ("training", "input", "evaluation", "checkpoint", "logging"):
-        assert truth[kind] / 3 < seconds[kind] < truth[kind] * 3, (kind, seconds, truth)
+        assert seconds[kind] == pytest.approx(truth[kind], rel=0.25), (kind, seconds, truth)
     assert (functions["evaluation"], functions["checkpoint"]) == ("plain", "keep")
     table = shared_site.profctl("goodput", "--pid", job.pid).stdout
     assert "has trained for" in table
     assert re.search(r"^other .* phone_home \(", table, re.MULTILINE)
     assert re.search(r"^checkpoint .* stash \(", table, re.MULTILINE)
+    job.finish()
+
+
+def test_a_new_daemon_has_the_whole_run_and_a_capture_has_its_goodput(site):
+    job = site.job("ring.light")
+    eventually(lambda: site.client.processes(job.pid)[0].step > 10)
+    job.ask("slow 0.5")
+    site.kill_daemon()
+
+    def stalls(activities):
+        return [each["seconds"] for each in activities if each["where"].startswith("checkpoint (")]
+
+    [process] = site.json("goodput", "--pid", job.pid)["processes"]
+    assert sum(stalls(process["activities"])) == pytest.approx(0.5, rel=0.25)
+    for options in ({"active_iters": 2}, {"last_steps": 2}):
+        facts = site.trace(site.capture(job, **options)).ranks[0].metadata["profdFacts"]
+        assert stalls(facts["goodput"]["activities"])
     job.finish()
 
 

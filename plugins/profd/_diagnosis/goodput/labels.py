@@ -8,12 +8,9 @@ from collections import Counter
 from itertools import groupby
 from typing import NamedTuple
 
-from profd.agent._goodput import evidence, kinds
-from profd.agent._goodput.evidence import FORWARD, LOADER, UPDATE, Evidence, Frame
-from profd.agent._goodput.kinds import INFERENCE, OTHER, TRAINING
-from profd.agent._goodput.savers import Savers
-from profd.agent._process import identity
-from profd.agent._steps import input_wait
+from profd._diagnosis.goodput import evidence, kinds
+from profd._diagnosis.goodput.evidence import FORWARD, LOADER, UPDATE, Evidence, Frame
+from profd._diagnosis.goodput.kinds import INFERENCE, OTHER, ROLLOUT, TRAINING
 
 _MAX_REMEMBERED = 1000
 _FAR_STEPS, _FAR_NS = 3, 50_000_000
@@ -21,7 +18,7 @@ _ORDINARY_WEIGHT = 4
 """Where batches vary in size, a line of every step may spend most of its time in long ones."""
 _STRETCH_SAMPLES = 3
 _LATE_SAMPLE_NS = 400_000_000
-_ASIDE = (INFERENCE, kinds.EVALUATION, kinds.CHECKPOINT, kinds.LOGGING)
+_ASIDE = (INFERENCE, ROLLOUT, kinds.EVALUATION, kinds.CHECKPOINT, kinds.LOGGING)
 
 
 class Sample(NamedTuple):
@@ -33,6 +30,8 @@ class Sample(NamedTuple):
     """When those end."""
     no_grad: bool
     evidence: Evidence
+    step_ns: int = 0
+    """The length of its step, if that was long and may have no edges in the log."""
 
 
 class Label(NamedTuple):
@@ -55,14 +54,22 @@ def is_far_longer(length: float, typical: int) -> bool:
 
 
 class Labeller:
-    def __init__(self, savers: Savers) -> None:
-        self._savers = savers
+    def __init__(self, attached: bool) -> None:
+        self.attached = attached
+        self._saving: set[tuple[str, str]] = set()
+        self._has_loader = False
         self.saw_update = False
         self.model_ran = False
         self._sites: dict[tuple[int, bool], _Site] = {}
         """Also by grad mode, since one line may serve to train and to evaluate."""
         self._loop: set[tuple[str, str]] = set()
         """The job's functions that training runs in."""
+
+    def note(self, saving: frozenset[tuple[str, str]], model_ran: bool, has_loader: bool) -> None:
+        """A server may run its model on other threads only, and has then finished starting."""
+        if len(self._saving) < _MAX_REMEMBERED:
+            self._saving |= saving
+        self.model_ran, self._has_loader = self.model_ran or model_ran, has_loader
 
     def label(self, samples: list[Sample], length: int, typical: int, long: bool) -> list[Label]:
         """`samples` are of one step, which has lasted `length` ns. `typical` is 0 if unknown."""
@@ -74,6 +81,7 @@ class Labeller:
         for at, sample in enumerate(samples if long else ()):
             if found[at] in ("", LOADER) and not self._is_usual(sample):
                 found[at] = self._known_kind(sample) or found[at]
+        self._find_rollouts(samples, found)
         far = is_far_longer(length, typical)
         if long:
             self._drop_glimpses(samples, found, far)
@@ -85,12 +93,13 @@ class Labeller:
             starting = loading or kind in ("", LOADER, kinds.LOGGING)
             if starting and not sample.step:
                 kind = kinds.UNSTARTED if model_ran else kinds.STARTUP
-                kind = OTHER if identity.attached else kind
+                kind = OTHER if self.attached else kind
             elif kind in ("", TRAINING) and sample.evidence.site in stalled:
                 kind = OTHER
             elif not kind:
                 kind = OTHER if far and not self._is_usual(sample) else TRAINING
-            place = self._inference_place(sample) if kind == INFERENCE else sample.evidence.place
+            is_model = kind in (INFERENCE, ROLLOUT)
+            place = self._inference_place(sample) if is_model else sample.evidence.place
             labels.append(Label(kind, place, sample))
         return labels
 
@@ -103,7 +112,7 @@ class Labeller:
             self.saw_update = self.saw_update or sign == UPDATE
             self.model_ran = self.model_ran or sign in (FORWARD, UPDATE)
             if sample.step:
-                change = -1 if long or kind == INFERENCE else _ORDINARY_WEIGHT
+                change = -1 if long or kind in (INFERENCE, ROLLOUT) else _ORDINARY_WEIGHT
                 balance = self._site(sample).balance + change * sample.weight
                 self._sites[site, sample.no_grad] = _Site(balance, sample.step, kind)
             if sign == UPDATE or (kind == TRAINING and sign == FORWARD and not long):
@@ -116,6 +125,8 @@ class Labeller:
             return sign
         if sign == UPDATE:
             return TRAINING
+        if self._is_rollout(sample):
+            return ROLLOUT
         if not sample.step:  # a model's weights are also made with gradients off
             if sign in (FORWARD, LOADER) and sample.no_grad:
                 return INFERENCE
@@ -126,11 +137,36 @@ class Labeller:
             named = evidence.named_kind(frame[0])
             if named == kinds.EVALUATION and (sample.no_grad or long):
                 return INFERENCE
-            if named == kinds.INPUT and input_wait.total_ns:  # it may be counted already
+            if named == kinds.INPUT and self._has_loader:  # it may be counted already
                 continue
-            if named not in ("", kinds.EVALUATION) and not sign:
+            if named not in ("", kinds.EVALUATION, ROLLOUT) and not sign:
                 return named
         return TRAINING if sign == FORWARD else sign
+
+    def _is_rollout(self, sample: Sample) -> bool:
+        """Even if every step has one. A function with an evaluation's name may generate too."""
+        if not sample.no_grad or sample.evidence.sign == LOADER:
+            return False
+        names = {evidence.named_kind(frame[0]) for frame in self._outside_loop(sample)}
+        shown = sample.evidence.generates or ROLLOUT in names or self._site(sample).kind == ROLLOUT
+        return shown and not self._has_evaluations_name(sample)
+
+    def _has_evaluations_name(self, sample: Sample) -> bool:
+        callers = self._outside_loop(sample) if self._loop else sample.evidence.callers
+        return any(evidence.named_kind(frame[0]) == kinds.EVALUATION for frame in callers)
+
+    def _find_rollouts(self, samples: list[Sample], found: list[str]) -> None:
+        """The model's own passes in a rollout look like an evaluation's."""
+        rollouts = [s for s, kind in zip(samples, found, strict=True) if kind == ROLLOUT]
+        owners = {self._owner(sample) for sample in rollouts}
+        for at, sample in enumerate(samples if rollouts else ()):
+            is_beside = found[at] == INFERENCE and self._owner(sample) in (*owners, ())
+            if is_beside and not self._has_evaluations_name(sample):
+                found[at] = ROLLOUT
+
+    def _owner(self, sample: Sample) -> tuple[str, ...]:
+        """The outermost function that training does not run in."""
+        return next((frame[:2] for frame in self._outside_loop(sample)), ())
 
     def _find_inference(
         self, samples: list[Sample], found: list[str], typical: int, long: bool
@@ -200,7 +236,7 @@ class Labeller:
         """What earlier steps, or the code of its function, say of a sample that shows nothing."""
         if (kind := self._site(sample).kind) in (INFERENCE, kinds.CHECKPOINT):
             return kind
-        saves = any(self._savers.saves(frame) for frame in self._outside_loop(sample)[-1:])
+        saves = any(frame[:2] in self._saving for frame in self._outside_loop(sample)[-1:])
         return kinds.CHECKPOINT if saves and not sample.evidence.sign else ""
 
     def _inference_place(self, sample: Sample) -> Frame:

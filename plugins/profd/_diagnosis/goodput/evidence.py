@@ -4,7 +4,14 @@ import re
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from profd.agent._goodput.kinds import CHECKPOINT, COMPILATION, EVALUATION, INPUT, LOGGING
+from profd._diagnosis.goodput.kinds import (
+    CHECKPOINT,
+    COMPILATION,
+    EVALUATION,
+    INPUT,
+    LOGGING,
+    ROLLOUT,
+)
 from profd.agent._process.stacks import Stack
 from profd.agent._shared.paths import is_library
 
@@ -68,8 +75,14 @@ _SIGNS = (  # a pattern for "file:function" of a library's frame; the strongest 
 _NAMES = (  # the job's own function names, which count only where nothing else tells
     (CHECKPOINT, r"^(?!.*(\bload_|resume|restore))(.*_)?(save|checkpoint|ckpt|snapshot)(_|$)"),
     (EVALUATION, r"^(?!.*train)(.*_)?(eval|evaluate|evaluation|validate|validation)(_|$)|^test$"),
+    (ROLLOUT, r"^(.*_)?(rollouts?|generate|play|episodes?|trajector(y|ies)|experience)(_|$)"),
     (LOGGING, r"^_?log_(metrics?|stats|scalars?|images?|step|progress|results?)$"),
     (INPUT, r"^_?(get|next|load|fetch|read)_batch$"),
+)
+_GENERATES = re.compile(  # a model's output is drawn from, or acted on, to make its next input
+    r"/torch/distributions/((categorical|bernoulli)\.py:|.*:sample$)|/transformers/generation/"
+    r"|/(gym|gymnasium|pettingzoo|dm_env|envpool|vllm|sglang)/|/torchrl/(envs|collectors)/"
+    r"|/stable_baselines3/.*:collect_rollouts$"
 )
 _NOT_A_JOB = r"/torch/|^<frozen|/lib/python[0-9.]+t?/(?!.*-packages/)"
 
@@ -84,9 +97,11 @@ class Evidence(NamedTuple):
     """Equal for the samples that come from one line of the job, reached in one way."""
     turns_grad_off: bool
     """Whether gradients are off here even in training."""
+    generates: bool
+    """Whether it draws from a model's output, generates text or steps an environment."""
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=1024)
 def read(stack: Stack) -> Evidence:
     signs = [_sign(function, file) for function, file, _ in stack]
     own = [at for at, frame in enumerate(stack) if not is_library(frame[1])]
@@ -114,6 +129,7 @@ def read(stack: Stack) -> Evidence:
         callers=tuple(stack[at] for at in outer),
         site=hash(stack[: _in_framework(signs[:inner], "", outer[-1] if outer else 0) + 1]),
         turns_grad_off=sign in (UPDATE, _FUNCTION),
+        generates=any(_generates(function, file) for function, file, _ in stack),
     )
 
 
@@ -142,6 +158,12 @@ def _sign(function: str, file: str) -> str:
     return next((sign for sign, pattern in _compiled(_SIGNS) if pattern.search(text)), "")
 
 
+@lru_cache(maxsize=2048)
+def _generates(function: str, file: str) -> bool:
+    text = f"{file}:{function.rpartition('.')[2]}"
+    return function != "<module>" and is_library(file) and bool(_GENERATES.search(text))
+
+
 @lru_cache(maxsize=256)
 def _may_be_job(file: str) -> bool:
     return re.search(_NOT_A_JOB, file) is None
@@ -149,5 +171,4 @@ def _may_be_job(file: str) -> bool:
 
 @cache
 def _compiled(table: tuple[tuple[str, str], ...]) -> list[tuple[str, re.Pattern[str]]]:
-    """On the link thread, which keeps the work off the thread that imports torch."""
     return [(name, re.compile(pattern)) for name, pattern in table]

@@ -1,16 +1,17 @@
-"""The kinds of activity, for the agent and the daemon."""
+"""The kinds of activity."""
 
 TRAINING = "training"
 INPUT = "input"
 EVALUATION = "evaluation"
+ROLLOUT = "rollout"
 CHECKPOINT = "checkpoint"
 LOGGING = "logging"
 COMPILATION = "compilation"
 STARTUP = "startup"
 OTHER = "other"
-KINDS = (TRAINING, INPUT, EVALUATION, CHECKPOINT, LOGGING, COMPILATION, STARTUP, OTHER)
+KINDS = (TRAINING, INPUT, EVALUATION, ROLLOUT, CHECKPOINT, LOGGING, COMPILATION, STARTUP, OTHER)
 
-# These never leave the agent. What they are depends on whether the job goes on to train.
+# These never leave the account. What they are depends on whether the job goes on to train.
 INFERENCE = "inference"
 """Running a model without training it: evaluation in a job that trains, and otherwise other."""
 FIRST_PASS = "first pass"
@@ -19,4 +20,4 @@ UNSTARTED = "unstarted"
 """Between a model's first run and the first step: startup after that step, and other before."""
 
 MAX_ACTIVITIES = 64
-"""The most activities that a process reports."""
+"""The most activities that a process has."""

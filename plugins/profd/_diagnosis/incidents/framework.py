@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from profd.agent._process import stacks
 from profd.agent._process.stacks import Stack
+from profd.agent._run_log.entries import Seen
 from profd.agent._shared.paths import GO_BETWEEN, is_library
-from profd.agent._watch.sampler import Sample
 
 _ALWAYS = 0.95
 _RARELY = 0.25
@@ -21,9 +21,9 @@ _PACKAGE = re.compile(r".*-packages/([^/]+)")
 _GO_BETWEEN = re.compile(GO_BETWEEN)
 
 
-def describe(stack: Stack, baseline: Sequence[Sample]) -> str:
+def describe(stack: Stack, baseline: Sequence[Seen]) -> str:
     """Like `stacks.describe`, given the samples of normal steps."""
-    if not (below := start(stack)) or _share(stack[:below], baseline) < _ALWAYS:
+    if not (below := _start(stack)) or _share(stack[:below], baseline) < _ALWAYS:
         return stacks.describe(stack)
     package = _package(stack[below][1])
     own = [at for at in range(below, len(stack)) if _package(stack[at][1]) == package]
@@ -32,7 +32,7 @@ def describe(stack: Stack, baseline: Sequence[Sample]) -> str:
     return stacks.describe((stack[telling[0] if telling else own[-1]],))
 
 
-def start(stack: Stack) -> int:
+def _start(stack: Stack) -> int:
     """Where a framework's frames may begin, below the job's last. Zero if there are none."""
     below = max((at + 1 for at, frame in enumerate(stack) if not is_library(frame[1])), default=0)
     # A call of torch, such as backward, may fill a step too, but the loop is still the job's.
@@ -43,7 +43,7 @@ def _package(file: str) -> str:
     return match[1] if (match := _PACKAGE.match(file)) else ""
 
 
-def _share(calls: Stack, baseline: Sequence[Sample]) -> float:
+def _share(calls: Stack, baseline: Sequence[Seen]) -> float:
     """The share of a normal step that goes to the last of these calls, at any of its lines.
 
     Each step counts once, so that a long one during start-up does not pass for the rule.
@@ -54,8 +54,8 @@ def _share(calls: Stack, baseline: Sequence[Sample]) -> float:
     # In the job's code the line matters: it tells one call of the framework from another.
     exact = not is_library(calls[-1][1])
     for sample in baseline:
-        steps[sample.step] += sample.time
+        steps[sample.step] += sample.ns
         head = sample.stack[: len(calls)]
         if head == calls if exact else [frame[:2] for frame in head] == functions:
-            inside[sample.step] += sample.time
+            inside[sample.step] += sample.ns
     return sum(time / (steps[step] or 1) for step, time in inside.items()) / (len(steps) or 1)

@@ -5,28 +5,27 @@ evaluation or a checkpoint comes from the step history, and the samples only hav
 """
 
 from bisect import bisect_right
-from itertools import compress, groupby
-from operator import attrgetter, itemgetter, sub
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
-from profd.agent._goodput import kinds
-from profd.agent._goodput.evidence import LOADER, UPDATE, Frame
-from profd.agent._goodput.kinds import INPUT, OTHER, TRAINING
-from profd.agent._goodput.labels import Label, Labeller, Sample, is_far_longer
-from profd.agent._goodput.ledger import Ledger
-from profd.agent._process import identity
+from profd._diagnosis.goodput import kinds
+from profd._diagnosis.goodput.evidence import LOADER, UPDATE, Frame
+from profd._diagnosis.goodput.kinds import INPUT, OTHER, TRAINING
+from profd._diagnosis.goodput.labels import Label, Labeller, Sample, is_far_longer
+from profd._diagnosis.goodput.ledger import Ledger
+from profd.agent._run_log.entries import long_step_ns
 
-_LONG_STEPS, _LONG_NS = 1.5, 5_000_000
 _ALWAYS_SAMPLED_NS = 500_000_000
 _BRIEF_STEP_NS = 100_000_000
-_EVALUATING = (kinds.EVALUATION, kinds.INFERENCE)
+_EVALUATING = (kinds.EVALUATION, kinds.INFERENCE, kinds.ROLLOUT)
 _EXAMPLES = 8
 
 Examples = dict[int, tuple[list[Label], ...]]
 """By size, the labels of a few long steps. They take turns to stand for those with no sample."""
 
 
-class Edge(NamedTuple):
+class Point(NamedTuple):
     """A step's start, or a point inside it."""
 
     step: int
@@ -36,39 +35,30 @@ class Edge(NamedTuple):
     step_began: int
 
 
-def long_step_ns(typical: int) -> int:
-    return int(_LONG_STEPS * typical) + _LONG_NS
-
-
 class Division:
     """Divides one span of time. Its changes to `labeller` and `examples` last only with `learn`."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        labeller: Labeller,
-        examples: Examples,
-        typical: int,
-        learn: bool,
-    ) -> None:
+    def __init__(self, ledger: Ledger, labeller: Labeller, examples: Examples, learn: bool) -> None:
+        self.typical = 0
+        """The length of an ordinary step at the time that is being divided."""
         self._ledger = ledger
         self._labeller = labeller
         self._examples = examples if learn else dict(examples)
-        self._typical = typical
         self._learn = learn
 
     def whole_steps(self, marks: list[tuple[int, int, int]], samples: list[Sample]) -> None:
         """Each mark is a step's number, its start, and the total of waits for input until then."""
-        # There may be thousands of steps, so only the long ones are visited in Python.
-        times = list(map(itemgetter(1), marks))
-        is_long = map(long_step_ns(self._typical).__lt__, map(sub, times[1:], times))
-        steps = compress(range(len(marks)), is_long)
-        long = {marks[at][0]: at for at in steps if marks[at + 1][0] == marks[at][0] + 1}
+        limit, times = long_step_ns(self.typical), [mark[1] for mark in marks]
+        long = {
+            a[0]: at
+            for at, (a, b) in enumerate(pairwise(marks))
+            if b[0] == a[0] + 1 and b[1] - a[1] > limit
+        }
         by_step = {step: list(group) for step, group in groupby(samples, attrgetter("step"))}
         labels = []
         for step, group in by_step.items():
             if step not in long:
-                labels += self._label(group, 0, long=False)
+                labels += self._label(group, group[0].step_ns, long=bool(group[0].step_ns))
         length, wait = times[-1] - times[0], marks[-1][2] - marks[0][2]
         for step, at in long.items():
             (_, start, before), (_, end, after) = marks[at][:3], marks[at + 1][:3]
@@ -77,15 +67,15 @@ class Division:
         last, count = marks[-1][0] - 1, marks[-1][0] - marks[0][0] - len(long)
         self._share(labels, length, wait, last, times[-1], count)
 
-    def part_of_step(self, start: Edge, end: int, samples: list[Sample], wait: int) -> None:
+    def part_of_step(self, start: Point, end: int, samples: list[Sample], wait: int) -> None:
         """For step 0, and a step that is still running or was. `wait` is used with no samples."""
         length, age = end - start.time, end - start.step_began
-        long = bool(self._typical) and age > long_step_ns(self._typical)
+        long = bool(self.typical) and age > long_step_ns(self.typical)
         if not start.step:
             # Sampling begins only once torch is imported.
             unseen = max(length - sum(sample.weight for sample in samples), 0)
             unseen = length if not samples else unseen if start.time == start.step_began else 0
-            kind = OTHER if identity.attached else kinds.STARTUP
+            kind = OTHER if self._labeller.attached else kinds.STARTUP
             self._ledger.add(kind, None, unseen, 0, start.time + unseen)
             length -= unseen
         if samples:
@@ -97,11 +87,12 @@ class Division:
     def _long_step(
         self, step: int, end: int, length: int, wait: int, samples: list[Sample]
     ) -> None:
-        size = (length // long_step_ns(self._typical)).bit_length()
-        if len(samples) > 1 and self._typical < _BRIEF_STEP_NS:
+        size = (length // long_step_ns(self.typical)).bit_length()
+        if len(samples) > 1:
             # Sampling speeds up in a long step, so its first and last would stand for far too much.
             samples = [_within(sample, end - length, end) for sample in samples]
-        elif 2 * wait < length < _ALWAYS_SAMPLED_NS and size in self._examples:
+        is_glimpsed = len(samples) < 2 or self.typical >= _BRIEF_STEP_NS
+        if is_glimpsed and 2 * wait < length < _ALWAYS_SAMPLED_NS and size in self._examples:
             # The wait is known exactly, and a sample in it says nothing of the rest.
             samples = [sample for sample in samples if sample.evidence.sign != LOADER]
         if samples:
@@ -124,7 +115,7 @@ class Division:
         elif length >= _ALWAYS_SAMPLED_NS:
             wait = max(wait, sampled) if sampled > 2 * wait else wait  # as when workers shut down
         if not any(label.kind == TRAINING for label in labels) and length >= _ALWAYS_SAMPLED_NS:
-            own = max(min(self._typical, length - wait), 0)
+            own = max(min(self.typical, length - wait), 0)
             self._ledger.add(TRAINING, None, own, step, end)
             length -= own
         if any(label.kind not in (TRAINING, LOADER) for label in labels):
@@ -133,15 +124,15 @@ class Division:
 
     def _unsampled(self, step: int, end: int, length: int, wait: int, age: int) -> None:
         wait = min(max(wait, 0), length)
-        if is_far_longer(age - wait, self._typical):
-            excess = min(age - self._typical, length) - wait
+        if is_far_longer(age - wait, self.typical):
+            excess = min(age - self.typical, length) - wait
             self._ledger.add(OTHER, None, excess, step, end)
             self._ledger.interrupt_training()
             length -= excess
         self._share([], length, wait, step, end)
 
     def _label(self, samples: list[Sample], length: int, long: bool) -> list[Label]:
-        labels = self._labeller.label(samples, length, self._typical, long)
+        labels = self._labeller.label(samples, length, self.typical, long)
         if self._learn:
             self._labeller.learn(labels, long)
         return labels

@@ -2,8 +2,8 @@
 
 import pytest
 
-from profd.agent._watch.framework import describe
-from profd.agent._watch.sampler import Sample
+from profd._diagnosis.incidents.framework import describe
+from profd.agent._run_log.entries import Seen
 from profd.client import Rule
 from tests.support.site import eventually
 
@@ -18,11 +18,11 @@ FIT = (MAIN, *calls("Coach.fit", "Coach._epoch"))
 MODEL = calls("Module._call_impl", package="torch")
 TRAINING = (*FIT, *calls("Coach.learn"), *MODEL)
 VALIDATING = (*FIT, *calls("Coach._after", "Coach.on_end", "Coach.validate", "Coach.batch"), *MODEL)
-NORMAL = [Sample(step, TRAINING, 10) for step in range(9)]
+NORMAL = [Seen(TRAINING, 10, step) for step in range(9)]
 
 
 def test_the_place_is_the_first_public_function_that_normal_steps_do_not_run():
-    with_one_long_step = [*NORMAL, Sample(9, VALIDATING, 1000)]
+    with_one_long_step = [*NORMAL, Seen(VALIDATING, 1000, 9)]
     for baseline in (NORMAL, with_one_long_step):
         assert describe(VALIDATING, baseline).startswith("Coach.validate (")
     assert describe((*FIT, *calls("Coach._save")), NORMAL).startswith("Coach._save (")
@@ -34,7 +34,7 @@ def test_the_jobs_own_line_is_named_wherever_it_says_something():
     upload = (("<module>", "train.py", 12), *calls("upload"))
     assert describe(upload, NORMAL) == "<module> (train.py:12)"
     backward = (MAIN, *calls("backward", package="torch"))
-    assert describe(backward, [Sample(0, backward, 10)]) == "<module> (train.py:9)"
+    assert describe(backward, [Seen(backward, 10)]) == "<module> (train.py:9)"
 
 
 @pytest.mark.long

@@ -4,11 +4,19 @@ import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import asdict
 
-from profd.agent._goodput.account import Account
-from profd.agent._goodput.kinds import KINDS, MAX_ACTIVITIES
+from profd._diagnosis.goodput.account import Account
+from profd._diagnosis.goodput.kinds import KINDS, MAX_ACTIVITIES
+from profd.agent._link import link
+from profd.agent._process import threads
+from profd.agent._recorders.sampling.sampler import Round, Sample
+from profd.agent._run_log import thinning
+from profd.agent._run_log.run_log import RunLog
 from profd.agent._steps import input_wait
 from profd.agent._steps.history import History
+from profd.daemon._agents import connection, run_log
+from tests.support.clock import FakeClock
 
 LIBRARIES = "/venv/lib/python3.11/site-packages/"
 TICK_NS = 100_000_000
@@ -30,19 +38,42 @@ TRAINER = own("<module>") + library("transformers/trainer.py", "Trainer.train")
 
 
 class Job:
-    def __init__(self, clock, sampled=True):
-        self.clock, self.sampled = clock, sampled
-        self.history = History()
-        self.began = self.due = clock.ns
-        self.account = Account(self.history, clock.ns)
+    """Plays a job, its agent, and a daemon that reads the run log every `follow_s`."""
+
+    def __init__(self, clock):
+        self.clock, self.sampled, self.follow_s = clock, True, 10
+        self.history, self.account = History(), Account()
+        self.began = self.due = self.read_at = clock.ns
+        self.log = RunLog(self.history)
+        self.log.start_sampling(self)
+
+    def expose(self):
+        pass
+
+    def is_off(self, ident):
+        return self.no_grad
+
+    def sample(self, stack, no_grad=False, held=0, ident=0):
+        self.no_grad = no_grad
+        self.log.take(Round(0, held, [Sample(ident or threads.get_ident(), 1, "", stack, "")]))
+
+    def read(self):
+        self.read_at, has_more = self.clock.ns, True
+        while has_more:
+            sent = link.encode({"run_log": self.log.page(self.account.until)})
+            page = connection.decode(sent).run_log
+            self.account.add(run_log.page(page, self.account.until))
+            has_more = page.has_more
 
     def run(self, seconds, stack, no_grad=False):
         end = self.clock.ns + round(seconds * 1e9)
         while self.due < end:
             self.clock.ns, self.due = self.due, self.due + TICK_NS
             if self.sampled:
-                self.account.add_sample(stack, self.history.count, self.clock.ns, 0, no_grad)
-            self.account.tick()
+                self.sample(stack, no_grad)
+            self.log.tick()
+            if self.clock.ns - self.read_at > self.follow_s * 1e9:
+                self.read()
         self.clock.ns = end
 
     def wait(self, seconds, stack, no_grad=False):
@@ -56,7 +87,8 @@ class Job:
             self.history.advance()
 
     def activities(self):
-        now, found = self.account.snapshot()
+        self.read()
+        now, found = self.clock.ns, list(map(asdict, self.account.activities(self.history.source)))
         assert sum(each["seconds"] for each in found) == pytest.approx((now - self.began) / 1e9)
         assert len(found) <= MAX_ACTIVITIES and {each["kind"] for each in found} <= set(KINDS)
         return found
@@ -69,10 +101,10 @@ class Job:
 
 
 @pytest.fixture
-def fresh(clock, monkeypatch):
+def fresh(monkeypatch):
     for name in ("total_ns", "thread"):
         monkeypatch.setattr(input_wait, name, 0)
-    return Job(clock)
+    return Job(FakeClock(monkeypatch, "profd.agent"))
 
 
 @pytest.fixture
@@ -156,7 +188,7 @@ def test_a_stall_in_a_line_of_every_step_is_other_even_while_it_lasts(job):
 def test_a_call_that_holds_the_gil_gets_the_time_by_which_its_sample_is_late(job):
     job.clock.advance(3)
     late, job.due = job.clock.ns - job.due, job.clock.ns + TICK_NS
-    job.account.add_sample(own("keep") + SAVE, job.history.count, job.clock.ns, late, False)
+    job.sample(own("keep") + SAVE, held=late)
     job.train(20)
     assert job.seconds("checkpoint") == near(3)
 
@@ -193,7 +225,7 @@ def test_inference_is_other_until_the_job_trains(fresh, no_grad):
 
 
 def test_a_server_that_runs_its_model_on_other_threads_has_started(fresh):
-    fresh.account.add_other_thread(own("answer") + MODEL)
+    fresh.sample(own("answer") + MODEL, ident=1)
     fresh.run(20, own("listen"))
     assert fresh.seconds("other") == near(20)
 
@@ -205,6 +237,45 @@ def test_the_steps_alone_give_input_and_long_steps(job):
         job.run(3 if step == 100 else 0, own("keep") + SAVE)
         job.train(1)
     assert (job.seconds("input"), job.seconds("other")) == (near(2), near(3))
+
+
+DRAW = library("torch/distributions/categorical.py", "Categorical.sample")
+
+
+def test_a_rollout_is_not_evaluation_though_an_evaluation_draws_too(job):
+    for turn in range(100):
+        for _ in range(30):
+            job.run(0.004, own("main", 20) + own("policy", 5) + MODEL, no_grad=True)
+            job.run(0.0031, own("main", 20) + own("policy", 6) + DRAW, no_grad=True)
+        job.train(16, 0.005)
+        if turn % 20 == 0:
+            job.run(2, own("main", 30) + own("evaluate") + own("policy", 6) + DRAW, no_grad=True)
+            job.train(5, 0.005)
+    assert (job.seconds("rollout"), job.seconds("evaluation")) == (near(21.3), near(10))
+    assert job.longest("rollout")["where"].startswith("policy (")
+
+
+def test_generation_in_every_step_is_a_rollout(job):
+    generate = library("transformers/generation/utils.py", "GenerationMixin.generate")
+    for _ in range(60):
+        job.run(0.81, own("main", 20) + generate + MODEL, no_grad=True)
+        job.train(1, 0.3)
+    assert (job.seconds("rollout"), job.seconds("evaluation")) == (near(48.6), 0)
+
+
+def test_a_daemon_that_starts_late_still_has_the_whole_run(job):
+    """There are more evaluations than the log keeps the edges of, and one brief checkpoint."""
+    job.follow_s = float("inf")
+    for turn in range(700):
+        job.run(0.61, own("main", 20) + own("score") + MODEL, no_grad=True)
+        job.train(8, 0.12)
+        if turn == 20:
+            job.run(1.5, own("main", 21) + own("keep") + SAVE)
+            job.train(1)
+    assert len(job.log._samples) <= thinning.MAX_SAMPLES < 1100 / 0.1 / 4
+    assert len(job.log._edges) <= thinning.MAX_EDGES
+    assert (job.seconds("evaluation"), job.seconds("training")) == (near(427), near(672))
+    assert (job.seconds("checkpoint"), job.seconds("startup")) == (near(1.5), near(2))
 
 
 def test_any_job_adds_up_in_bounded_size(job):

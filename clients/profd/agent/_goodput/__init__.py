@@ -1,1 +1,0 @@
-"""Divides the job's wall time among activities, from its steps and the always-on stack samples."""
