@@ -338,3 +338,18 @@ def test_an_error_in_the_agent_stops_the_recording_at_once(run):
     assert run.tick()
     assert run.ends() == ("partial", reasons.AGENT_ERROR, 2)
     assert "planted" in run.result()["reason"]
+
+
+@pytest.mark.parametrize("warmup", [0, 1])
+def test_an_open_window_that_began_during_start_up_has_the_steps_that_follow(run, warmup):
+    run.recorder.warmup = warmup
+    run.arm(until_stopped=True)
+    for _ in range(4):
+        run.tick(after=1)
+    assert (run.capture.source, run.recorder.calls[-1]) == ("clock", "resume")
+    run.steps(30)
+    run.supervisor.end(Ending.STOPPED)
+    run.steps(2)
+    target = run.result()
+    assert (target["step_source"], target["steps"]) == ("optimizer", 30 - warmup)
+    assert "still starting" in str(target["notes"]) and "no steps" not in str(target["notes"])

@@ -45,6 +45,7 @@ TICK_S = 0.01
 LIGHT_TICK_S = 0.1
 DRAIN_LIMIT_S = 10.0
 """How long a recorder may stay paused after the window, for open scopes and kernels to end."""
+_AFTER_STARTUP = "The job was still starting. The time until its first step ended is left out."
 _NO_STACKS = "There are no Python stacks: the job is running a Python profiler of its own."
 
 
@@ -212,7 +213,7 @@ class Capture:
 
     def boundary(self, source: str, step: int) -> None:
         """Step number `step` begins now, on this thread."""
-        if not (self.left.is_set or in_backward()) and self._accepts(source):
+        if not (self.left.is_set or in_backward()) and self._accepts(source, step):
             self._without_reentry(partial(self._advance, source, step, time_ns()))
 
     def can_interrupt(self, frame: FrameType) -> bool:
@@ -233,7 +234,7 @@ class Capture:
             self._tracer.uninstall()
         self._recorder.after_fork()
 
-    def _accepts(self, source: str) -> bool:
+    def _accepts(self, source: str, step: int) -> bool:
         """The first boundary chooses the recording thread and the source of steps."""
         outcome, window = self.outcome, self._window
         ident = threads.get_ident()
@@ -246,7 +247,13 @@ class Capture:
             self._note_thread(source)
         if source in _COUNTED_SOURCES and outcome.source in _COUNTED_SOURCES:
             outcome.source = source
-        return source == outcome.source
+        return source == outcome.source or self._ends_startup(source, step)
+
+    def _ends_startup(self, source: str, step: int) -> bool:
+        """Whether a window that runs until it is stopped has only waited for the first step."""
+        plan, is_first = self._window.plan, source in _COUNTED_SOURCES and step == 1
+        is_open = plan.active is None and plan.duration_ns is None and self.ending is None
+        return is_first and is_open and self.source == "clock"
 
     def _note_thread(self, source: str) -> None:
         ident, tid = threads.get_ident(), threads.get_native_id()
@@ -271,8 +278,12 @@ class Capture:
 
     def _advance(self, source: str, step: int, now: int) -> None:
         # Of two threads that end steps at once, the earlier may get here second.
-        if step <= self._last_step or not self._recorder.can_switch():
+        is_first = self._ends_startup(source, step)
+        if (step <= self._last_step and not is_first) or not self._recorder.can_switch():
             return
+        if is_first:
+            self._window, self.outcome.source = Window(self._window.plan), source
+            self.outcome.notes.append(_AFTER_STARTUP)
         self._last_step = step
         self._note_thread(source)
         self._last_boundary = monotonic()

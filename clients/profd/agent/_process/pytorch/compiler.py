@@ -37,4 +37,5 @@ def time_spent_ns() -> float:
 def is_compiling(stack: Stack) -> bool:
     """Also looks at the stack, since backward compiles at its first call, outside the lock."""
     lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
-    return repr(lock).startswith("<locked") or any(file.endswith(_INDUCTOR) for _, file, _ in stack)
+    files = (file for function, file, _ in stack if function != "<module>")  # not just importing
+    return repr(lock).startswith("<locked") or any(file.endswith(_INDUCTOR) for file in files)
