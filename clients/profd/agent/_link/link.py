@@ -106,11 +106,7 @@ class Link:
             self.wait(-1, min(pause, RECONNECT_S))
             return
         sock, descriptor = self._socket
-        while self._outbox:
-            message, files = self._outbox[0]
-            if all(file.intact for file in files):  # else its capture has ended meanwhile
-                self._write(sock, descriptor, message, files)
-            self._outbox.popleft()
+        self._flush(sock, descriptor)
         # After C code has held the GIL, the next tick comes first: any wait or read would let the
         # job leave that line. Never twice in a row, or a busy job would stop all reads.
         overdue = float("inf") if self._skipped_read else began + pause + _LATE_S
@@ -118,6 +114,14 @@ class Link:
         self._skipped_read = monotonic() >= overdue
         if has_data and not self._skipped_read:
             self._read(sock, descriptor)
+            self._flush(sock, descriptor)  # before the next tick, which the job may not live to see
+
+    def _flush(self, sock: _socket.socket, own: Descriptor) -> None:
+        while self._outbox:
+            message, files = self._outbox[0]
+            if all(file.intact for file in files):  # else its capture has ended meanwhile
+                self._write(sock, own, message, files)
+            self._outbox.popleft()
 
     def _connect(self, directory: str) -> bool:
         owners = address.trusted_owners()
