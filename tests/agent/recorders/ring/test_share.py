@@ -24,6 +24,14 @@ def test_the_share_of_a_dense_job_uses_the_budget(step_ms):
     assert cost == pytest.approx(BUDGET)
 
 
+def test_a_job_near_the_limit_keeps_what_the_link_thread_leaves_room_for():
+    def share(spent):
+        (found := Share()).observe(2000, 32 * MS + 2000 * RECORD_NS, 16 * MS, spent)
+        return found.value
+
+    assert share(0.004) == 1 and 2 / 3 < share(0.007) < 0.013 / (2000 * RECORD_NS / (32 * MS))
+
+
 def test_a_rise_in_load_counts_at_once_and_a_fall_soon():
     share = settled(10_000, 10, settled(100, 500), steps=1)
     assert share.value == settled(10_000, 10).value

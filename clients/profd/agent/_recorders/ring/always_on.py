@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from time import monotonic_ns, time_ns
+from time import monotonic_ns, thread_time_ns, time_ns
 
 from profd.agent._recorders.facts.running import RunningFacts
 from profd.agent._recorders.kineto import gpu
@@ -13,7 +13,7 @@ from profd.agent._recorders.ring.layout import OPERATORS, WORD
 from profd.agent._recorders.ring.mapping import Mapping
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._recorders.ring.native import Native
-from profd.agent._recorders.ring.share import Share
+from profd.agent._recorders.ring.share import SAMPLES, Share
 from profd.agent._recorders.sampling.sampler import Round
 from profd.agent._shared.stall import stall_threshold_s
 from profd.agent._spans import scopes
@@ -27,6 +27,7 @@ _SCOPE_NS, _LABEL_NS = 600, 4000
 """What a scope costs, and what one with metadata costs more."""
 _MAX_SCOPE_LOAD = 0.02
 _SCOPES_RETRY_NS = 30_000_000_000
+_BURST = 0.01
 _ALL_STEPS = 1 << 32
 
 
@@ -50,6 +51,8 @@ class AlwaysOn:
         """At the last tick: the operators' next chunk, the time that they were on, and the time."""
         self._typical_ns, self._typical_read_at = 0.0, 0
         self._noted: object = None
+        self._spent, self._link_clock = SAMPLES, (0, monotonic_ns())
+        """The link thread's share of the time, and its CPU clock and the time when last read."""
         self.scopes_off_until = 0
         self._scope_cost = (self._scope_cost_ns(), monotonic_ns())
         mapping.write(layout.MAGIC_AT, layout.MAGIC)
@@ -112,13 +115,14 @@ class AlwaysOn:
         if now - self._typical_read_at >= _PACE_EVERY_NS or not self._typical_ns:
             self._typical_ns, self._typical_read_at = 1e9 * (self._history.typical_s() or 0), now
             self.clock_offset()
+            self._measure_link_thread(now)
         if self._always:
             return
         if now - self._scope_cost[1] >= _PACE_EVERY_NS:
             self._limit_scopes(now)
         if self._share is not None:
             period = self._typical_ns if self._share is self._step_share else 0
-            self._share.observe(operators * layout.RECORDS, time_on, period)
+            self._share.observe(operators * layout.RECORDS, time_on, period, self._spent)
             self.native.set_share(int(self._step_share.value * _ALL_STEPS))
         if stalled:  # with no steps to choose among, ticks stand in for them
             if fresh := self._share is not self._time_share:  # each stall has its own load
@@ -126,6 +130,12 @@ class AlwaysOn:
             self._time_credit = 1 if fresh else self._time_credit % 1 + self._time_share.value
             self.native.switch(self._time_credit >= 1)
         self._share = None if self._held else self._time_share if stalled else self._step_share
+
+    def _measure_link_thread(self, now: int) -> None:
+        """A capture, or any other burst of work, must not cost the next steps their operators."""
+        (before, then), self._link_clock = self._link_clock, (used := thread_time_ns(), now)
+        if now - then >= _PACE_EVERY_NS and (share := (used - before) / (now - then)) < _BURST:
+            self._spent += (share - self._spent) / 4
 
     def _limit_scopes(self, now: int) -> None:
         """`agent.scope` is nearly free while idle, so a job may use it in its hottest loop."""
