@@ -11,7 +11,7 @@ from profd.agent._steps.history import History
 
 _USUAL_NS, _SHORTEST_NS, _LONGEST_NS = 40_000_000, 10_000_000, 200_000_000
 _STARTING_NS = 100_000_000
-_BUDGET = 0.005
+_BUDGET = 0.004
 """The share of the job's time that samples may take, by the sampler's own CPU clock."""
 _FIRST_SAMPLES = 200
 """So many come quickly, so that a job which has only just begun can be explained too."""
