@@ -273,7 +273,7 @@ class Agent:
     def get_status(self) -> Message:
         return {"status": self._status()}
 
-    def get_steps(self, first_step: int | None) -> Message:
+    def get_steps(self, first_step: int) -> Message:
         return {"steps": self.history.columns(first_step)}
 
     def get_run_log(self, since: int) -> Message:

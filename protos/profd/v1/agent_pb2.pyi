@@ -469,9 +469,7 @@ class GetSteps(google.protobuf.message.Message):
 
     FIRST_STEP_FIELD_NUMBER: builtins.int
     first_step: builtins.int
-    """A cursor. With it, the answer is one page of the steps from this one on, with series. Without
-    it, the answer has every step and no series. The agent of release 0.1.0 ignores it.
-    """
+    """A cursor. The answer is one page of the steps from this one on."""
     def __init__(
         self,
         *,
@@ -510,7 +508,7 @@ class StepColumns(google.protobuf.message.Message):
     def gc_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def memory_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Set only in an answer with no series."""
+        """No longer set: memory is one of the series."""
 
     @property
     def series(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Series]: ...
@@ -594,7 +592,7 @@ global___RunLog = RunLog
 
 @typing.final
 class Samples(google.protobuf.message.Message):
-    """Stack samples, as columns. The agent's `_run_log/entries.py` defines those from `stack` on."""
+    """Stack samples, as columns. The agent's `_shared/samples.py` defines those from `stack` on."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

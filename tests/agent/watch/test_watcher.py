@@ -11,10 +11,10 @@ from profd._diagnosis.incidents.explanation import explain
 from profd.agent._link import link
 from profd.agent._process import gc_timing, stacks, threads
 from profd.agent._process.pytorch import compiler
-from profd.agent._recorders.sampling import gil_delay
 from profd.agent._recorders.sampling.background import BackgroundSamples
 from profd.agent._recorders.sampling.sampler import Round, Sample
 from profd.agent._run_log.run_log import RunLog
+from profd.agent._shared.samples import PAUSED
 from profd.agent._steps.history import History
 from profd.agent._watch.incident_queue import MAX_PER_MINUTE, IncidentQueue
 from profd.agent._watch.slow_steps import Rule
@@ -163,7 +163,7 @@ def test_time_in_the_collector_makes_it_a_gc_incident(job):
 
 def test_a_step_in_which_the_process_did_not_run_is_called_paused(job):
     job.clock.advance(2)
-    job.sample(gil_delay.PAUSED)
+    job.sample(PAUSED)
     job.steps(3)
     assert job.seen("kind", "step") == [("paused", 30)]
 

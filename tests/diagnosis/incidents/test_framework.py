@@ -2,8 +2,8 @@
 
 import pytest
 
-from profd._diagnosis.incidents.framework import describe
-from profd.agent._run_log.entries import Seen
+from profd._diagnosis.incidents.framework import place
+from profd.agent._shared.samples import Seen
 from profd.client import Rule
 from tests.support.site import eventually
 
@@ -24,17 +24,17 @@ NORMAL = [Seen(TRAINING, 10, step) for step in range(9)]
 def test_the_place_is_the_first_public_function_that_normal_steps_do_not_run():
     with_one_long_step = [*NORMAL, Seen(VALIDATING, 1000, 9)]
     for baseline in (NORMAL, with_one_long_step):
-        assert describe(VALIDATING, baseline).startswith("Coach.validate (")
-    assert describe((*FIT, *calls("Coach._save")), NORMAL).startswith("Coach._save (")
-    assert describe(TRAINING, NORMAL).startswith("Coach.learn (")
+        assert place(VALIDATING, baseline).startswith("Coach.validate (")
+    assert place((*FIT, *calls("Coach._save")), NORMAL).startswith("Coach._save (")
+    assert place(TRAINING, NORMAL).startswith("Coach.learn (")
 
 
 def test_the_jobs_own_line_is_named_wherever_it_says_something():
-    assert describe((*VALIDATING, ("collate", "train.py", 2)), NORMAL) == "collate (train.py:2)"
+    assert place((*VALIDATING, ("collate", "train.py", 2)), NORMAL) == "collate (train.py:2)"
     upload = (("<module>", "train.py", 12), *calls("upload"))
-    assert describe(upload, NORMAL) == "<module> (train.py:12)"
+    assert place(upload, NORMAL) == "<module> (train.py:12)"
     backward = (MAIN, *calls("backward", package="torch"))
-    assert describe(backward, [Seen(backward, 10)]) == "<module> (train.py:9)"
+    assert place(backward, [Seen(backward, 10)]) == "<module> (train.py:9)"
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from typing import Any
 
 from profd.agent._process import stacks
 from profd.agent._shared.paths import AGENT_FILES, is_library
+from profd.agent._shared.samples import Stack
 
 _MAX_MESSAGE = 1000
 _MAX_CHAIN = 8
@@ -31,7 +32,7 @@ def describe(error: BaseException) -> dict[str, Any]:
     return fields
 
 
-def frames(place: Iterable[tuple[FrameType, int]], more: stacks.Stack = ()) -> list[dict[str, Any]]:
+def frames(place: Iterable[tuple[FrameType, int]], more: Stack = ()) -> list[dict[str, Any]]:
     codes = ((frame.f_code, line or 0) for frame, line in place)
     stack = ((getattr(c, "co_qualname", c.co_name), c.co_filename, line) for c, line in codes)
     return stacks.frames(tuple(f for f in (*stack, *more) if not f[1].startswith(AGENT_FILES)))

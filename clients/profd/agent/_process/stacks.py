@@ -15,9 +15,7 @@ from profd.agent._process import guard, import_hooks
 from profd.agent._process.threads import atomically, idents, listed, main_ident, once
 from profd.agent._shared.paths import AGENT_FILES
 from profd.agent._shared.paths import describe as describe
-
-Stack = tuple[tuple[str, str, int], ...]
-"""Function, file and line of each frame, outermost first."""
+from profd.agent._shared.samples import Stack
 
 TOP_LEVEL = ("<module>", "_run_module_as_main")
 """The functions with which a program's stack begins."""

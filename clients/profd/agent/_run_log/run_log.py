@@ -9,13 +9,12 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from profd.agent._process import stacks
-from profd.agent._process.stacks import Stack
 from profd.agent._process.threads import main_ident
-from profd.agent._recorders.sampling import gil_delay
 from profd.agent._recorders.sampling.sampler import LATE_NS, Round
 from profd.agent._run_log import thinning
-from profd.agent._run_log.entries import Edge, Seen, columns, encode, long_step_ns
+from profd.agent._run_log.encoding import columns, encode
 from profd.agent._shared.paths import is_library
+from profd.agent._shared.samples import OTHER_GIL, OWN_GIL, Edge, Seen, Stack, long_step_ns
 from profd.agent._steps import input_wait
 from profd.agent._steps.history import KEPT_STEPS, History, Step
 
@@ -68,7 +67,7 @@ class RunLog:
         for ident, _, _, stack, _ in found.samples:
             if ident == training:
                 self._add(ident, stack, found, now)
-            elif found.delay == gil_delay.OTHER_GIL and ident == found.holder:
+            elif found.delay == OTHER_GIL and ident == found.holder:
                 self._holders[now] = stack
             elif not (self._others_ran_model or self._history.count):
                 self._others_ran_model = any(f[0].endswith("_call_impl") for f in stack)
@@ -119,7 +118,7 @@ class RunLog:
             is_inside = steps[0].number <= seen.step <= steps[-1].number
             overlap = min(seen.time, end) - max(seen.time - seen.ns, start)
             if seen.delay and overlap > LATE_NS:
-                own = seen.stack if seen.delay == gil_delay.OWN_GIL and is_inside else ()
+                own = seen.stack if seen.delay == OWN_GIL and is_inside else ()
                 found.append(seen._replace(stack=self._holders.get(seen.time, own), ns=overlap))
             elif is_inside and not seen.delay:
                 found.append(seen)

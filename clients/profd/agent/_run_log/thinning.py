@@ -7,7 +7,7 @@ from heapq import nlargest
 from itertools import pairwise
 from operator import attrgetter
 
-from profd.agent._run_log.entries import Edge, Seen, long_step_ns
+from profd.agent._shared.samples import Edge, Seen, long_step_ns
 
 MAX_SAMPLES, MAX_EDGES = 2400, 1200
 _RECENT_SAMPLES, _RECENT_EDGES = 600, 400

@@ -13,8 +13,8 @@ from typing import Any
 
 from profd.agent._process import guard, identity
 from profd.agent._process.descriptors import Descriptor
-from profd.agent._process.stacks import Stack
 from profd.agent._process.threads import RLock, get_native_id, listed
+from profd.agent._shared.samples import Stack
 
 active: SpanLog | None = None
 """The log of the capture that is recording now. Only `SpanRecorder` sets it."""

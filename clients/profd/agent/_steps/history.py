@@ -143,32 +143,22 @@ class History:
                 data_wait_share=min(sum(step.data_wait for step in steps) / total, 1),
                 gc_share=min(sum(step.gc for step in steps) / total, 1),
                 gauges=[{"name": name, "value": value} for name, value in self._gauges.items()],
-                memory_bytes=self._gauges.get(gauges.MEMORY),  # for a daemon of release 0.1.0
             )
         return status
 
-    def columns(self, first_step: int | None) -> dict[str, Any]:
-        """A `StepColumns` message: one page from a cursor on, or with none, the form of 0.1.0."""
-        steps = self.steps(first_step=first_step or 0)
-        if first_step is None:
-            memory = [step.gauges.get(gauges.MEMORY, 0) for step in steps]
-            return {**_time_columns(steps), "memory_bytes": memory}
+    def columns(self, first_step: int) -> dict[str, Any]:
+        """A `StepColumns` message: one page from a cursor on."""
+        steps = self.steps(first_step=first_step)
         size = MAX_VALUES // 2 // (4 + len(self._gauges))
         page, later = steps[:size], steps[size:]
         return {
-            **_time_columns(page),
+            "step": [step.number for step in page],
+            "duration_us": [step.duration // 1000 for step in page],
+            "data_wait_us": [max(step.data_wait, 0) // 1000 for step in page],
+            "gc_us": [step.gc // 1000 for step in page],
             "series": [_series(name, page) for name in (page[-1].gauges if page else ())],
             "next_step": later[0].number if later else None,
         }
-
-
-def _time_columns(steps: list[Step]) -> dict[str, list[int]]:
-    return {
-        "step": [step.number for step in steps],
-        "duration_us": [step.duration // 1000 for step in steps],
-        "data_wait_us": [max(step.data_wait, 0) // 1000 for step in steps],
-        "gc_us": [step.gc // 1000 for step in steps],
-    }
 
 
 def _series(name: str, steps: list[Step]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from profd.agent._process import event_loops, stacks
 from profd.agent._recorders.sampling.sampler import Round
-from profd.agent._run_log.entries import Seen
+from profd.agent._shared.samples import Seen
 from profd.agent._steps.history import History
 from profd.agent._watch.backoff import Backoff
 from profd.agent._watch.incident_queue import IncidentQueue

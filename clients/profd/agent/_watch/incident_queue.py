@@ -8,7 +8,7 @@ from time import monotonic, time
 from typing import Any
 
 from profd.agent._link.link import Link
-from profd.agent._run_log.entries import encode
+from profd.agent._run_log.encoding import encode
 
 MAX_PER_MINUTE = 60
 _MAX_PENDING = 60

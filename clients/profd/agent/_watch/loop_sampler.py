@@ -7,9 +7,8 @@ from collections import Counter
 from contextlib import suppress
 
 from profd.agent._process import event_loops, gc_timing, stacks, threads
-from profd.agent._process.stacks import Stack
-from profd.agent._recorders.sampling import gil_delay
 from profd.agent._recorders.sampling.sampler import Round
+from profd.agent._shared.samples import PAUSED, Stack
 
 _SEARCH_NS = 1_000_000_000
 _UNDELAYED_NS = 25_000_000
@@ -37,7 +36,7 @@ class Callback:
 
     def add(self, stack: Stack, time: int, sampled: Round) -> None:
         """Add the time since the last sample, unless another thread or a pause made this late."""
-        if sampled.delay not in ("", gil_delay.PAUSED) and sampled.holder == self.thread:
+        if sampled.delay not in ("", PAUSED) and sampled.holder == self.thread:
             self.gil_time += sampled.held
         elif sampled.delay or not self.time:
             time = min(time, _UNDELAYED_NS)

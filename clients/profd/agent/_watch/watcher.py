@@ -10,8 +10,8 @@ from time import monotonic_ns
 
 from profd.agent._process import stacks
 from profd.agent._process.pytorch import compiler
-from profd.agent._run_log.entries import Seen
 from profd.agent._run_log.run_log import RunLog
+from profd.agent._shared.samples import Seen
 from profd.agent._steps.history import History, Step
 from profd.agent._watch.blocked_loops import BlockedLoops
 from profd.agent._watch.incident_queue import IncidentQueue

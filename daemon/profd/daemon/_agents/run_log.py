@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from profd._diagnosis.goodput.account import Page
 from profd._diagnosis.incidents.explanation import Evidence
-from profd.agent._process.stacks import Stack
-from profd.agent._run_log.entries import Edge, Seen
+from profd.agent._shared.samples import Edge, Seen, Stack
 from profd.daemon._agents.sanitizing import sanitize
 from profd.v1 import agent_pb2
 

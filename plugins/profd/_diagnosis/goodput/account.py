@@ -11,7 +11,7 @@ from profd._diagnosis.goodput import evidence, kinds
 from profd._diagnosis.goodput.division import Division, Examples, Point, split
 from profd._diagnosis.goodput.labels import Labeller, Sample
 from profd._diagnosis.goodput.ledger import Ledger
-from profd.agent._run_log.entries import Edge, Seen, long_step_ns
+from profd.agent._shared.samples import Edge, Seen, long_step_ns
 from profd.model import Activity
 
 _LONGEST_OPEN_NS = 5_000_000_000

@@ -14,7 +14,7 @@ from profd._diagnosis.goodput.evidence import LOADER, UPDATE, Frame
 from profd._diagnosis.goodput.kinds import INPUT, OTHER, TRAINING
 from profd._diagnosis.goodput.labels import Label, Labeller, Sample, is_far_longer
 from profd._diagnosis.goodput.ledger import Ledger
-from profd.agent._run_log.entries import long_step_ns
+from profd.agent._shared.samples import long_step_ns
 
 _ALWAYS_SAMPLED_NS = 500_000_000
 _BRIEF_STEP_NS = 100_000_000

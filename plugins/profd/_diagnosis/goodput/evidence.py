@@ -12,8 +12,8 @@ from profd._diagnosis.goodput.kinds import (
     LOGGING,
     ROLLOUT,
 )
-from profd.agent._process.stacks import Stack
 from profd.agent._shared.paths import is_library
+from profd.agent._shared.samples import Stack
 
 Frame = tuple[str, str, int]
 

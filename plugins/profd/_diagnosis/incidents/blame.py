@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from profd.agent._process.stacks import Stack
+from profd.agent._shared.samples import Stack
 
 Samples = Iterable[tuple[Stack, float]]
 """Each stack with the time that it stands for."""

@@ -8,19 +8,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from profd._diagnosis.incidents import blame, framework
-from profd.agent._process import stacks
-from profd.agent._process.stacks import Stack
-from profd.agent._recorders.sampling import gil_delay
-from profd.agent._run_log.entries import Seen
+from profd.agent._shared.paths import describe
+from profd.agent._shared.samples import OTHER_GIL, OWN_GIL, PAUSED, Seen, Stack
 from profd.model import Frame, Incident
 
+_DEPTH = 100
 _COLLECTION = "garbage collection"
 _NOTES = {
-    gil_delay.PAUSED: "The whole process was not running. It was stopped, throttled by its cgroup, "
+    PAUSED: "The whole process was not running. It was stopped, throttled by its cgroup, "
     "or starved of CPU.",
-    gil_delay.OWN_GIL: "C code held the GIL. The place is where the job was on letting it go, so "
+    OWN_GIL: "C code held the GIL. The place is where the job was on letting it go, so "
     "the cause is there or just before.",
-    gil_delay.OTHER_GIL: "Another thread held the GIL in C code. The place, if any, is where that "
+    OTHER_GIL: "Another thread held the GIL in C code. The place, if any, is where that "
     "thread was just afterwards.",
 }
 
@@ -39,7 +38,7 @@ class Evidence(NamedTuple):
 def explain(incident: Incident, evidence: Evidence) -> Incident:
     if incident.kind == "hang":
         stack = evidence.during[0].stack if evidence.during else ()
-        return _placed(incident, framework.describe(stack, evidence.usual), stack)
+        return _placed(incident, framework.place(stack, evidence.usual), stack)
     if incident.kind == "blocked":
         return _blocked_loop(incident, evidence)
     return _slow_steps(incident, evidence)
@@ -51,11 +50,11 @@ def _slow_steps(incident: Incident, evidence: Evidence) -> Incident:
         normal = 0
     excess = evidence.total_ns - normal
     stack = blame.culprit(_timed(evidence.during), _timed(evidence.usual), normal, excess)
-    where = framework.describe(stack, evidence.usual)
+    where = framework.place(stack, evidence.usual)
     delays = {each: sum(s.ns for s in evidence.during if s.delay == each) for each in _NOTES}
     delay = next((cause for cause, time in delays.items() if time >= excess / 2), "")
     kind, note = "slow", _NOTES.get(delay, "")
-    if delay == gil_delay.PAUSED:
+    if delay == PAUSED:
         kind = "paused"
     elif incident.gc_ms * 1e6 * evidence.steps >= excess / 2:
         kind, where, note = "gc", _collecting(where), ""
@@ -66,7 +65,7 @@ def _slow_steps(incident: Incident, evidence: Evidence) -> Incident:
 
 def _blocked_loop(incident: Incident, evidence: Evidence) -> Incident:
     stack = blame.culprit(_timed(evidence.during), (), 0, incident.duration_ms * 1e6)
-    where = stacks.describe(stack[evidence.callback_start :])
+    where = describe(stack[evidence.callback_start :])
     is_collection = incident.gc_ms >= incident.duration_ms / 2
     return _placed(incident, _collecting(where) if is_collection else where, stack)
 
@@ -80,4 +79,5 @@ def _timed(samples: Sequence[Seen]) -> blame.Samples:
 
 
 def _placed(incident: Incident, where: str, stack: Stack) -> Incident:
-    return replace(incident, where=where, frames=tuple(Frame(**f) for f in stacks.frames(stack)))
+    frames = (Frame(function=name, file=file, line=line) for name, file, line in stack[-_DEPTH:])
+    return replace(incident, where=where, frames=tuple(frames))

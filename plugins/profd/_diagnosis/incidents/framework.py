@@ -10,10 +10,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from profd.agent._process import stacks
-from profd.agent._process.stacks import Stack
-from profd.agent._run_log.entries import Seen
-from profd.agent._shared.paths import GO_BETWEEN, is_library
+from profd.agent._shared.paths import GO_BETWEEN, describe, is_library
+from profd.agent._shared.samples import Seen, Stack
 
 _ALWAYS = 0.95
 _RARELY = 0.25
@@ -21,15 +19,15 @@ _PACKAGE = re.compile(r".*-packages/([^/]+)")
 _GO_BETWEEN = re.compile(GO_BETWEEN)
 
 
-def describe(stack: Stack, baseline: Sequence[Seen]) -> str:
-    """Like `stacks.describe`, given the samples of normal steps."""
+def place(stack: Stack, baseline: Sequence[Seen]) -> str:
+    """Like `describe`, given the samples of normal steps."""
     if not (below := _start(stack)) or _share(stack[:below], baseline) < _ALWAYS:
-        return stacks.describe(stack)
+        return describe(stack)
     package = _package(stack[below][1])
     own = [at for at in range(below, len(stack)) if _package(stack[at][1]) == package]
     unusual = [at for at in own if _share(stack[: at + 1], baseline) < _RARELY]
     telling = [at for at in unusual if not _GO_BETWEEN.search(stack[at][0])]
-    return stacks.describe((stack[telling[0] if telling else own[-1]],))
+    return describe((stack[telling[0] if telling else own[-1]],))
 
 
 def _start(stack: Stack) -> int:

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from profd.agent._process.stacks import Stack
+from profd.agent._shared.samples import Stack
 
 _INDUCTOR = ("_inductor/compile_fx.py", "_inductor/async_compile.py", "_inductor/codecache.py")
 

@@ -17,6 +17,7 @@ from profd.agent._process.gc_timing import GcEvents
 from profd.agent._recorders.ring import layout
 from profd.agent._recorders.ring.layout import PAGE_BYTES, PAGE_HEADER, WORD
 from profd.agent._recorders.sampling.sampler import Round, Sample
+from profd.agent._shared.samples import Stack
 
 _REPEAT_NS, _MAX_REPEATS = 20_000_000, 100
 _DEPTH = 100
@@ -78,7 +79,7 @@ class Journal:
         start = f'{{"t":"sample","stack":{number},"tid":{sample.tid},"state":"{sample.state}"'
         return lines + "".join([f'{start},"time":{time}}}\n' for time in times])
 
-    def _stack_line(self, number: int, stack: stacks.Stack, generators: list[str]) -> str:
+    def _stack_line(self, number: int, stack: Stack, generators: list[str]) -> str:
         """A framework's stacks are long and alike, so each borrows its start from another."""
         node = shared = 0
         while shared < len(stack) and (node, stack[shared]) in self._callers:

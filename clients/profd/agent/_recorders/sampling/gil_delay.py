@@ -6,8 +6,8 @@ from time import monotonic_ns, process_time_ns
 from typing import NamedTuple
 
 from profd.agent._process.threads import cpu_time_ns
+from profd.agent._shared.samples import OTHER_GIL, OWN_GIL, PAUSED
 
-PAUSED, OWN_GIL, OTHER_GIL = "paused", "own", "other"
 _MAX_THREADS = 64
 
 

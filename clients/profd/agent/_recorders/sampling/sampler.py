@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 from profd.agent._process import stacks, threads
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._recorders.sampling import gil_delay
+from profd.agent._shared.samples import OWN_GIL, PAUSED, Stack
 
 if TYPE_CHECKING:
     from profd.agent._recorders.sampling.gil import Gil
@@ -32,7 +33,7 @@ class Sample(NamedTuple):
     ident: int
     tid: int
     name: str
-    stack: stacks.Stack
+    stack: Stack
     state: str
     """As docs/store.md names it."""
 
@@ -84,7 +85,7 @@ class Sampler:
         self._file: tuple[int, Descriptor | None] = (0, None)
         """A native id, and the file in which the kernel says what that thread is waiting for."""
         self._clocks = gil_delay.read({})
-        self._stacks: dict[int, stacks.Stack] = {}
+        self._stacks: dict[int, Stack] = {}
         """Of the other threads, until they run again."""
 
     def wait(self, socket: int, seconds: float) -> bool:
@@ -175,7 +176,7 @@ class Sampler:
         else:
             time, holder, state = moment
         held = max(now - time, 0) if holder or moment is None else 0
-        if delay == gil_delay.PAUSED and moment is None:
+        if delay == PAUSED and moment is None:
             time, held = now, 0
         if holder == ident and state in ("", "run", "gil"):
             state = "python"
@@ -183,7 +184,7 @@ class Sampler:
         stack = stacks.stack_of(ident, before_entry=in_long_call)
         samples = [Sample(ident, tid, listed.get(ident, (0, ""))[1], stack, state)]
         samples += self._other_threads(listed, ident, holder, suspect, before)
-        holder = (holder or suspect) if delay == gil_delay.OWN_GIL else (suspect or holder)
+        holder = (holder or suspect) if delay == OWN_GIL else (suspect or holder)
         return Round(time, held, samples, delay, holder)
 
     def _judge_by_clocks(

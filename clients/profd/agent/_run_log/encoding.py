@@ -1,47 +1,13 @@
-"""What the run log holds, for the agent and for those who read it. Times are in nanoseconds."""
+"""Puts the run log's entries into columns, for the daemon."""
 
 from collections.abc import Container, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from profd.agent._process.stacks import Stack
+from profd.agent._shared.samples import Seen
 
-_LONG_STEPS, _LONG_NS = 1.5, 5_000_000
 _MAX_NODES = 1000
 """Two messages with this many still fit into one line for the daemon."""
 _MAX_TEXT = 200
-
-
-class Seen(NamedTuple):
-    """A sample of one thread."""
-
-    stack: Stack
-    ns: int
-    """The time that it stands for, which is that since the one before."""
-    step: int = 0
-    time: int = 0
-    """Since the agent started."""
-    held: int = 0
-    """For so much of `ns` a call kept the GIL, and no stack changed."""
-    delay: str = ""
-    """Why it was late, from `gil_delay`."""
-    no_grad: bool = False
-    step_ns: int = 0
-    """The length of its step, if that was long and has lost its edges."""
-
-
-class Edge(NamedTuple):
-    """A step's start. The log has both edges of each long step, and a few of the others."""
-
-    step: int
-    time: int
-    total_wait: int
-    """The running total of waits for input."""
-    typical: int
-    """The length of an ordinary step at that time, or zero if it is unknown."""
-
-
-def long_step_ns(typical: int) -> int:
-    return int(_LONG_STEPS * typical) + _LONG_NS
 
 
 def columns(rows: Iterable[tuple[Any, ...]], names: Iterable[str]) -> dict[str, Any]:
