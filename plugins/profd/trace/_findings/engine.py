@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 
+from profd.model._records import is_past
 from profd.trace._analysis.account import Account, is_the_jobs
 from profd.trace._analysis.slices import ON_CORE, Slice, State, total
 from profd.trace._analysis.thresholds import MIN_SAMPLES, MIN_STEPS, MOST, TIME_SLICE_NS
@@ -53,6 +54,10 @@ class Judgement:
             for claim in sorted(claims, key=lambda each: -self._gain(each)):
                 self._settle(claim)
             self.found = [each for each in self.found if self._is_significant(each)]
+        options = account.rank.rank.options
+        if options and is_past(options) and any(each.kind != "unclear" for each in self.doubts):
+            # Past steps are asked for because of their stall, and not the machine's steady load.
+            self.found = [each for each in self.found if not (each.on_machine and each.saves)]
         if limits := [each.saves or 0 for each in self.found if each.is_limit]:
             self.found = [replace(c, saves=min(c.saves or 0, *limits)) for c in self.found]
         self.found.sort(key=lambda each: (-(each.saves or 0), not each.is_limit))

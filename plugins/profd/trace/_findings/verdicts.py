@@ -24,6 +24,7 @@ from profd.trace._analysis.thresholds import (
     MIN_STEPS,
     MOST,
     SIGNIFICANT_WITH_DEVICE,
+    TIME_SLICE_NS,
 )
 from profd.trace._findings.engine import Judgement
 from profd.trace._findings.kernel_work import in_family, largest, uses_graphs
@@ -137,7 +138,11 @@ def _on_host(judged: Judgement) -> Verdict:
             headline="No cause was found, but there are too few steps to rule one out.",
             advice=f"{how_to_record(rank, 'steps')} to settle it.",
         )
-    if total(account.select(*OPERATORS)) < MOST * total(filter(is_the_jobs, account.slices)):
+    operators = account.select(*OPERATORS)
+    share = total(operators) / max(total(filter(is_the_jobs, account.slices)), 1)
+    if rank.lengths.max() < account.pace.usual + TIME_SLICE_NS:  # the long steps lost their core
+        share = account.share(operators)
+    if share < MOST:
         advice = "The table of lines shows where the step goes."
         if not account.has_stacks:
             advice = f"{how_to_record(rank, 'stacks')}, over at least ten steps."

@@ -135,6 +135,7 @@ class Profiler:
         if self._callback is not None:
             self._callback.take_over()
         torch.autograd.profiler._run_on_profiler_start()  # Inductor annotates only if this is set
+        torch.autograd.profiler._is_profiler_enabled = 1  # only the job's own profiler sets `True`
 
     def pause(self) -> None:
         raw._enable_record_function(False)
