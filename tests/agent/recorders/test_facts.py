@@ -36,7 +36,7 @@ def test_a_debugging_aid_that_is_left_on_is_noted(shared_site, job, aid, noted):
     assert facts(shared_site, job)["tracer"] == noted
 
 
-@pytest.mark.parametrize("options", [{}, {"shapes": True, "warmup_iters": 2}, {"stacks": True}])
+@pytest.mark.parametrize("options", [{}, {"shapes": True, "warmup": 2}, {"stacks": True}])
 def test_the_capture_itself_is_no_debugging_aid(shared_site, job, options):
     job.ask("use nothing")
     assert facts(shared_site, job, **options)["tracer"] == ""
