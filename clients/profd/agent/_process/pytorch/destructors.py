@@ -36,7 +36,9 @@ _list: c_size_t | None = None
 """glibc's pointer to its newest block. None if it was not found."""
 _seen = (0, b"")
 """The address and content of the newest block at the last `suspend`."""
-_for_good = _restored = False
+_for_good = False
+_wanted = [_RESERVED]
+"""The kind that torch's entries are to have. A change that is under way reads it as it writes."""
 
 
 def find() -> None:
@@ -53,10 +55,10 @@ def find() -> None:
 def suspend() -> None:
     """Call it again and again, from any thread: C++ makes many statics only on their first use."""
     global _seen
-    if (head := _list) is None or (_restored and not _for_good):
+    if (head := _list) is None or _wanted[0] == _DESTRUCTOR:
         return
     if (newest := _read(head.value)) != _seen:
-        _change(head, _DESTRUCTOR, _RESERVED, last=_seen[0])
+        _change(head, _DESTRUCTOR, last=_seen[0])
         if head.value == newest[0]:
             _seen = newest
 
@@ -74,16 +76,16 @@ def none_added() -> Iterator[None]:
 
 def restore() -> None:
     """Only once no thread of the agent's can be inside torch, and no profiler is running."""
-    global _restored, _seen
+    global _seen
     if _list is not None and not _for_good:
-        _restored, _seen = True, (0, b"")
-        _change(_list, _RESERVED, _DESTRUCTOR, last=0)
+        _wanted[0], _seen = _DESTRUCTOR, (0, b"")
+        _change(_list, _RESERVED, last=0)
 
 
 def suspend_for_good() -> None:
     """If the list is unknown, every earlier handler is skipped, but C's output is still flushed."""
     global _for_good
-    _for_good = True
+    _for_good, _wanted[0] = True, _RESERVED
     suspend()
     if _list is None:
         _LIBC.on_exit(_LIBC._exit, None)
@@ -95,10 +97,11 @@ def _registration_slots() -> list[imports.Slot]:
     return imports.find_slots(_REGISTER, _LIBRARIES)
 
 
-def _change(head: c_size_t, old: int, new: int, last: int) -> None:
+def _change(head: c_size_t, old: int, last: int) -> None:
     kinds = [at for at, kind, library in _entries(head, last) if kind == old and _is_ours(library)]
     # In one call of C, so that a signal handler cannot leave the work half done.
-    list(map(setattr, map(c_size_t.from_address, kinds), repeat("value"), repeat(new)))
+    new = map(_wanted.__getitem__, repeat(0))
+    list(map(setattr, map(c_size_t.from_address, kinds), repeat("value"), new))
 
 
 def _entries(head: c_size_t, last: int) -> Iterator[tuple[int, int, int]]:
