@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 
@@ -38,6 +39,9 @@ _PHASE_STATES = {
     "input_ms": State.INPUT,
     "device_wait_ms": State.DEVICE,
 }
+_SURE_PHASES = {"input_ms", "backward_ms"}
+"""Both a trace and a stack show these beyond doubt."""
+_IN_ANY_PHASE = ("gc_ms", "communication_ms")
 _OPEN_TO_SAMPLES = (*WORKING, State.RUNNING, State.GAP)
 
 
@@ -55,8 +59,16 @@ def working_samples(rank: RankTime) -> list[Stated]:
         found += [pair for pair in together if not places.is_waiting(pair[0].stack)] or together[:1]
     if rank.serving:
         found = sorted([*rank.serving.working, *rank.serving.idle], key=lambda pair: pair[0].time)
-    inside = rank.steps.holding(call_sites.sample_times([sample for sample, _ in found])) >= 0
-    found = [pair for pair, kept in zip(found, inside, strict=True) if kept]
+    times = call_sites.sample_times([sample for sample, _ in found])
+    kept = rank.steps.holding(times) >= 0
+    if rank.facts.borrowed_samples:  # one from another step may have fallen into another phase
+        pairs = zip(rank.phases_at(times), (phase_of(s.stack) for s, _ in found), strict=True)
+        differs = [
+            a != b and a not in _IN_ANY_PHASE and not _SURE_PHASES.isdisjoint((a, b))
+            for a, b in pairs
+        ]
+        kept &= ~np.array(differs, np.bool_) | (rank.recorded.find(times) < 0)
+    found = list(compress(found, kept))
     return found[:: -(-len(found) // _MAX_SAMPLES) or 1]
 
 

@@ -193,7 +193,7 @@ class FunctionGroups:
 def is_update(account: Account, each: Slice) -> bool:
     """The optimizer's phase also holds its hooks, and whatever runs between backward and it."""
     if each.phase != "optimizer_ms":
-        return False
+        return places.has_file(each.stack[-1:], _OPTIMIZER)
     if not places.has_file(each.stack, _OPTIMIZER):
         return not each.stack or account.in_optimizer.holds(each.time)
     inner = takewhile(lambda frame: not _OPTIMIZER.search(frame.file), reversed(each.stack))

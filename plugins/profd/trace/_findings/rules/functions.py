@@ -42,7 +42,7 @@ _ONE_CALL = _PYTHON._replace(
 )
 _UNSPLIT = _PYTHON._replace(
     removes=0.8,
-    headline="{} takes much of the step, outside the model and its loader.",
+    headline="{} takes much of the step, outside the model's layers and its loader.",
     advice="Look at what that line runs or waits for: make it cheaper, or run it less often.",
 )
 _ITERATOR = Wording(
@@ -184,6 +184,8 @@ def _wording(account: Account, group: list[Slice]) -> Wording | None:
         return _ITEMS if many and not account.rank.device else _LOOP
     if in_state(State.DEVICE, State.COPY) > MOST:
         return None
+    if in_state(State.ARITHMETIC, State.MEMORY) < DOMINANT:
+        return _UNSPLIT
     return _COPIES if in_state(State.MEMORY) >= in_state(State.ARITHMETIC) else _HEAVY
 
 

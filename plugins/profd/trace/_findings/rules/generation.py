@@ -94,8 +94,8 @@ def rollout(account: Account) -> Iterator[Claim]:
         or function_of(account.places.chain(each.stack)[-1]) in callers
     ]
     above = [replace(each, stack=places.above_modules(each.stack)) for each in in_model]
-    overhead = total(each for each in slices if each.state in (State.CALLS, State.DEVICE))
-    is_small = overhead > MOST * total(slices)
+    large = total(each for each in slices if each.state in (State.ARITHMETIC, State.MEMORY))
+    is_small = large < MOST * total(slices) and any(each.state is State.CALLS for each in slices)
     ways = ["run more environments or prompts at once, so that each call serves them all"]
     if any(each.state is State.DEVICE for each in slices):
         ways.append("keep its results on the device, with no .item() or .cpu() after each")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -45,13 +46,27 @@ def loader(account: Account) -> Iterator[Claim]:
     # A sampler runs on the training thread, whatever the number of workers.
     local = [s for s in waits if call_sites.is_fetching(s.stack) or _loading_line(s.stack)]
     if not has_workers or total(local) > MOST * total(waits):
-        yield _in_process(account, waits, has_workers)
+        yield _with_collections(account, _in_process(account, waits, has_workers))
     else:
         yield (
             _restarts(account, waits, in_workers)
             or _transfer(account, waits)
             or _in_workers(account, waits, in_workers)
         )
+
+
+def _with_collections(account: Account, claim: Claim) -> Claim:
+    """The objects that loading makes set off collections, which go with them."""
+    pauses = account.select(State.GC, test=lambda each: places.has_file(each.stack, _LOADER))
+    if account.share(pauses) < account.significant:
+        return claim
+    fact = f"Garbage collections that loading sets off are {time_text(total(pauses))} of that."
+    return replace(
+        claim,
+        slices=[*claim.slices, *pauses],
+        evidence=[*claim.evidence, fact],
+        advice=f"{claim.advice} Calling gc.freeze() after start-up shortens the collections.",
+    )
 
 
 def _starts_or_stops(each: Slice) -> bool:

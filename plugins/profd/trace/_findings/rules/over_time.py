@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from profd.model._records import is_past
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.facts import Activity
 from profd.trace._analysis.slices import ON_CORE, total
@@ -32,6 +33,8 @@ _BEYOND_DRIFT = 2.5
 def rare_costs(account: Account) -> Iterator[Claim]:
     """The account of the whole run is surer than a window about what comes rarely."""
     whole, steps = account.facts.goodput, account.facts.history.last_step
+    if (options := account.rank.rank.options) and is_past(options):  # its history ends before it
+        steps += len(account.rank.numbers)
     run = whole.wall_s - sum(each.seconds for each in whole.activities if each.kind == "startup")
     named_any = False
     for kind, wording in _BY_ACTIVITY.items() if steps and run > 0 else ():
