@@ -11,7 +11,7 @@ from tests.exam.sitting import count_gpus, flaw, load_cases, mark, run
 from tests.simulator import environment
 from tests.support.site import Site
 
-MIN_RIGHT, MAX_MEDIAN_ERROR = 0.9, 0.15
+MIN_RIGHT, MAX_MEDIAN_ERROR = 0.9, 0.1
 
 
 def choose_device():
@@ -25,11 +25,12 @@ def choose_device():
 
 def sit(site, name, case, folder, device_env):
     """Keeps the capture, with the job's own times beside it."""
-    slow_ms, capture_id, busy, past_id = run(site, name, device_env=device_env, past=True)
+    slow_ms, capture_id, busy, past_id = run(site, name, device_env=device_env, past=not device_env)
     fixed_ms = None if case.healthy else run(site, name, fixed=True, device_env=device_env).step_ms
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(site.settings.store / capture_id, folder)
-    shutil.copytree(site.settings.store / past_id, folder / "past")
+    if past_id:
+        shutil.copytree(site.settings.store / past_id, folder / "past")
     if busy is not None:
         (folder / "busy").write_text(str(busy))
     (folder / "times").write_text(json.dumps([slow_ms, fixed_ms]))
@@ -48,6 +49,9 @@ def judge(name, case, folder):
         function = (first.where or "").partition(" (")[0].rpartition(".")[2]
         said = f"said {first.saves_ms / slow_ms:4.0%}  {first.cause} {function}"
     print(f"{'ok  ' if result.right else 'MISS'} {name:30} {slow_ms:7.1f} ms  {real:9}  {said}")
+    if findings and not (case.healthy or case.on_device or case.ranks > 1):
+        causes = [each.cause for each in summarize(load(folder / "past")).findings[:1]]
+        result = result._replace(past_agrees=causes == [findings[0].cause])
     return result._replace(flaw=flaw(case, slow_ms, fixed_ms, busy))
 
 
@@ -87,10 +91,14 @@ def main():
     print(f"\nRight on {right} of {len(slow)} slow jobs.")
     print(f"Blamed {len(blamed)} of {len(marks) - len(slow)} healthy jobs.")
     print(f"Where it was right, the gain was off by {error:.1%} of the step in the median.")
+    agreed = [each.past_agrees for each in slow if each.past_agrees is not None]
+    if agreed:
+        print(f"`--last` named the window's cause on {sum(agreed)} of {len(agreed)} lone jobs.")
     flawed = [name for name in marks if marks[name].flaw]
     for name in flawed:
         print(f"FLAWED {name}: {marks[name].flaw}.")
-    return right < MIN_RIGHT * len(slow) or bool(blamed or flawed) or error > MAX_MEDIAN_ERROR
+    too_few = right < MIN_RIGHT * len(slow) or sum(agreed) < MIN_RIGHT * len(agreed)
+    return too_few or bool(blamed or flawed) or error > MAX_MEDIAN_ERROR
 
 
 if __name__ == "__main__":

@@ -34,6 +34,8 @@ class Mark(NamedTuple):
     """Between the predicted gain and the real one, as a share of the slow step."""
     flaw: str = ""
     """What is wrong with the job itself."""
+    past_agrees: bool | None = None
+    """Whether its past steps give the same first cause as the window."""
 
 
 def load_cases(on_device=False):
