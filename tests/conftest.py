@@ -49,7 +49,7 @@ def recorder(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def strict_analysis(monkeypatch):
-    """An error in a detector fails the test, where a user would get a warning."""
+    """An error in a rule fails the test, where a user would get a warning."""
     monkeypatch.setattr("profd.trace._findings.failures.CAUGHT", ())
 
 

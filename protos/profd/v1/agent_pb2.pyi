@@ -299,7 +299,7 @@ class Armed(google.protobuf.message.Message):
     refusal: builtins.str
     """Why the process cannot be captured."""
     reason_code: builtins.str
-    """The code for busy or refusal, as in Target. The agent of release 0.1.0 leaves it out."""
+    """The code for busy or refusal, as in Target."""
     def __init__(
         self,
         *,

@@ -285,9 +285,7 @@ class Process(google.protobuf.message.Message):
     recorder: builtins.str
     """"auto" or "always" while the flight recorder runs, and else empty."""
     recorder_reason: builtins.str
-    """Why the flight recorder does not run or, if it does, why it leaves out `agent.scope` just now.
-    The agent of release 0.1.0 gives no reason.
-    """
+    """Why the flight recorder does not run or, if it does, why it leaves out `agent.scope` just now."""
     operator_share: builtins.float
     """The share of steps, from 0 to 1, whose operators the flight recorder is keeping."""
     started: builtins.float
@@ -499,7 +497,7 @@ class Target(google.protobuf.message.Message):
     reason_code: builtins.str
     """The reason as a code for programs, such as "timeout". docs/troubleshooting.md
     lists them, and later versions may add more. It is set whenever reason is, except in targets
-    that come from a daemon or a client of release 0.1.0.
+    that release 0.1.0 stored.
     """
     recorder: builtins.str
     """What recorded the operators: "ring" or "kineto". Empty if it is not known."""

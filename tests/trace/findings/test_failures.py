@@ -31,7 +31,7 @@ def slow(folder):
     return job(lambda j, _: j.call("tokenize", 12_000).learn()).answer(folder)
 
 
-def test_the_other_detectors_findings_are_kept_with_a_note(tmp_path, monkeypatch):
+def test_the_other_rules_findings_are_kept_with_a_note(tmp_path, monkeypatch):
     [expected] = slow(tmp_path).findings
     add_broken_rule(monkeypatch)
     checked = check(tmp_path)
@@ -84,7 +84,7 @@ def test_a_value_that_cannot_be_stored_does_not_fail_the_capture(tmp_path, monke
     assert b"failed to work out the summary" in msgspec.json.encode(check(tmp_path))
 
 
-def test_a_devices_figures_outlive_its_detectors(tmp_path, monkeypatch):
+def test_a_devices_figures_outlive_its_rules(tmp_path, monkeypatch):
     add_broken_rule(monkeypatch)
     summary = gpu(lambda scene, _: scene.launch(length=5000)).summarize_as_file(tmp_path)
     assert summary.verdict.kind == "unclear" and summary.ranks[0].device and summary.ops

@@ -41,7 +41,8 @@ def complete(slices: list[Slice], lines: Places, long: Mask, device_unseen: bool
             else:
                 each.operator, each.stack, each.phase = donor.operator, donor.stack, donor.phase
         if each.thread_state == "python" and each.state not in (State.CALLS, State.PYTHON):
-            each.state = State.PYTHON if each.phase == "other_ms" else State.RUNNING
+            in_torch = each.phase != "other_ms" or places.package_of(each.stack[-1]) == "torch"
+            each.state = State.RUNNING if in_torch else State.PYTHON
         if device_unseen and each.state is State.RUNNING:
             each.state = State.LAUNCHING
     _follow_backward(slices, unknown, chance)
