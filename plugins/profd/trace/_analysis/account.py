@@ -98,7 +98,7 @@ class Account:
     def share(self, slices: Sequence[Slice]) -> float:
         """Of the mean step or, if that is more, of a usual one: a stall hides no other cause."""
         usual = total(each for each in slices if not self.pace.long[each.step])
-        return max(total(slices) / self._job_step, usual / self._usual_time)
+        return max(total(slices) / self.job_step, usual / self._usual_time)
 
     def per_step(self, count: int) -> float:
         """For a number of calls, which only the steps with operators have."""
@@ -157,7 +157,8 @@ class Account:
         return {places.function_of(frame) for stack in stacks for frame in stack}
 
     @cached_property
-    def _job_step(self) -> float:
+    def job_step(self) -> float:
+        """The mean step, without the time that later steps will not have."""
         return max(total(filter(is_the_jobs, self.slices)), 1)
 
     @cached_property
@@ -217,10 +218,10 @@ class Account:
         return not each.on_host or (not each.stack and each.state in _IN_OPERATORS)
 
     def _in_backward(self, each: Slice) -> bool:
-        return self._backward.holds(each.time)
+        return self.backward.holds(each.time)
 
     @cached_property
-    def _backward(self) -> Intervals:
+    def backward(self) -> Intervals:
         return self.operators.time(self.operators.role == Role.BACKWARD)
 
     def _set_profiler_aside(self) -> None:

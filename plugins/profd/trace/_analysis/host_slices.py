@@ -94,17 +94,18 @@ def host_parts(
         )
         # The small calls inside a large one may be most of it.
         large -= operators.time(operators.duration < LARGE_OPERATOR_NS)
-    gaps = (rank.recorded if work else EMPTY) - work
+    recorded = rank.recorded if work else EMPTY
+    gaps = recorded - work
     gaps = gaps.take(gaps.lengths >= LONG_GAP_NS)
     if rank.unseen_device:
-        claims.append((State.LAUNCHING, (rank.recorded if work else EMPTY) - gaps))
+        claims.append((State.LAUNCHING, recorded - gaps))
     claims += [
         (State.ARITHMETIC, large),
         (State.UNSEEN, gaps if rank.thinned else EMPTY),
         (State.IDLE, rank.idle_gaps),
         (State.GAP, rank.random_gaps),
         (State.PYTHON, gaps),
-        (State.CALLS, rank.recorded if work else EMPTY),
+        (State.CALLS, recorded),
         (State.RUNNING, window),
     ]
     parts: dict[State, Intervals] = defaultdict(lambda: EMPTY)

@@ -9,7 +9,7 @@ from functools import cache, partial
 from importlib import import_module
 
 from profd.model._records import is_past
-from profd.trace._analysis.account import Account, is_the_jobs
+from profd.trace._analysis.account import Account
 from profd.trace._analysis.slices import ON_CORE, Slice, State, total
 from profd.trace._analysis.thresholds import MIN_SAMPLES, MIN_STEPS, MOST, TIME_SLICE_NS
 from profd.trace._findings import rules as package
@@ -36,7 +36,7 @@ class Judgement:
         self.doubts: list[Claim] = []
         """What has happened only once, or the like. `saves` is all of its time."""
         self.scale = _distortion(account)
-        self._step = max(total(filter(is_the_jobs, account.slices)), 1)
+        self._step = account.job_step
         """The job's mean step, in which a rare cost counts only as often as it comes."""
         self._taken: set[Slice] = set()
 
@@ -159,4 +159,4 @@ def _distortion(account: Account) -> float:
     slowdown = rank.slowdown or 1
     if slowdown < DISTORTED or pace.growth() or len(rank.lengths) < MIN_STEPS:
         return 1.0
-    return min(account.step / slowdown / max(total(filter(is_the_jobs, account.slices)), 1), 1)
+    return min(account.step / slowdown / account.job_step, 1)

@@ -144,9 +144,7 @@ class FunctionGroups:
         large = [s for s in group if s.state in (State.ARITHMETIC, State.MEMORY) and s.operator]
         if total(large) >= DOMINANT * total(group):
             evidence.append(largest(self.account, large))
-        call, share = known_costs.library_call(self.callees(group))
-        if call:
-            evidence.append(f"{share:.0%} of it is in {call}.")
+        evidence += known_costs.library_evidence(self.callees(group))
         backward = total(each for each in group if each.phase == "backward_ms")
         if backward >= self.account.significant * total(group):
             evidence.append(f"{time_text(backward)} of it falls in backward.")

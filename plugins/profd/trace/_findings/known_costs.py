@@ -233,3 +233,8 @@ def library_call(callees: Callees) -> tuple[str, float]:
         if time > DOMINANT * whole:
             return f"{function}, of {owner}", time / whole
     return "", 0.0
+
+
+def library_evidence(callees: Callees) -> list[str]:
+    call, share = library_call(callees)
+    return [f"{share:.0%} of it is in {call}."] if call else []

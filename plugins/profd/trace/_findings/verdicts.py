@@ -139,7 +139,7 @@ def _on_host(judged: Judgement) -> Verdict:
             advice=f"{how_to_record(rank, 'steps')} to settle it.",
         )
     operators = account.select(*OPERATORS)
-    share = total(operators) / max(total(filter(is_the_jobs, account.slices)), 1)
+    share = total(operators) / account.job_step
     if rank.lengths.max() < account.pace.usual + TIME_SLICE_NS:  # the long steps lost their core
         share = account.share(operators)
     if share < MOST:

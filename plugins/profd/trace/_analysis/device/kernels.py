@@ -46,7 +46,6 @@ FP32_WITHOUT_TENSOR_CORES = re.compile(
     r".*([^a-z]sgemm|^sgemm|_scudnn|convolve_sgemm|f32f32_f32f32_f32|gemmSN_\w+<float)"
 )
 TF32 = re.compile(r"tf32|tensorop_s1688|_xf32", re.IGNORECASE)
-ELEMENTWISE = re.compile(r"elementwise_kernel|CatArrayBatchedCopy|at::native::reduce_kernel")
 LAYOUT = re.compile(r"nchwToNhwc|nhwcToNchw|batched_transpose|transpose_N(CHW|HWC)")
 FUSED_OPTIMIZER = re.compile(
     r"Fused\w*(Functor|Optimizer)|AdamFunctor|triton_|fused", re.IGNORECASE

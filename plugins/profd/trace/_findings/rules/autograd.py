@@ -9,9 +9,9 @@ import numpy as np
 
 from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.intervals import Intervals
+from profd.trace._analysis.host_slices import only_called_backward
+from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.operators import named
-from profd.trace._analysis.roles import Role
 from profd.trace._analysis.slices import OPERATORS, WORKING, Slice, State, times_of
 from profd.trace._analysis.thresholds import MOST
 from profd.trace._findings.rule import Claim, Need, Tier, rule
@@ -28,10 +28,10 @@ _MIN_RERUNS = 2.5
 @rule("needless arithmetic", Tier.MECHANISM, Need.OPERATORS)
 def recomputation(account: Account) -> Iterator[Claim]:
     """Backward runs a layer's forward only to make its activations again."""
-    nodes = account.operators.time(account.operators.role == Role.BACKWARD)
+    nodes = account.backward
     layers = named(account.rank, _ONLY_IN_FORWARD)
     layers = layers.take(nodes.find(layers.start) >= 0)
-    again = Intervals.of(layers.start[:0], layers.start[:0])
+    again = EMPTY
     if len(np.unique(layers.callee)) > 1:
         node = nodes.find(layers.start)
         first = np.flatnonzero(np.append(True, np.diff(node) > 0))
@@ -48,7 +48,7 @@ def recomputation(account: Account) -> Iterator[Claim]:
         return (
             each.on_host
             and each.phase == "backward_ms"
-            and "torch/autograd/" not in each.sampled_stack[-1].file
+            and not only_called_backward(each.sampled_stack)
         )
 
     inside = again.find(times_of(working)) >= 0

@@ -120,7 +120,7 @@ def _in_process(account: Account, waits: list[Slice], has_workers: bool) -> Clai
         evidence.insert(0, f"{inside / total(waits):.0%} of that is in {name}.")
         ways.append(f"{'Or make' if ways else 'Make'} {name} cheaper, or cache its results.")
         calls = [(account.places.below(each.stack), each.exposed_ns) for each in waits]
-        evidence += _library_call(calls)
+        evidence += known_costs.library_evidence(calls)
         ways = [known_costs.advice_before(" ".join(ways), calls, name)]
     elif account.has_stacks:
         evidence.insert(0, "Most of that is the loader's own work of fetching samples one by one.")
@@ -203,7 +203,7 @@ def _in_workers(account: Account, waits: list[Slice], samples: list[Stated]) -> 
         advice = f"{sentence(cheaper)} A higher num_workers needs idle cores."
     if place:
         calls = [(Places().below(stack), 1.0) for stack, _ in working]
-        evidence += _library_call(calls)
+        evidence += known_costs.library_evidence(calls)
         advice = known_costs.advice_before(advice, calls, name)
     elif not samples:
         advice += f" {how_to_record(rank, 'workers')} to name the function."
@@ -222,11 +222,6 @@ def _in_workers(account: Account, waits: list[Slice], samples: list[Stated]) -> 
         settings=_SETTINGS,
         evidence=evidence,
     )
-
-
-def _library_call(calls: known_costs.Callees) -> list[str]:
-    call, share = known_costs.library_call(calls)
-    return [f"{share:.0%} of it is in {call}."] if call else []
 
 
 def _below_worker(stack: Stack) -> Stack:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from profd.agent._shared.paths import GO_BETWEEN
 from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.places import function_of, heaviest_line
@@ -17,8 +18,7 @@ from profd.trace._model import Frame
 
 _SLOW_FACTOR = 3
 _USUAL_SHARE = 0.1
-_GO_BETWEEN = re.compile(r"<|(^|\.)(_|on_)\w*$")
-"""A library's private functions, hooks and wrappers mostly pass a call on, and say little."""
+_GO_BETWEEN = re.compile(GO_BETWEEN)
 
 
 @rule("periodic and growing costs", Tier.MODEL, Need.STACKS)
