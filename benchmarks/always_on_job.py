@@ -54,13 +54,15 @@ def main(model: str, rounds: str) -> None:
     agent.start()
     history, ring = _runtime.agent.history, _runtime.agent._backend.flight.ring
     log, samples = _runtime.agent.log, _runtime.agent._background
+    device = _runtime.agent._device
     mean_step_ms(step, time.monotonic() + 6)
     early, pairs = resident_mb() - before, []
     mean_step_ms(step, time.monotonic() + 2)
     for _ in range(int(rounds)):
         end = time.monotonic() + BLOCK_S
         ring.tick = lambda end=end: max(end - time.monotonic(), 0) + BLOCK_S / 2
-        history.on_step = None
+        history.on_step = history.on_device_step = None
+        device.tick = lambda _: None
         log.tick = lambda: None
         samples.interval_ns = lambda: 0
         ring.facts.tick = lambda *_: BLOCK_S
@@ -74,7 +76,10 @@ def main(model: str, rounds: str) -> None:
         ring.native.set_share(int(ring.operator_share * 2**32))
         ring.native.step(history.count)
         history.on_step = ring.native.step
-        del ring.tick, log.tick, samples.interval_ns, ring.facts.tick
+        del ring.tick, log.tick, samples.interval_ns, ring.facts.tick, device.tick
+        if events := device._events:
+            events._set_share(events._share)
+            events._shared.devices, history.on_device_step = 1, events.on_step
         pairs.append((mean_step_ms(step, time.monotonic() + BLOCK_S), off))
     memory = max(early, resident_mb() - before)
     figures = {"pairs": pairs, "memory_mb": memory, "share": ring.operator_share}

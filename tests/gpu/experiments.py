@@ -26,6 +26,7 @@ _PACE_STEPS = 300
 _MAX_PACE_AFTERWARDS = 1.25
 _JITTER_MS = 50
 _BUDGET_BYTES = 200 * 10**6
+_IDLE = "device_idle_ratio"
 
 
 def experiment(function):
@@ -186,6 +187,42 @@ def graph_replay(lab):
 
 
 @experiment
+def idle(lab):
+    """The events that are always on, against what Kineto then records of the same job."""
+    for pause_ms in (0, 5, 30) if lab.on_gpu else ():
+        job = lab.job("paced", str(pause_ms))
+        eventually(lambda job=job: _IDLE in _gauges(lab, job))
+        lab.step_times(job, 20 if lab.simulated else 150)
+        estimate = _gauges(lab, job)[_IDLE]
+        [rank] = lab.site.client.summary(lab.capture(job, active_iters=20).id).ranks
+        truth = rank.device.idle_us / rank.device.span_us
+        yield lab.timed(
+            f"With a pause of {pause_ms} ms, the idle share is within 5 points",
+            abs(estimate - truth) <= 0.05,
+            f"{estimate:.0%}, and {truth:.0%} by Kineto",
+        )
+        job.kill()
+    jobs = [lab.site.job("gpu_experiments.seeded", lab.device, agent=on) for on in (True, False)]
+    prints = [job.expect("fingerprint") for job in jobs]
+    yield check("The weights are the same as with no agent", len({*prints}) == 1, prints[0][:16])
+
+
+@experiment
+def graph_on_a_thread(lab):
+    name = "The events spoil no graph that another thread captures"
+    if not lab.on_gpu:
+        yield skip(name, "needs a GPU")
+        yield lab.exits(lab.job("eager"))
+        return
+    job = lab.job("graphs_on_a_thread")
+    eventually(lambda: _IDLE in _gauges(lab, job))
+    before, _ = job.ask("graphs")
+    eventually(lambda: (now := job.ask("graphs"))[0] > before + 20 or not now[1])
+    count, is_alive = job.ask("graphs")
+    yield check(name, is_alive, f"{count - before} graphs {job.stderr[-200:]}")
+
+
+@experiment
 def memory(lab):
     job = lab.job("many_launches")
     # The first capture loads CUPTI, whose own memory is not what a budget is about.
@@ -217,6 +254,11 @@ def memory(lab):
     passed = capture.state is State.COMPLETE or ended
     yield check("It completes, or says that it hit the budget", passed, outcome(capture))
     yield lab.exits(job)
+
+
+def _gauges(lab, job):
+    [process] = lab.site.client.processes(job.pid)
+    return {gauge.name: gauge.value for gauge in process.gauges}
 
 
 def _allocated(process):

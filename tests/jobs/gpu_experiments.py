@@ -4,6 +4,7 @@ import gc
 import os
 import resource
 import sys
+import threading
 import time
 from collections import deque
 from datetime import timedelta
@@ -155,6 +156,56 @@ def eager(device):
 
     for _ in loop(profile=profile):
         step()
+
+
+def paced(device, pause_ms):
+    """Its kernels take milliseconds. After each step it reads the loss, and then pauses."""
+    width = 2048 if device == "cuda" else 64
+    kit.load_optimizers()
+    model = nn.Sequential(*[nn.Linear(width, width) for _ in range(8)]).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    inputs = torch.ones(2 * width, width, device=device)
+    for _ in loop(0):
+        optimizer.zero_grad()
+        (loss := model(inputs).mean()).backward()
+        optimizer.step()
+        if float(pause_ms):
+            loss.item()
+            time.sleep(float(pause_ms) / 1e3)
+
+
+def seeded(device):
+    """Says the fingerprint of its weights after 3 s or more of steps with dropout."""
+    model = nn.Sequential(network(device), nn.Dropout(0.1))
+    step, _ = trainer(model, device)
+    for _ in range(300):
+        step()
+        time.sleep(0.01)
+    kit.say("ready")
+    kit.say("fingerprint", kit.fingerprint(model.cpu()))
+
+
+def graphs_on_a_thread(device):
+    """Another thread is nearly always inside a graph capture, in the strictest mode."""
+    values, made = torch.ones(64, device=device), []
+
+    def capture():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            while True:
+                (graph := torch.cuda.CUDAGraph()).capture_begin()
+                values.add_(1)
+                time.sleep(0.05)
+                graph.capture_end()
+                made.append(None)
+
+    for _ in range(2):  # loads the kernels, and leaves a block in the allocator
+        (values + 1).add_(1)
+    thread = threading.Thread(target=capture, daemon=True)
+    thread.start()
+    for _ in loop(0.005, graphs=lambda: [len(made), thread.is_alive()]):
+        for _ in range(20):
+            values + 1
+        agent.step()
 
 
 def ddp(device, placement):

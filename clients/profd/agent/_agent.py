@@ -30,6 +30,7 @@ from profd.agent._watch.watcher import Watcher
 if TYPE_CHECKING:
     from profd.agent._capture.controller import CaptureController
     from profd.agent._checks.startup import Startup
+    from profd.agent._device.follower import DeviceFollower
     from profd.agent._memory.inspection import Inspector
     from profd.agent._process.pytorch.collective_dump import CollectiveReader
     from profd.agent._recorders.kineto.recorder import KinetoBackend
@@ -71,6 +72,7 @@ class Agent:
         self._startup: Startup | None = None
         self._collectives: CollectiveReader | None = None
         self._inspector: Inspector | None = None
+        self._device: DeviceFollower | None = None
         self._worker_capture: WorkerCapture | None = None
         self._watcher: Watcher | None = None
         self._incidents = IncidentQueue(self.link)
@@ -85,6 +87,7 @@ class Agent:
     def on_torch_import(self, kineto: KinetoBackend, is_child: bool) -> None:
         from profd.agent._capture.controller import CaptureController
         from profd.agent._checks.startup import Startup
+        from profd.agent._device.follower import DeviceFollower
         from profd.agent._memory.inspection import Inspector
         from profd.agent._process.pytorch import collective_dump
         from profd.agent._recorders.ring.backend import RingBackend
@@ -92,6 +95,7 @@ class Agent:
         self.history.memory.restart()  # a slow import would pass for a leak
         self._collectives = collective_dump.CollectiveReader()
         self._inspector = Inspector(self.history)
+        self._device = DeviceFollower(self.history, self.log)
         self.exit_note.read_collectives = collective_dump.read_at_exit
         self._backend = backend = RingBackend(kineto, self.history)
         self._startup = Startup(backend, self.log, is_child)
@@ -186,7 +190,8 @@ class Agent:
 
     def tick(self) -> float:
         self._sampler.takers = ()  # in case this fails
-        pause = self._tick_watcher()  # first: a system call would let a hung thread move on
+        self._follow_device()
+        pause = self._tick_watcher()  # early: a system call would let a hung thread move on
         if self._startup is not None and not guard.failure:
             pause = min(pause, self._startup.tick())
         pause = min(pause, self._tick_ring())
@@ -245,6 +250,10 @@ class Agent:
     def _ring(self) -> AlwaysOn | None:
         return None if self._backend is None else self._backend.flight.ring
 
+    def _follow_device(self) -> None:
+        if self._device is not None:
+            self._device.tick(self._ring())
+
     def _tick_ring(self) -> float:
         if self._backend is None:
             return _IDLE_TICK_S
@@ -277,6 +286,7 @@ class Agent:
         return {"steps": self.history.columns(first_step)}
 
     def get_run_log(self, since: int) -> Message:
+        self._follow_device()
         return {"run_log": self.log.page(since)}
 
     def survey(self, request_id: object) -> Message:

@@ -610,6 +610,7 @@ class Samples(google.protobuf.message.Message):
     DELAY_FIELD_NUMBER: builtins.int
     NO_GRAD_FIELD_NUMBER: builtins.int
     STEP_NS_FIELD_NUMBER: builtins.int
+    HIDDEN_FIELD_NUMBER: builtins.int
     @property
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -644,6 +645,8 @@ class Samples(google.protobuf.message.Message):
     def no_grad(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]: ...
     @property
     def step_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def hidden(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]: ...
     def __init__(
         self,
         *,
@@ -661,8 +664,9 @@ class Samples(google.protobuf.message.Message):
         delay: collections.abc.Iterable[builtins.str] | None = ...,
         no_grad: collections.abc.Iterable[builtins.bool] | None = ...,
         step_ns: collections.abc.Iterable[builtins.int] | None = ...,
+        hidden: collections.abc.Iterable[builtins.bool] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "delay", b"delay", "file", b"file", "function", b"function", "held", b"held", "line", b"line", "no_grad", b"no_grad", "ns", b"ns", "saves", b"saves", "stack", b"stack", "step", b"step", "step_ns", b"step_ns", "texts", b"texts", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "delay", b"delay", "file", b"file", "function", b"function", "held", b"held", "hidden", b"hidden", "line", b"line", "no_grad", b"no_grad", "ns", b"ns", "saves", b"saves", "stack", b"stack", "step", b"step", "step_ns", b"step_ns", "texts", b"texts", "time", b"time"]) -> None: ...
 
 global___Samples = Samples
 

@@ -69,6 +69,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice devi
 
 // Docs: this only reports whether the context is active.
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  if (device >= device_count()) return CUDA_ERROR_INVALID_DEVICE;
   *flags = 0;
   *active = has_context(device);
   return CUDA_SUCCESS;
@@ -84,6 +85,12 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 CUresult cuCtxGetCurrent(CUcontext* context) {
   *context = has_context(current_device) ? context_of(current_device) : nullptr;
   return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  if (!context) cuCtxGetCurrent(&context);
+  *id = uintptr_t(context);
+  return context ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {

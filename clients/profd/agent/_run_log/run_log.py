@@ -49,7 +49,7 @@ class RunLog:
         self._holders: dict[int, Stack] = {}
         """By a sample's time, the stack of another thread that made it late."""
         self._saves: dict[tuple[str, str], bool] = {}
-        self._others_ran_model = False
+        self.others_ran_model = False
 
     def start_sampling(self, grad_mode: GradMode) -> None:
         self._grad_mode, self.is_sampled = grad_mode, True
@@ -69,8 +69,8 @@ class RunLog:
                 self._add(ident, stack, found, now)
             elif found.delay == OTHER_GIL and ident == found.holder:
                 self._holders[now] = stack
-            elif not (self._others_ran_model or self._history.count):
-                self._others_ran_model = any(f[0].endswith("_call_impl") for f in stack)
+            elif not (self.others_ran_model or self._history.count):
+                self.others_ran_model = any(f[0].endswith("_call_impl") for f in stack)
 
     def tick(self) -> None:
         behind = self._history.count - (self._edges[-1].step if self._edges else 0)
@@ -83,6 +83,16 @@ class RunLog:
             self._shared = {frame: frame for stack in stacks for frame in stack}
             self._shared.update(stacks.items())
             self._holders = dict(list(self._holders.items())[-10:])
+
+    def note_idle_device(self, since: int, until: int, idle: list[tuple[int, int]]) -> None:
+        """Between these two monotonic times, the device was busy in all but these spans."""
+        edges = [time - self._began for span in idle for time in span]
+        first, stop = (
+            bisect_right(self._samples, t - self._began, key=_time) for t in (since, until)
+        )
+        for at, seen in enumerate(self._samples[first:stop], first):
+            if bisect_right(edges, seen.time) % 2 == 0:
+                self._samples[at] = seen._replace(hidden=True)
 
     def page(self, since: int) -> dict[str, Any]:
         """A `RunLog` message, with what came after this time."""
@@ -103,7 +113,7 @@ class RunLog:
             "edges": columns((edge for edge in edges if edge.time <= until), Edge._fields),
             "total_wait": total_wait,
             "is_sampled": self.is_sampled,
-            "others_ran_model": self._others_ran_model,
+            "others_ran_model": self.others_ran_model,
         }
 
     def during(self, steps: list[Step]) -> list[Seen]:

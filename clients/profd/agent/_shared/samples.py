@@ -26,6 +26,8 @@ class Seen(NamedTuple):
     no_grad: bool = False
     step_ns: int = 0
     """The length of its step, if that was long and has lost its edges."""
+    hidden: bool = False
+    """Whether the device is known to have been busy, so that this time cost the job nothing."""
 
 
 class Edge(NamedTuple):

@@ -19,6 +19,7 @@ from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.pytorch import allocator
 from profd.agent._shared.protocol import MEMORY as MEMORY
 from profd.agent._shared.protocol import SHARED, WORKERS
+from profd.agent._steps import device_pace
 
 DEVICE_ALLOCATED = "device_allocated_bytes"
 
@@ -27,8 +28,11 @@ from_daemon: dict[str, float] = {}
 
 
 class Gauge:
-    def __init__(self, description: str, read: Callable[[], float | None]) -> None:
-        """`read` runs on the link thread, and must be quick. It returns None if it cannot tell."""
+    def __init__(self, description: str, read: Callable[[], float | None] = lambda: None) -> None:
+        """`read` runs on the link thread, and must be quick. It returns None if it cannot tell.
+
+        Without it, the gauge is one that the step history works out.
+        """
         self.description = description
         self.read = read
 
@@ -78,6 +82,8 @@ GAUGES = {
         "The pages that only its loader workers have.", partial(from_daemon.get, WORKERS)
     ),
     SHARED: Gauge("Its and its workers' shared memory.", partial(from_daemon.get, SHARED)),
+    device_pace.STEP: Gauge("A step's mean time on the device."),
+    device_pace.IDLE: Gauge("The share of the time for which the device waits for the host."),
     DEVICE_ALLOCATED: _of_device("CUDA memory in tensors.", "allocated_bytes", "current"),
     "device_reserved_bytes": _of_device(
         "CUDA memory in torch's cache too.", "reserved_bytes", "current"

@@ -13,6 +13,7 @@ from profd.agent._process.pytorch import allocator
 from profd.agent._process.threads import get_ident
 from profd.agent._shared.protocol import MAX_VALUES
 from profd.agent._steps import gauges, input_wait
+from profd.agent._steps.device_pace import DevicePace, gauges_of
 from profd.agent._steps.memory_curve import MemoryCurve
 
 KEPT_STEPS = 2000
@@ -47,7 +48,10 @@ class History:
         """Is told each new step's number, on the training thread. It must not raise."""
         self.on_step_end: Callable[[], object] | None = None
         """Like `on_step`, while the job's memory is being looked at."""
+        self.on_device_step: Callable[[int], object] | None = None
+        """Like `on_step`, once the job uses a device."""
         self.memory = MemoryCurve()
+        self.device = DevicePace(KEPT_STEPS)
         # The training thread only notes running totals. Readers take the differences.
         self._marks: deque[_Mark] = deque(maxlen=KEPT_STEPS + 1)
         self._gauges: dict[str, float] = {}  # replaced and never changed, since marks share it
@@ -63,6 +67,8 @@ class History:
         self._marks.append(mark)
         if (on_step := self.on_step) is not None:
             on_step(count)
+        if (on_device_step := self.on_device_step) is not None:
+            on_device_step(count)
         if (on_step_end := self.on_step_end) is not None:
             on_step_end()
         if self._device_is_due:
@@ -84,6 +90,13 @@ class History:
             for a, b in pairwise(reversed(marks))
             if a[0] >= first_step
         ]
+
+    def at_device_pace(self, step: Step) -> Step:
+        """The step with the length that it had on the device, if that is known."""
+        if (known := self.device.of_step.get(step.number)) is None:
+            return step
+        share = step.duration / max(known.on_host, 1) if len(known.steps) > 1 else 1
+        return step._replace(duration=int(known.on_device * share))
 
     def marks(self, after_step: int, at_least: int) -> list[_Mark]:
         """The marks of the steps after this one, oldest first. It is far cheaper than `steps`."""
@@ -123,7 +136,7 @@ class History:
         is_due = monotonic_ns() - self._gauges_read_at >= _GAUGES_EVERY_NS
         if is_due or (self.count and not self._gauges_are_of_steps):
             self._gauges_read_at, self._gauges_are_of_steps = monotonic_ns(), bool(self.count)
-            self._gauges = {**self._gauges, **gauges.read_all()}
+            self._gauges = {**self._gauges, **gauges.read_all(), **self.device.gauges()}
             self.memory.add(self.count, self._gauges)
             with suppress(Exception):  # torch may be half imported
                 self._device_is_due = allocator.ALLOCATOR.is_in_use()
@@ -150,7 +163,7 @@ class History:
         """A `StepColumns` message: one page from a cursor on."""
         steps = self.steps(first_step=first_step)
         size = MAX_VALUES // 2 // (4 + len(self._gauges))
-        page, later = steps[:size], steps[size:]
+        page, later = [self._with_own_gauges(step) for step in steps[:size]], steps[size:]
         return {
             "step": [step.number for step in page],
             "duration_us": [step.duration // 1000 for step in page],
@@ -159,6 +172,11 @@ class History:
             "series": [_series(name, page) for name in (page[-1].gauges if page else ())],
             "next_step": later[0].number if later else None,
         }
+
+    def _with_own_gauges(self, step: Step) -> Step:
+        """The device's are known for each step, and not only for each second."""
+        own = gauges_of([known] if (known := self.device.of_step.get(step.number)) else [])
+        return step._replace(gauges={n: own.get(n, value) for n, value in step.gauges.items()})
 
 
 def _series(name: str, steps: list[Step]) -> dict[str, Any]:

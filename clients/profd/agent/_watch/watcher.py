@@ -26,6 +26,8 @@ _SAMPLES_SENT = 120
 _PACE_STEPS = 3
 _HANG_FACTOR_WHILE_COMPILING = 10
 _PERIOD_STEPS = 500
+_DEVICE_PATIENCE_NS = 3_000_000_000
+"""So long the device may take to run a step that has ended. Then the host's time is judged."""
 
 
 def _uses_device() -> bool:
@@ -52,7 +54,7 @@ class Watcher:
 
     def set_rules(self, rules: list[Rule]) -> None:
         kept = {checker.rule: checker for checker in self._checkers}
-        earlier = self._history.steps(NORMAL_STEPS)
+        earlier = self._steps(NORMAL_STEPS)
         self._checkers = [kept.get(rule) or RuleChecker(rule, earlier) for rule in rules]
 
     def tick(self, capturing: bool) -> float:
@@ -85,21 +87,34 @@ class Watcher:
 
     def has_unreported(self) -> bool:
         """Whether an incident may be still to come. Safe on any thread."""
-        steps = self._history.steps(max(self._history.count - self._first_unreported, 0))
+        steps = self._steps(max(self._history.count - self._first_unreported, 0))
         slow = any(checker.is_slow(step) for checker in self._checkers for step in steps)
         return slow or self._recompiles.has_unreported() or self.loops.has_unreported()
+
+    def _steps(self, last: int) -> list[Step]:
+        """A host that runs ahead and then waits has no slow step, if the device keeps its pace."""
+        return list(map(self._history.at_device_pace, self._history.steps(last)))
+
+    def _awaits_device(self, step: Step) -> bool:
+        patience = min([_DEVICE_PATIENCE_NS, *(checker.hang_ns() for checker in self._checkers)])
+        is_new = monotonic_ns() - step.end < patience
+        return 0 < self._history.device.next_step <= step.number and is_new and not self._exiting
 
     def _slow_rules(self) -> list[Rule]:
         return [c.rule for c in self._checkers if c.rule.slow_factor or c.rule.slow_s]
 
     def _check(self, steps: list[Step]) -> None:
         before, self._compile_time_ns = self._compile_time_ns, compiler.time_spent_ns()
-        for step in steps:
-            if step.number < self._first_unchecked:
+        for on_host in steps:
+            if on_host.number < self._first_unchecked:
                 continue
-            self._first_unchecked = step.number + 1
-            compiled = abs(self._compile_time_ns - before) > step.duration / 10
-            if compiled or step.number <= self._last_captured:
+            compiled = abs(self._compile_time_ns - before) > on_host.duration / 10
+            is_judged = not compiled and on_host.number > self._last_captured
+            if is_judged and self._awaits_device(on_host):
+                self._compile_time_ns = before
+                break
+            step, self._first_unchecked = self._history.at_device_pace(on_host), on_host.number + 1
+            if not is_judged:
                 continue
             found: dict[int, tuple[SlowSteps, list[str]]] = {}  # by first step; all end with `step`
             period = self._period(step)
@@ -111,8 +126,9 @@ class Watcher:
         self._first_unreported = self._first_unchecked
 
     def _period(self, step: Step) -> Period | None:
-        """Without a device, a long step in every ten is a stall like any other."""
-        if not (any(checker.is_slow(step) for checker in self._checkers) and _uses_device()):
+        """For a device with no events. Without one, a long step in every ten is just a stall."""
+        is_slow = any(checker.is_slow(step) for checker in self._checkers)
+        if not (is_slow and _uses_device()) or step.number in self._history.device.of_step:
             return None
         steps = self._history.steps(self._history.count - step.number + _PERIOD_STEPS)
         steps = [each for each in steps if each.number < step.number]
@@ -148,7 +164,7 @@ class Watcher:
         The median lags behind a change of pace that has triggered no rule.
         """
         checkers = [checker for checker in self._checkers if checker.rule.id in rules]
-        steps = self._history.steps(self._history.count - number + _PERIOD_STEPS)
+        steps = self._steps(self._history.count - number + _PERIOD_STEPS)
         steps = [s for s in steps if s.number < number and not any(c.is_slow(s) for c in checkers)]
         lengths = sorted(step.duration for step in steps[-_PACE_STEPS:])
         pace = lengths[len(lengths) // 2] if lengths else 0

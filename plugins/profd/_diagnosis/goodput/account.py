@@ -99,9 +99,8 @@ class Account:
                 self._samples[-1] = last._replace(weight=last.weight + half, until=last.time + half)
             shown = evidence.read(seen.stack)
             no_grad, weight = seen.no_grad and not shown.turns_grad_off, max(gap - half, 1)
-            self._samples.append(
-                Sample(seen.step, seen.time, weight, seen.time, no_grad, shown, seen.step_ns)
-            )
+            rest = no_grad, shown, seen.step_ns, seen.hidden
+            self._samples.append(Sample(seen.step, seen.time, weight, seen.time, *rest))
             self._last_sample = seen.time
 
     def _ended_steps(self, division: Division) -> tuple[Point, int, list[Sample]]:

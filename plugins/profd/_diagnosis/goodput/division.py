@@ -19,6 +19,7 @@ from profd.agent._shared.samples import long_step_ns
 _ALWAYS_SAMPLED_NS = 500_000_000
 _BRIEF_STEP_NS = 100_000_000
 _EVALUATING = (kinds.EVALUATION, kinds.INFERENCE, kinds.ROLLOUT)
+_HIDEABLE = (LOADER, INPUT, OTHER, kinds.LOGGING, kinds.CHECKPOINT)
 _EXAMPLES = 8
 
 Examples = dict[int, tuple[list[Label], ...]]
@@ -141,6 +142,8 @@ class Division:
         self, labels: list[Label], length: int, wait: int, step: int, end: int, steps: int = 1
     ) -> None:
         wait = min(max(wait, 0), length)
+        if any(label.sample.hidden for label in labels):
+            labels, wait = _as_on_device(labels, wait)
         waiting: list[Frame | None] = [label.place for label in labels if label.kind == LOADER]
         for place in waiting or [None]:
             self._ledger.add(INPUT, place, wait / (len(waiting) or 1), step, end, steps)
@@ -153,6 +156,17 @@ class Division:
             is_inner = kind == TRAINING and sample.evidence.sign != UPDATE
             shown = None if is_inner else place  # training goes by the function that updates
             self._ledger.add(kind, shown, sample.weight * scale, sample.step, sample.time)
+
+
+def _as_on_device(labels: list[Label], wait: int) -> tuple[list[Label], int]:
+    """While the device is busy nothing is lost: it is running what training has queued."""
+    waiting = [label.sample for label in labels if label.kind == LOADER]
+    samples = waiting or [label.sample for label in labels]
+    exposed = sum(s.weight for s in samples if not s.hidden) / sum(s.weight for s in samples)
+    return [
+        label._replace(kind=TRAINING) if label.sample.hidden and label.kind in _HIDEABLE else label
+        for label in labels
+    ], int(wait * exposed)
 
 
 def split(samples: list[Sample], time: int) -> tuple[list[Sample], list[Sample]]:

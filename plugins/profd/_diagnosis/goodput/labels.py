@@ -32,6 +32,8 @@ class Sample(NamedTuple):
     evidence: Evidence
     step_ns: int = 0
     """The length of its step, if that was long and may have no edges in the log."""
+    hidden: bool = False
+    """Whether the device was busy meanwhile."""
 
 
 class Label(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from profd.trace._analysis import places, unrecorded
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.kernel_slices import kernel_slices
-from profd.trace._analysis.device.runtime import RuntimeCalls
+from profd.trace._analysis.device.runtime import RuntimeCalls, waiting_operators
 from profd.trace._analysis.graph import Graph
 from profd.trace._analysis.host_slices import (
     HostSlices,
@@ -53,23 +53,27 @@ class Account:
         self.rank, self.facts, self.peers, self.pace = rank, rank.facts, peers, Pace(rank)
         self.step = rank.total / len(rank.lengths)
         """The mean of all its steps."""
-        self.significant = SIGNIFICANT_WITH_DEVICE if rank.device else SIGNIFICANT
+        self.significant = SIGNIFICANT_WITH_DEVICE if rank.knows_idle else SIGNIFICANT
         self.operators = rank.host.take(
             rank.host.having(Role.OPERATOR, Role.BACKWARD) & rank.on_training_threads
         )
         self.graph = Graph(rank, self.operators)
         self.runtime = RuntimeCalls(rank, rank.device) if rank.device else None
+        self.syncs = self.runtime.syncs if self.runtime else waiting_operators(rank, self.operators)
+        """The calls in which the host waits for the device."""
         samples = working_samples(rank)
         self.sample_count = len(samples)
         self.has_stacks = bool(samples or len(rank.python_rows))
-        self.parts = host_parts(rank, self.operators, self.runtime) if rank.has_host else {}
+        parts = host_parts(rank, self.operators, self.runtime, self.syncs) if rank.has_host else {}
+        self.parts = parts
         """When the host was in each state, as far as the trace shows it without samples."""
         self.slices = self._fill(HostSlices(rank, self.operators, samples))
         self._find_stacks()
         self.places = Places(
             [s.sampled_stack for s in self.slices if s.sampled_stack and s.on_host]
         )
-        unrecorded.complete(self.slices, self.places, self.pace.long, bool(rank.unseen_device))
+        is_blind = bool(rank.unseen_device) and not rank.by_events
+        unrecorded.complete(self.slices, self.places, self.pace.long, is_blind)
         self._set_profiler_aside()
         self._open = self.slices
 
@@ -169,6 +173,8 @@ class Account:
     def _fill(self, host: HostSlices) -> list[Slice]:
         rank, device = self.rank, self.rank.device
         window = Intervals.of(*rank.steps)
+        if rank.by_events:
+            return self._fill_by_events(host, *rank.by_events)
         if device is None or self.runtime is None:
             return host.divide(self.parts, window, self.pace.long)
         unseen = self.runtime.unseen
@@ -185,10 +191,20 @@ class Account:
             slices += host.share_out(part, state, exposed=True, sampled=False)
         return [*slices, *kernel_slices(rank, device)]
 
+    def _fill_by_events(self, host: HostSlices, busy: Intervals, idle: Intervals) -> list[Slice]:
+        """The time that the events cover stands for any that they do not."""
+        parts = {state: part & (busy | idle) for state, part in self.parts.items()}
+        slices = host.divide(parts, idle, self.pace.long)
+        slices += host.share_out(busy, State.BUSY, exposed=True, sampled=False)
+        scale = self.rank.total / (busy.total + idle.total)
+        for each in slices:
+            each.ns, each.exposed_ns = each.ns * scale, each.exposed_ns * scale
+        return slices
+
     def _find_stacks(self) -> None:
         """Backward counts for its forward line, and a kernel for the line that launched it."""
         rank, known = self.rank, OperatorStacks(self.rank, self.graph)
-        slices = [each for each in self.slices if each.phase or each.on_host]
+        slices = [s for s in self.slices if (s.phase or s.on_host) and s.state is not State.BUSY]
         times = times_of(slices)
         for each, feeds in zip(slices, self.graph.feeds_backward(times).tolist(), strict=True):
             each.in_graph = each.state in WORKING and (feeds or each.phase == "backward_ms")

@@ -73,7 +73,7 @@ def working_samples(rank: RankTime) -> list[Stated]:
 
 
 def host_parts(
-    rank: RankTime, operators: Calls, runtime: RuntimeCalls | None
+    rank: RankTime, operators: Calls, runtime: RuntimeCalls | None, syncs: Calls
 ) -> dict[State, Intervals]:
     """The steps' time by state. Where two claims overlap, the earlier one gets the time."""
     window = Intervals.of(*rank.steps)
@@ -94,10 +94,12 @@ def host_parts(
         )
         # The small calls inside a large one may be most of it.
         large -= operators.time(operators.duration < LARGE_OPERATOR_NS)
+    if rank.by_events:
+        claims.append((State.DEVICE, syncs.time() | (large & rank.by_events.busy)))
     recorded = rank.recorded if work else EMPTY
     gaps = recorded - work
     gaps = gaps.take(gaps.lengths >= LONG_GAP_NS)
-    if rank.unseen_device:
+    if rank.unseen_device and not rank.by_events:
         claims.append((State.LAUNCHING, recorded - gaps))
     claims += [
         (State.ARITHMETIC, large),
@@ -172,7 +174,7 @@ class HostSlices:
             if each.state is State.RUNNING:
                 each.operator = ""
                 each.phase = phase_of(each.stack) if phase == "other_ms" else phase
-            if rank.device and only_called_backward(each.stack):
+            if rank.knows_idle and only_called_backward(each.stack):
                 each.thread_state = ""  # it waits for autograd's thread, which does the work
             each.state = refine(each.state, each)
 

@@ -35,9 +35,9 @@ _IDLE = {
 def state_name(account: Account, each: Slice, state: State | None = None) -> str:
     """With a device, host time shows only while the device is idle."""
     state = state or each.state
-    if not (device := account.rank.device):
+    if not account.rank.knows_idle or state is State.BUSY:
         return state.value
-    if each.on_host:
+    if each.on_host or not (device := account.rank.device):
         return _IDLE.get(state, f"idle in {state.value}")
     return _BUSY[device.calls.role[each.kernel]]
 

@@ -15,7 +15,7 @@ from profd.trace._analysis import call_sites, sampled
 from profd.trace._analysis.call_sites import Site
 from profd.trace._analysis.calls import Callee, Calls
 from profd.trace._analysis.device.time import DeviceTime
-from profd.trace._analysis.device.unseen import UnseenDevice
+from profd.trace._analysis.device.unseen import UnseenDevice, timed_by_events
 from profd.trace._analysis.facts import Facts, read_facts
 from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES, StepBounds, split_into_phases
@@ -71,6 +71,9 @@ class RankTime:
             self.device = DeviceTime(trace, callees, calls, self.steps, self.numbers)
             roles = np.where(self.device.queues_only, np.uint8(Role.RUNTIME), calls.role)
             calls = replace(calls, role=roles)
+        self.by_events = timed_by_events(self.rank.metadata, self.steps) if unseen_device else None
+        self.knows_idle = bool(self.device or self.by_events)
+        """Whether it has a device, and it is known when that waited."""
         self.calls = calls
         self.paced_steps = self.device.steps if self.device else self.steps
         """The steps on the device, if the host runs ahead of it."""
@@ -211,9 +214,16 @@ class RankTime:
     @cached_property
     def starved(self) -> Intervals:
         """When the device is known to have had nothing to run."""
+        if self.by_events:
+            return self.by_events.idle
         if self.device is None or self.thinned:
             return EMPTY
         return self.device.idle - self.device.queued - self.device.between_kernels
+
+    @property
+    def device_busy(self) -> Intervals:
+        known = self.device or self.by_events
+        return known.busy if known else EMPTY
 
     @cached_property
     def facts(self) -> Facts:

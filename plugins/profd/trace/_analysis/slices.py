@@ -40,6 +40,7 @@ class State(Enum):
     START_UP = "start-up"
     GAP = "gaps that do not recur"
     QUEUED = "gaps between queued kernels"
+    BUSY = "the device's work"
     UNSEEN = "work that the trace lacks"
     PROFILER = "the profiler"
 

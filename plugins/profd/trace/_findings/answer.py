@@ -86,6 +86,8 @@ def _pace_setters(ranks: list[RankTime]) -> list[RankTime]:
     """The rank that waits least for the others or, if they do not wait, the slowest few."""
 
     def waited(rank: RankTime) -> float:
+        if rank.by_events:  # a device that waits in a collective counts as busy
+            return rank.by_events.busy.total / rank.total
         # A rank whose device is not shown has unknown waits. It is chosen if the others wait.
         unknown = SIGNIFICANT if rank.unseen_device and any(each.device for each in ranks) else 0
         return float(rank.per_step(rank.collective_waits).sum()) / rank.total + unknown
@@ -138,10 +140,11 @@ def _places(account: Account, claim: Claim) -> tuple[Frame | None, Frame | None]
 def _kind(account: Account, claim: Claim) -> VerdictKind:
     """The host's work says nothing of what bounds a device that waits, or that is not shown."""
     on_host = total(each for each in claim.slices if each.on_host) > MOST * total(claim.slices)
-    if claim.kind == "compute-bound" and account.rank.device and on_host:
+    if claim.kind == "compute-bound" and account.rank.knows_idle and on_host:
         return "host-code"
     is_bound = claim.kind in ("compute-bound", "overhead-bound")
-    return "host-code" if is_bound and account.rank.unseen_device else claim.kind
+    is_blind = account.rank.unseen_device and not account.rank.by_events
+    return "host-code" if is_bound and is_blind else claim.kind
 
 
 def _doubt(claim: Claim) -> str:

@@ -10,7 +10,7 @@ from profd.model._text import plural
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.slices import State, total
-from profd.trace._analysis.thresholds import FEW_SAMPLES, MIN_STEPS, SIGNIFICANT_WITH_DEVICE
+from profd.trace._analysis.thresholds import FEW_SAMPLES, MIN_STEPS, MOST, SIGNIFICANT_WITH_DEVICE
 from profd.trace._findings.engine import Judgement
 from profd.trace._findings.wording import how_to_record, sentence, share_text, time_text
 
@@ -26,7 +26,11 @@ def of(judged: Judgement, ranks: Sequence[RankTime]) -> tuple[list[str], str]:
         notes += _of_device(account)
     if lacking := _lacking_operators(ranks):
         notes.append(sentence(lacking))
-    if unseen := [rank for rank in ranks if rank.unseen_device]:
+    if account.rank.by_events:
+        notes.append("The device's idle time is estimated from events, which show no kernels.")
+        if account.share(account.select(State.BUSY)) >= MOST:
+            advice = sentence(how_to_record(account.rank, "device"))
+    elif unseen := [rank for rank in ranks if rank.unseen_device]:
         notes.append(sentence(_lacking_device(unseen, len(ranks))))
         if judged.found and not any(rank.device for rank in ranks):
             notes.append("Any part of this wait in which the device was busy costs nothing.")

@@ -105,7 +105,7 @@ class FunctionGroups:
         return each.state is State.ARITHMETIC and (is_custom or bool(LAYERS.match(each.operator)))
 
     def _in_model(self, each: Slice) -> bool:
-        if self.account.rank.device and each.on_host:  # any time that the device idles is lost
+        if self.account.rank.knows_idle and each.on_host:  # any time that the device idles is lost
             return False
         return each.state in OPERATORS and (each.in_graph or not self.account.graph)
 

@@ -101,6 +101,7 @@ class Need(Enum):
     STATES = "the threads' states"
     FACTS = "the job's settings"
     DEVICE = "a device"
+    IDLE_TIME = "a device's idle time"
     NO_DEVICE = "no device"
     RANKS = "several ranks"
 
@@ -108,18 +109,20 @@ class Need(Enum):
         rank = account.rank
         return bool(
             {
-                Need.OPERATORS: len(account.operators) and not rank.unseen_device,
+                Need.OPERATORS: len(account.operators)
+                and (rank.by_events or not rank.unseen_device),
                 Need.STACKS: account.has_stacks,
                 Need.STATES: any(rank.sample_states),
                 Need.FACTS: account.facts.threads,
                 Need.DEVICE: rank.device,
+                Need.IDLE_TIME: rank.knows_idle,
                 Need.NO_DEVICE: not (rank.device or rank.unseen_device),
                 Need.RANKS: account.peers,
             }[self]
         )
 
 
-KINDS_OF_JOB = (Need.DEVICE, Need.NO_DEVICE, Need.RANKS)
+KINDS_OF_JOB = (Need.DEVICE, Need.IDLE_TIME, Need.NO_DEVICE, Need.RANKS)
 """Without one of these a rule does not apply. Without another need, it could not be checked."""
 
 Check = Callable[[Account], Iterable[Claim]]

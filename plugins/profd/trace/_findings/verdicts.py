@@ -39,6 +39,7 @@ from profd.trace._findings.wording import (
     time_text,
 )
 from profd.trace._model import Kind, line_label, printable
+from profd.trace._queries import distributed_info
 
 _UNKNOWN_SHARE = 0.02
 _SPOILING_SHARE = 0.3
@@ -97,12 +98,22 @@ def without_findings(judged: Judgement, table: Sequence[Line]) -> Verdict:
             evidence=(f"Its threads are idle for {share_text(account, total(idle))}.",),
             advice="Capture it under load, or catch a slow moment with `profctl watch`.",
         )
-    if rank.unseen_device:
+    if rank.by_events and account.share(busy := account.select(State.BUSY)) >= _BUSY_SHARE:
+        is_alone = distributed_info(rank.rank.metadata).get("world_size", 1) == 1
+        return Verdict(
+            kind="compute-bound" if is_alone else "unclear",
+            headline="The device is the limit, and hides the host's work.",
+            evidence=(
+                f"It is busy for {share_text(account, total(busy))}"
+                + ("." if is_alone else ", which includes any wait for another rank."),
+            ),
+        )
+    if rank.unseen_device and not rank.by_events:
         return Verdict(
             headline="The host's time alone cannot say what limits this job.",
             evidence=("No stall on the host stands out.",),
         )
-    verdict = _on_device(account) if rank.device else _on_host(judged)
+    verdict = _on_device(account) if rank.knows_idle else _on_host(judged)
     evidence = list(verdict.evidence)
     if table and table[0].where:
         time = share_text(account, table[0].step_ms * 1e6)
@@ -199,7 +210,7 @@ def _on_device(account: Account) -> Verdict:
             evidence=evidence,
             advice=_faster(account, low),
         )
-    idle = [each for each in account.slices if each.on_host]
+    idle = [each for each in account.slices if each.on_host and each.state is not State.BUSY]
     states = totals((state_name(account, each), each.exposed_ns) for each in idle)
     fact = f"The device is idle for {share_text(account, total(idle))}."
     if not len(account.operators):

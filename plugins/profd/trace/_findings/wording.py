@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from profd.model._records import is_past
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import is_compiled
 from profd.trace._analysis.rank import RankTime
@@ -48,6 +49,8 @@ def how_to_record(rank: RankTime, wanted: str) -> str:
         return "Record steps and operators, with `profctl trigger --attach`"
     if wanted == "operators" and not rank.has_operators.all():
         return "Capture without --last, or start the job with PROFD_RECORDER=always"
+    if wanted == "device" and options and is_past(options):
+        return "To see the device's kernels, capture without --last"
     return _HOW_TO_RECORD[wanted][options is None]
 
 

@@ -62,5 +62,10 @@ def total(name: str, part: str = "") -> int | None:
     return sum(found) if found else None
 
 
+def latest() -> dict[int, dict[str, Any]]:
+    """By device. It is a new object after each `read`."""
+    return _used
+
+
 def capacity() -> int:
     return sum(map(ALLOCATOR.capacity, _used)) if ALLOCATOR.is_in_use() else 0

@@ -9,18 +9,21 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_int
 
 from profd.agent._process.pytorch.cxx import as_torch_finds
 
 _RELAXED = 2
-_MAX_DEVICES = 128
+_MAX_DEVICES = 32
 
 
 def prepare_thread(torch_library: ctypes.CDLL, is_rocm: bool) -> None:
     """Raises OSError or AttributeError if it cannot. The thread must then make no query."""
     runtime = "hip" if is_rocm else "cuda"
-    device = _device_with_context(torch_library, is_rocm)
+    state = torch_library.hipDevicePrimaryCtxGetState if is_rocm else None
+    if (device := next(devices_with_context(state), None)) is None:
+        raise OSError("no device has a context")
     for name, argument in (
         ("SetDevice", device),
         ("ThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED))),
@@ -29,13 +32,12 @@ def prepare_thread(torch_library: ctypes.CDLL, is_rocm: bool) -> None:
             raise OSError(f"{runtime}{name} failed")
 
 
-def _device_with_context(torch_library: ctypes.CDLL, is_rocm: bool) -> int:
-    if is_rocm:
-        state = torch_library.hipDevicePrimaryCtxGetState
-    else:
-        state = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuDevicePrimaryCtxGetState
+def devices_with_context(state: Callable[..., int] | None = None) -> Iterator[int]:
+    """Asking makes no context. `state` is ROCm's function for it, in place of CUDA's."""
+    state = state or ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuDevicePrimaryCtxGetState
     flags, active = c_int(), c_int()
     for device in range(_MAX_DEVICES):
-        if not state(device, byref(flags), byref(active)) and active.value:
-            return device
-    raise OSError("no device has a context")
+        if state(device, byref(flags), byref(active)):
+            return  # there is no such device
+        if active.value:
+            yield device

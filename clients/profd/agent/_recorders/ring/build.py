@@ -10,6 +10,7 @@ SOURCES = (
     SOURCE,
     f"{_FOLDER}/../sampling/gil.cpp",
     f"{_FOLDER}/../kineto/scope_guard.cpp",
+    f"{_FOLDER}/../../_device/events.cpp",
     f"{_FOLDER}/../../_checks/spawn.cpp",
 )
 LIBRARY = os.path.join(_FOLDER, "libring.so")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import platform
 import sys
-from ctypes import c_bool, c_int, c_size_t, c_uint8, c_uint64, c_void_p
+from ctypes import c_bool, c_double, c_int, c_size_t, c_uint8, c_uint64, c_void_p
 from struct import unpack_from
 
 from profd.agent._process.pytorch import features, symbols
@@ -44,6 +44,7 @@ class Native:
                 ("stop", None, ()),
                 ("step", None, (c_uint64,)),
                 ("set_share", None, (c_uint64,)),
+                ("sample_operators", None, (c_double,)),
                 ("switch", None, (c_bool,)),
                 ("hold", None, (c_int,)),
                 ("time_on", c_uint64, ()),
@@ -71,6 +72,7 @@ class Native:
         self.set_share, self.switch = library.ring_set_share, library.ring_switch
         self.hold, self.time_on = library.ring_hold, library.ring_time_on
         self.fence, self.begin, self.end = library.ring_fence, library.ring_begin, library.ring_end
+        self.sample_operators = library.ring_sample_operators
         self.scopes_begun = library.ring_scopes_begun
         self.begin_operator = library.ring_begin_operator
         self.end_operator = library.ring_end_operator

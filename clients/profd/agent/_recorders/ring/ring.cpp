@@ -4,7 +4,7 @@
 // passes the addresses of torch's functions, and probes the layouts that are assumed here.
 // layout.py describes the shared memory for its readers. docs/architecture.md explains the design.
 //
-// A callback takes no lock and never waits. The exported functions are called with the GIL held.
+// The ring's callbacks take no lock and never wait. The exported functions are called with the GIL.
 
 #include <link.h>
 #include <pthread.h>
@@ -15,7 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#include "../../_device/events.h"
 
 namespace {
 
@@ -153,7 +153,7 @@ struct NoContext {
   void* pointer = nullptr;
   ~NoContext() {}
 };
-enum Scope : uint8_t { BACKWARD_SCOPE = 1, USER_SCOPE = 7, SCOPE_COUNT = 10 };
+enum Scope : uint8_t { FUNCTION_SCOPE, BACKWARD_SCOPE, USER_SCOPE = 7, SCOPE_COUNT = 10 };
 struct Callback {  // at::RecordFunctionCallback
   NoContext (*start)(const char* function);
   void (*end)(const char* function, void* context);
@@ -172,7 +172,7 @@ struct Torch {
 
 Torch torch;
 Manager* manager;
-uint64_t handles[2];
+uint64_t handles[2], device_handle;
 
 template <typename T> T field(const char* function, size_t offset) {
   T value;
@@ -210,14 +210,32 @@ uint64_t add_callback(RingId ring) {
 }
 
 // Asks torch's own list: the job may have cleared it, and torch warns of a handle that it lacks.
-void set_callback(RingId ring, bool wanted) {
+bool is_registered(uint64_t handle) {
   bool present = false;
   pthread_mutex_lock(&manager->mutex);
   for (Entry* entry = manager->begin; entry != manager->end; entry++)
-    present |= entry->handle == handles[ring];
+    present |= entry->handle == handle;
   pthread_mutex_unlock(&manager->mutex);
+  return present;
+}
+
+void set_callback(RingId ring, bool wanted) {
+  bool present = is_registered(handles[ring]);
   if (wanted && !present) handles[ring] = add_callback(ring);
   if (present && !wanted) torch.remove_callback(handles[ring]);
+}
+
+void after_sampled_operator(const char* function, void*) {
+  device_after_operator(field<uint8_t>(function, torch.scope_at) == BACKWARD_SCOPE);
+}
+
+// torch draws the sample with a generator of its own, and the other operators cost nothing more.
+void sample_operators(double share) {
+  if (is_registered(device_handle)) torch.remove_callback(device_handle);
+  Callback callback = {nullptr, after_sampled_operator, share, {}, {}, {}};
+  callback.scopes[FUNCTION_SCOPE] = callback.scopes[BACKWARD_SCOPE] = true;
+  device_set_share(share);
+  if (share > 0) device_handle = torch.add_callback(callback);
 }
 
 #define READS_ANY_VARIABLE __attribute__((no_sanitize_address))
@@ -295,6 +313,7 @@ void mark(bool operators, bool is_boundary) {
 void in_forked_child() {
   store<Shared*>(shared, nullptr);
   this_thread = {};
+  device_stop();
   // Each thread locks this briefly after we switch a callback. One that was caught doing so by the
   // fork does not exist here, and the child's first operator would wait for it for ever.
   manager->mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -324,6 +343,13 @@ EXPORT void ring_stop() {
   store<Shared*>(shared, nullptr);
   set_callback(OPERATORS, false);
   set_callback(SCOPES, false);
+  device_stop();
+  sample_operators(0);
+}
+
+// The share of operators after which the device gets an event.
+EXPORT void ring_sample_operators(double share) {
+  if (shared) sample_operators(share);
 }
 
 // Step `number` begins now.

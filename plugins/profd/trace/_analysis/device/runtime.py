@@ -20,9 +20,25 @@ from profd.trace._model import Mask
 GRAPH_LAUNCH = re.compile(r"GraphLaunch")
 _ALLOCATOR = re.compile(r"(Malloc|Free|HostAlloc|MemAlloc|Host(Unr|R)egister|Mem(Create|Map))")
 _ATEN = re.compile(r"aten::")
+_READS = re.compile(r"aten::(_local_scalar_dense|nonzero|equal|masked_select|_?unique\w*)$")
+_SHORTEST_READ_NS = 4_000
+"""A read from the host's own memory takes less."""
+_DRAINED_NS = 500_000
 _CPU_OPERATOR_NS = 100_000
 _MIN_ALLOCATIONS = 4
 _MAX_INNER_CALLS = 30
+
+
+def waiting_operators(rank: RankTime, operators: Calls) -> Calls:
+    """With no runtime calls in the trace: those that read from the device, or see it drain."""
+    if not rank.by_events:
+        return operators.take(slice(0))
+    end = operators.start + operators.duration
+    reads = matching(rank.callees, operators, _READS) & (operators.duration >= _SHORTEST_READ_NS)
+    busy, idle = (each.within(operators.start, end) for each in rank.by_events)
+    soon_idle = idle + rank.by_events.idle.within(end, end + _DRAINED_NS) > 0
+    drains = (np.minimum(operators.self_time, busy) >= _DRAINED_NS) & soon_idle
+    return operators.take(reads | drains)
 
 
 class RuntimeCalls:

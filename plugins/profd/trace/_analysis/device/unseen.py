@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
+from msgspec import Meta, Struct
 
 from profd.trace._analysis.device import kernels
+from profd.trace._analysis.intervals import Intervals
+from profd.trace._analysis.phases import StepBounds
 from profd.trace._analysis.roles import COPY_CATEGORIES
+from profd.trace._analysis.thresholds import MOST
 from profd.trace._model import DEVICE_KEY, Kind, Trace
 
 
@@ -17,6 +22,31 @@ class UnseenDevice(NamedTuple):
     """As the agent names it, such as "cuda". Empty if only launch calls show the device."""
     requested: bool
     """Whether the profiler was asked to record the device."""
+
+
+class TimedByEvents(NamedTuple):
+    """What the agent's events say of such a device, within the steps."""
+
+    busy: Intervals
+    idle: Intervals
+
+
+class _Edges(Struct):
+    known_us: list[Annotated[int, Meta(ge=-(10**13), le=10**13)]]
+    idle_us: list[Annotated[int, Meta(ge=-(10**13), le=10**13)]]
+
+
+def timed_by_events(metadata: Mapping[str, Any], steps: StepBounds) -> TimedByEvents | None:
+    """None unless they cover most of the steps."""
+    try:
+        noted = msgspec.convert(metadata.get(DEVICE_KEY), _Edges)
+    except msgspec.ValidationError:
+        return None
+    edges = (steps.start[0] + 1000 * np.array(e, np.int64) for e in (noted.known_us, noted.idle_us))
+    known, idle = (Intervals.of(each[:-1:2], each[1::2]) for each in edges)
+    window = Intervals.of(*steps)
+    known &= window
+    return TimedByEvents(known - idle, known & idle) if known.total > MOST * window.total else None
 
 
 def unseen_devices(trace: Trace) -> list[UnseenDevice | None]:

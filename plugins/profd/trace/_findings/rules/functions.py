@@ -169,7 +169,7 @@ def _wording(account: Account, group: list[Slice]) -> Wording | None:
         return _BLOCKED
     if in_state(State.RUNNING) > MOST:
         return _UNSPLIT
-    waits = account.per_step(len(account.runtime.syncs)) if account.runtime else 0
+    waits = account.per_step(len(account.syncs))
     if (
         waits >= _MANY / 4
         and any(each.state is State.DEVICE for each in group)
@@ -181,7 +181,7 @@ def _wording(account: Account, group: list[Slice]) -> Wording | None:
     if in_state(State.CALLS) > DOMINANT or in_state(State.CALLS, State.PYTHON) > 1 - DOMINANT:
         items = len(named(account.rank, "aten::item$"))
         many = account.per_step(items) >= _MANY and 12 * items >= len(account.operators)
-        return _ITEMS if many and not account.rank.device else _LOOP
+        return _ITEMS if many and not account.rank.knows_idle else _LOOP
     if in_state(State.DEVICE, State.COPY) > MOST:
         return None
     if in_state(State.ARITHMETIC, State.MEMORY) < DOMINANT:
@@ -191,8 +191,9 @@ def _wording(account: Account, group: list[Slice]) -> Wording | None:
 
 def _waits_here(account: Account, group: list[Slice]) -> bool:
     """Whether most of the function's idle time comes just after a wait."""
-    ends = account.runtime.syncs.time().end if account.runtime else times_of([])
+    ends = account.syncs.time().end
     idle = [each for each in group if each.on_host and each.exposed_ns]
+    idle = list(compress(idle, account.rank.recorded.find(times_of(idle)) >= 0))
     times = times_of(idle)
     since = times - ends[np.maximum(np.searchsorted(ends, times, "right") - 1, 0)]
     return total(compress(idle, (since >= 0) & (since < 2_000_000))) > DOMINANT * total(idle)
@@ -208,7 +209,7 @@ def _with_loop(groups: FunctionGroups, claim: Claim, wording: Wording) -> Iterat
             claim = _LOOP.claim(
                 name_of(loop), slices=group, place=loop, evidence=[inside, *claim.evidence]
             )
-        elif account.rank.device and not loop:
+        elif account.rank.knows_idle and not loop:
             return  # it is the job as a whole that is bound by its launches
         elif is_known and not loop:
             claim = groups.claim(group, _CALLS)

@@ -82,11 +82,13 @@ def dominant_update(account: Account) -> Iterator[Claim]:
     )
 
 
-@rule("the optimizer", Tier.PATTERN, Need.DEVICE, Need.OPERATORS)
+@rule("the optimizer", Tier.PATTERN, Need.IDLE_TIME, Need.OPERATORS)
 def unfused_update(account: Account) -> Iterator[Claim]:
     rank, update = account.rank, _update(account)
     steps, work = named(rank, r"Optimizer\.step#"), [each for each in update if not each.on_host]
     launches = rank.host.start[rank.host.having(Role.RUNTIME)]
+    if rank.by_events:  # its outermost operators stand for them
+        launches = account.operators.outermost().start
     count = int((steps.time().find(launches) >= 0).sum())
     fused = total(in_family(account, kernels.FUSED_OPTIMIZER, work)) > MOST * total(work)
     fused |= any(each.fused for each in account.facts.optimizers)

@@ -9,7 +9,6 @@ import numpy as np
 
 from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.device.time import DeviceTime
 from profd.trace._analysis.operators import is_compiled
 from profd.trace._analysis.roles import Role
 from profd.trace._analysis.slices import Slice, State
@@ -22,8 +21,7 @@ from profd.trace._findings.wording import count_text, fewer_calls, listed, time_
 @rule("small operators", Tier.MODEL, Need.OPERATORS)
 def small_operators(account: Account) -> Iterator[Claim]:
     calls, batch = account.select(State.CALLS), account.facts.batch
-    device = account.rank.device
-    claim = _on_device(account, device, calls) if device else _on_host(account, calls)
+    claim = (_on_device if account.rank.knows_idle else _on_host)(account, calls)
     if claim is None:
         return
     passes = [each for each in calls if each.phase != "optimizer_ms"]
@@ -51,17 +49,19 @@ def _on_host(account: Account, calls: list[Slice]) -> Claim | None:
     )
 
 
-def _on_device(account: Account, device: DeviceTime, calls: list[Slice]) -> Claim | None:
-    rank = account.rank
-    ran = device.calls.take(device.calls.having(Role.KERNEL) & (device.own_time > 0))
-    if len(ran) < 2 * len(rank.lengths):
-        return None
+def _on_device(account: Account, calls: list[Slice]) -> Claim | None:
+    rank, evidence = account.rank, f"{count_text(account, len(account.operators), 'operators')}."
+    if device := rank.device:
+        ran = device.calls.take(device.calls.having(Role.KERNEL) & (device.own_time > 0))
+        if len(ran) < 2 * len(rank.lengths):
+            return None
+        median = time_text(float(np.median(ran.duration)))
+        evidence = f"{count_text(account, len(ran), 'kernels')}, with a median of {median}."
     ways = ["replay the step as a CUDA graph"]
     if uses_graphs(account):
         ways = ["put the rest of the step in the graph too"]
     if not is_compiled(rank):
         ways.append('use torch.compile(mode="reduce-overhead")')
-    median = time_text(float(np.median(ran.duration)))
     return Claim(
         slices=calls,
         removes=0.85,
@@ -70,5 +70,5 @@ def _on_device(account: Account, device: DeviceTime, calls: list[Slice]) -> Clai
         what="The device idles between launches for",
         headline="The host cannot launch kernels as fast as the device runs them.",
         advice=f"Launch fewer and larger kernels: {listed([*ways, 'use a larger batch'], 'or')}.",
-        evidence=[f"{count_text(account, len(ran), 'kernels')}, with a median of {median}."],
+        evidence=[evidence],
     )

@@ -8,10 +8,9 @@ from itertools import compress
 import numpy as np
 
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.launches import calls_around
 from profd.trace._analysis.intervals import EMPTY, Intervals
-from profd.trace._analysis.slices import ON_CORE, Slice, State, times_of
+from profd.trace._analysis.slices import ON_CORE, Slice, Stack, State, times_of
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.wording import count_text, time_text
@@ -24,26 +23,31 @@ _CALLED_AS = {
 _HIDEABLE = (*ON_CORE, State.GAP, State.INPUT)
 
 
-@rule("synchronisations", Tier.FUNCTION, Need.DEVICE)
+@rule("synchronisations", Tier.FUNCTION, Need.IDLE_TIME)
 def synchronisation(account: Account) -> Iterator[Claim]:
     rank = account.rank
-    if account.runtime is None or rank.device is None:
-        return
-    calls = account.runtime.syncs.take(rank.steps.holding(account.runtime.syncs.start) >= 0)
-    if not len(calls):
-        return
-    operators = rank.device.operators
-    inside = calls_around(operators, calls.track, calls.start)
-    # A bare wait that only ends the trace is the profiler's own, or a benchmark's.
-    wraps = bool(rank.numbers) and (inside[-1] >= 0 or len(calls) > 1 < len(rank.numbers))
+    calls = account.syncs.take(rank.steps.holding(account.syncs.start) >= 0)
     waits = account.select(State.DEVICE, test=lambda each: each.stack)
     waits = list(compress(waits, calls.time().find(times_of(waits)) >= 0))
+    blocked, callers, wraps = calls.time(), calls.callee, bool(rank.numbers)
+    if rank.by_events:
+        waits, blocked = _sampled_waits(account, waits, blocked)
+    elif rank.device and len(calls):
+        operators = rank.device.operators
+        inside = calls_around(operators, calls.track, calls.start)
+        # A bare wait that only ends the trace is the profiler's own, or a benchmark's.
+        wraps &= inside[-1] >= 0 or len(calls) > 1 < len(rank.numbers)
+        callers = np.where(inside >= 0, np.append(operators.callee, 0)[inside], calls.callee)
+    if not blocked:
+        return
+    name, evidence = "synchronize()", []
+    if len(calls):
+        name = rank.callees[np.bincount(callers, calls.duration).argmax()].name
+        waited = time_text(account.per_step(calls.time().total))
+        evidence.append(f"{count_text(account, len(calls), 'waits')} for the device, of {waited}.")
     idle = [each for each in account.select(State.DEVICE) if each.exposed_ns]
-    callers = np.where(inside >= 0, np.append(operators.callee, 0)[inside], calls.callee)
-    name = rank.callees[np.bincount(callers, calls.duration).argmax()].name
-    waited = time_text(calls.time().total / len(rank.lengths))
     yield Claim(
-        slices=[*idle, *_idle_after(account, calls, wraps)],
+        slices=[*idle, *_idle_after(account, blocked, wraps)],
         removes=0.97,
         cause="synchronisation",
         kind="overhead-bound",
@@ -52,9 +56,23 @@ def synchronisation(account: Account) -> Iterator[Claim]:
         "then idles until the host has caught up.",
         advice=known_costs.KEEP_ON_DEVICE,
         place=account.places.heaviest((each.stack, each.ns) for each in waits),
-        evidence=[f"{count_text(account, len(calls), 'waits')} for the device, of {waited}."],
+        evidence=evidence,
         exact=True,
     )
+
+
+def _sampled_waits(
+    account: Account, waits: list[Slice], blocked: Intervals
+) -> tuple[list[Slice], Intervals]:
+    """Most past steps lack operators, and synchronize() is none. Their samples show the waits."""
+    stacks, busy = {each.sampled_stack for each in waits}, account.rank.device_busy
+    sampled = account.select(
+        test=lambda s: (
+            not s.exposed_ns and (s.sampled_stack in stacks or _is_synchronising(s.sampled_stack))
+        )
+    )
+    holding = np.isin(np.arange(len(busy)), busy.find(times_of(sampled)))
+    return [*{*waits, *sampled}], blocked | busy.take(holding)
 
 
 @rule("allocations", Tier.MECHANISM, Need.DEVICE)
@@ -63,7 +81,9 @@ def allocator(account: Account) -> Iterator[Claim]:
     if account.runtime is None or not len(calls := account.runtime.allocations):
         return
     own = account.select(State.ALLOCATOR)
-    after = [each for each in _idle_after(account, calls, False) if each.state is State.CALLS]
+    after = [
+        each for each in _idle_after(account, calls.time(), False) if each.state is State.CALLS
+    ]
     name, spent = account.rank.longest(calls, calls.duration)
     yield Claim(
         slices=[*own, *after],
@@ -83,13 +103,17 @@ def allocator(account: Account) -> Iterator[Claim]:
     )
 
 
-def _idle_after(account: Account, waits: Calls, wraps: bool) -> list[Slice]:
+def _is_synchronising(stack: Stack) -> bool:
+    return any(f.function.endswith("synchronize") and "torch/" in f.file for f in stack[-1:])
+
+
+def _idle_after(account: Account, blocked: Intervals, wraps: bool) -> list[Slice]:
     """Without a wait, the host would be ahead by its length. That would hide as much idle time."""
-    rank, blocked = account.rank, waits.time()
+    rank, window = account.rank, account.rank.paced_steps
     idle = rank.starved - account.parts.get(State.DEVICE, EMPTY) - blocked
-    if not (rank.device and blocked and idle and (window := rank.device.window)):
+    if not (blocked and idle):
         return []
-    lead = rank.device.busy.within(blocked.start, blocked.end)
+    lead = rank.device_busy.within(blocked.start, blocked.end)
     start, end = blocked.end, np.append(blocked.start[1:], max(window.end[-1], blocked.end[-1]))
     hidden = idle.within(start, end)
     if wraps:  # steps repeat, so the window's start follows its last wait

@@ -52,7 +52,7 @@ def copies(account: Account) -> Iterator[Claim]:
     )
 
 
-@rule("operators on the CPU", Tier.PATTERN, Need.DEVICE)
+@rule("operators on the CPU", Tier.PATTERN, Need.IDLE_TIME)
 def cpu_operators(account: Account) -> Iterator[Claim]:
     if slices := account.select(State.ARITHMETIC, State.MEMORY, test=lambda each: each.on_host):
         yield Claim(

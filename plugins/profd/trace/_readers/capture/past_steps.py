@@ -28,6 +28,21 @@ def complete(spans: Spans) -> None:
         spans.facts["borrowed_samples"] = max(Counter(s.tid for s in borrowed).values(), default=0)
 
 
+def device_idle(spans: Spans, origin: int) -> dict[str, list[int]]:
+    """When in the steps the device's state is known, and when it was idle.
+
+    Each list has starts and ends in turn, in microseconds from `origin`.
+    """
+    known: list[int] = []
+    idle: list[int] = []
+    for line in spans.idle:
+        *edges, end = ((line.since - origin) // 1000 + edge for edge in (0, *line.edges_us))
+        if end > 0 and line.since < spans.steps[-1].end and len(edges) % 2:
+            known += (edges[0], end + 1)  # both were rounded down
+            idle += edges[1:]
+    return {"known_us": known, "idle_us": idle} if known else {}
+
+
 def _borrow_samples(spans: Spans) -> list[SampleLine]:
     """A few short steps hold hardly a sample. The latest steps that were as long lend theirs.
 

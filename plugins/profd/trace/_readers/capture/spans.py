@@ -116,6 +116,13 @@ class DeviceLine(_Line, tag="device"):
     requested: bool = True
 
 
+class IdleLine(_Line, tag="idle"):
+    """The device is busy from `since`, then idle and busy in turn at each edge but the last."""
+
+    since: Time
+    edges_us: Annotated[list[Annotated[int, Meta(ge=0, le=10**13)]], Meta(min_length=1)]
+
+
 Line = (
     ProcessLine
     | ThreadLine
@@ -127,6 +134,7 @@ Line = (
     | SamplingLine
     | DelegateLine
     | DeviceLine
+    | IdleLine
     | RingLine
     | FactsLine
     | UsageLine
@@ -150,6 +158,7 @@ class Spans:
     sample_interval: int | None = None
     delegates: list[DelegateLine] = field(default_factory=list)
     device: DeviceLine | None = None
+    idle: list[IdleLine] = field(default_factory=list)
     ring: RingLine | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     generators: set[str] = field(default_factory=set)
@@ -188,6 +197,8 @@ class Spans:
                 self.process = line
             case DeviceLine():
                 self.device = line
+            case IdleLine():
+                self.idle.append(line)
             case RingLine():
                 self.ring = line
 

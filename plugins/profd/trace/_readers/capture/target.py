@@ -108,6 +108,8 @@ class TargetMerger:
         builder.samples += [s._replace(time=s.time + target.clock_offset_ns) for s in samples]
         builder.sample_states += [state for _, state in found]
         metadata = self._metadata()
+        if DEVICE_KEY in metadata and steps:
+            metadata[DEVICE_KEY].update(past_steps.device_idle(own, steps[0].start))
         scopes = frozenset(line.name for line in own.names.values() if line.cat == "cpu_op")
         scopes |= recording.function_scopes
         rank = Rank(

@@ -1,0 +1,305 @@
+// Records CUDA events behind the job's work, and works out from them when the device was idle.
+//
+// A *mark* is one event on each device that the job uses. There is one at a step's boundary, and
+// one after a random few of its operators. The device stamps an event once it has run all that was
+// queued before it, so it was busy from the mark's recording until that stamp. docs/gpu.md has the
+// method. events.py mirrors the structures, and passes the addresses of CUDA's functions.
+//
+// Only the training thread and autograd's threads make marks, and only they call CUDA. In a job that
+// takes no steps, the main thread stands in for the first.
+
+#include "events.h"
+
+#include <stddef.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+namespace {
+
+template <typename T> T load(const T& from) { return __atomic_load_n(&from, __ATOMIC_ACQUIRE); }
+template <typename T> void store(T& to, T value) { __atomic_store_n(&to, value, __ATOMIC_RELEASE); }
+
+using Ns = int64_t;
+Ns least(Ns a, Ns b) { return a < b ? a : b; }
+Ns most(Ns a, Ns b) { return a > b ? a : b; }
+
+Ns now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return Ns(time.tv_sec) * 1000000000 + time.tv_nsec;
+}
+
+constexpr int MAX_DEVICES = 16;
+constexpr uint64_t POOL = 256, IDLES = 4096, STEPS = 1024;
+constexpr uint64_t READS_AT_ONCE = 16;
+constexpr Ns STEP_SPACING = 2000000;
+constexpr Ns MARK_SPACING = 400000, BURST = 256 * MARK_SPACING;  // until the share has adapted
+constexpr int QUIET_MARKS = 64, MOST_DOUBLINGS = 7;
+constexpr Ns LATENCY = 8000;  // an idle device stamps an event within this time
+constexpr Ns SHORTEST_WORK = 20000;
+constexpr Ns DRIFT = 10000;  // the two clocks part by less than one in this many
+constexpr int NOT_READY = 600, RELAXED = 2;
+
+struct Functions {
+  int (*get_device)(int*);
+  int (*set_device)(int);
+  int (*peek_error)();
+  int (*take_error)();
+  int (*exchange_capture_mode)(int*);
+  int (*is_capturing)(void* stream, int*);
+  int (*create)(void** event, unsigned flags);
+  int (*record)(void* event, void* stream);
+  int (*query)(void* event);
+  int (*elapsed)(float* ms, void* start, void* end);
+  int (*current_stream)(int device, void** stream);
+  int (*holds_gil)();
+  int (*profiler_type)();
+  int (*context_id)(void* context, uint64_t*);  // null before CUDA 12
+} cuda;
+
+// What the link thread reads, with no lock. Times are on the host's monotonic clock.
+struct Idle { Ns start, end; };
+struct Step { Ns number, on_host, on_device, idle_before, since; };
+struct Shared {
+  uint64_t devices, has_no_steps;  // Python sets these. The first has a bit for each
+  uint64_t operators, idle_count, step_count;
+  Ns since, until;  // the idle time between these is known
+  Ns error;
+  Idle idles[IDLES];  // the last one may still grow
+  Step steps[STEPS];
+} shared;
+
+struct Mark {
+  Ns time;
+  uint64_t step;  // the one that begins here, if any
+  uint64_t devices;
+  float tail;  // the chance that the next operator gets no mark
+  bool is_first;
+};
+
+struct Device {
+  void* events[POOL];
+  uint64_t context;
+  void* last_read;
+  Ns stamp;   // of that event, on the device's clock
+  Ns offset;  // the host's clock less the device's
+  Ns calibrated;
+} devices[MAX_DEVICES];
+
+bool locked, is_blind = true;
+float unmarked;
+long process;
+Mark marks[POOL];
+uint64_t recorded, read;
+Ns last_step, due, still_pending_at, quiet_marks;
+struct { Ns time, busy_until, tail; bool was_busy; } previous;
+Ns usual_interval = MARK_SPACING, total_idle;
+thread_local bool launches;
+thread_local long this_thread;  // a forked child's is stale until it takes a step
+
+void add_idle(Ns start, Ns end) {
+  Idle& last = shared.idles[(shared.idle_count - 1) % IDLES];
+  if (shared.idle_count && start - last.end < SHORTEST_WORK && last.end >= shared.since) {
+    total_idle += end - last.end;
+    store(last.end, end);
+  } else if (end - start >= SHORTEST_WORK) {
+    total_idle += end - start;
+    shared.idles[shared.idle_count % IDLES] = {start, end};
+    store(shared.idle_count, shared.idle_count + 1);
+  }
+}
+
+// Between one mark's stamp and the next mark's recording, the device has run only what was launched
+// in between. That is an estimate, and the larger of two:
+// - If the host went on launching, the two marks are samples of whether the device is busy then.
+// - If it stopped, the unmarked operators have made about as much work as those before the mark.
+void account(const Mark& mark, Ns stamp) {
+  bool is_busy = stamp - mark.time > LATENCY;
+  Ns work = stamp - most(previous.busy_until, mark.time);
+  quiet_marks = is_busy ? 0 : quiet_marks + 1;
+  if (mark.is_first) {
+    store(shared.since, mark.time);
+  } else {
+    Ns interval = mark.time - previous.time;
+    usual_interval += (interval > usual_interval ? 1 : -1) * (usual_interval / 32 + 1);
+    Ns room = mark.time - previous.busy_until;
+    Ns launching = least(room, 6 * usual_interval) * (previous.was_busy + is_busy) / 2;
+    if (Ns busy = most(launching, previous.tail); busy < room)
+      add_idle(previous.busy_until + busy, mark.time);
+  }
+  Ns busy_until = most(previous.busy_until, is_busy ? stamp : mark.time);
+  previous = {mark.time, busy_until, is_busy ? Ns(most(work, 0) * mark.tail) : 0, is_busy};
+  if (mark.step) {
+    shared.steps[shared.step_count % STEPS] = {Ns(mark.step), mark.time, busy_until, total_idle,
+                                               shared.since};
+    store(shared.step_count, shared.step_count + 1);
+  }
+  store(shared.until, mark.time);
+}
+
+// An event passes after it was recorded, after it was last seen to be pending, and before it was
+// seen to have passed. Those bounds tie the device's clock to the host's, with no wait.
+Ns on_host_clock(Device& device, Ns not_before, Ns time) {
+  Ns lower = not_before - device.stamp;
+  Ns kept = device.calibrated ? device.offset - (time - device.calibrated) / DRIFT : lower;
+  device.offset = least(most(kept, lower), time - device.stamp);
+  device.calibrated = time;
+  return device.stamp + device.offset;
+}
+
+#define TRY(call) \
+  if (int error = (call)) return error
+#define FOR_EACH_DEVICE(index, mask) \
+  for (int index = 0; index < MAX_DEVICES; index++) \
+    if ((mask) >> index & 1)
+
+int read_oldest(int& current) {
+  const Mark& mark = marks[read % POOL];
+  Ns asked = now(), latest = 0;
+  FOR_EACH_DEVICE(index, mark.devices) {
+    if (index != current) TRY(cuda.set_device(current = index));
+    int status = cuda.query(devices[index].events[read % POOL]);
+    if (status == NOT_READY && mark.devices == uint64_t(1) << index) still_pending_at = asked;
+    TRY(status);
+  }
+  FOR_EACH_DEVICE(index, mark.devices) {
+    Device& device = devices[index];
+    void* event = device.events[read % POOL];
+    float ms = 0;
+    if (index != current) TRY(cuda.set_device(current = index));
+    if (device.last_read) TRY(cuda.elapsed(&ms, device.last_read, event));
+    device.stamp += Ns(double(ms) * 1e6 + 0.5);
+    device.last_read = event;
+    latest = most(latest, on_host_clock(device, most(mark.time, still_pending_at), now()));
+  }
+  still_pending_at = 0;
+  account(mark, latest);
+  read++;
+  return 0;
+}
+
+// Returns NOT_READY where no event may be recorded now.
+int check(int index, void*& stream) {
+  // After a reset of the device, or in a context of the job's own, our events would be invalid.
+  uint64_t context = 0;
+  if (cuda.context_id && cuda.context_id(nullptr, &context)) return NOT_READY;
+  if (!devices[index].context) devices[index].context = context;
+  if (context != devices[index].context) return is_blind = true, NOT_READY;
+  int status = 0;
+  bool failed = cuda.current_stream(index, &stream) || cuda.is_capturing(stream, &status);
+  return failed || status ? NOT_READY : 0;
+}
+
+int read_and_record(Mark mark, int& current) {
+  void* streams[MAX_DEVICES];
+  FOR_EACH_DEVICE(index, mark.devices) {
+    if (index != current) TRY(cuda.set_device(current = index));
+    TRY(check(index, streams[index]));
+  }
+  for (uint64_t end = read + READS_AT_ONCE; read < recorded && read < end;) {
+    int status = read_oldest(current);
+    if (status == NOT_READY) break;
+    TRY(status);
+  }
+  // An event takes a place in the queue, and waits if that is full. With the GIL, that would hold
+  // up the job's other threads. The pool keeps its second half for steps, and one for `last_read`.
+  uint64_t room = cuda.holds_gil() ? 1 : mark.step ? POOL - 1 : POOL / 2;
+  if (recorded - read >= room) return 0;
+  FOR_EACH_DEVICE(index, mark.devices) {
+    void*& event = devices[index].events[recorded % POOL];
+    if (index != current) TRY(cuda.set_device(current = index));
+    if (!event) TRY(cuda.create(&event, 0));
+    mark.time = now();
+    TRY(cuda.record(event, streams[index]));
+  }
+  mark.is_first = is_blind;
+  is_blind = false;
+  marks[recorded++ % POOL] = mark;
+  return 0;
+}
+
+void make_mark(uint64_t step, float tail) {
+  uint64_t used = load(shared.devices);
+  if (!used || shared.error || cuda.profiler_type()) {  // the events would be in a profiler's trace
+    is_blind = true;
+    return;
+  }
+  // A call on a device with no context would create one. An error that is pending is the job's.
+  int own = 0;
+  if (cuda.peek_error()) return;
+  if (!cuda.get_device(&own) && own < MAX_DEVICES && used >> own & 1) {
+    // In the usual mode, a query would spoil a graph that any thread is capturing.
+    int mode = RELAXED, current = own;
+    if (!cuda.exchange_capture_mode(&mode)) {
+      int error = read_and_record({0, step, used, tail, false}, current);
+      if (error != NOT_READY) store(shared.error, Ns(error));
+      if (current != own) cuda.set_device(own);
+      cuda.exchange_capture_mode(&mode);
+    }
+  }
+  cuda.take_error();  // or torch would blame its next launch for one of ours
+}
+
+struct Turn {  // no thread ever waits for another
+  bool is_ours = !__atomic_exchange_n(&locked, true, __ATOMIC_ACQUIRE);
+  ~Turn() {
+    if (is_ours) store(locked, false);
+  }
+};
+
+bool makes_marks() {
+  if (launches || !load(shared.has_no_steps)) return launches;
+  if (!this_thread) this_thread = syscall(SYS_gettid);
+  return this_thread == process;
+}
+
+// An event makes the device switch from any other process that shares it. So they come ever more
+// rarely while the job has no work there.
+void mark_if_due(float tail) {
+  Turn turn;
+  Ns time = now();
+  if (!turn.is_ours || time < due) return;
+  Ns doublings = least(quiet_marks / QUIET_MARKS, MOST_DOUBLINGS);
+  due = most(due, time - BURST) + (MARK_SPACING << doublings);
+  make_mark(0, tail);
+}
+
+}  // namespace
+
+void device_after_operator(bool in_backward) {
+  launches |= in_backward;
+  if (!makes_marks()) return;
+  __atomic_fetch_add(&shared.operators, 1, __ATOMIC_RELAXED);
+  mark_if_due(unmarked);
+}
+
+void device_set_share(double share) {
+  unmarked = float(1 - share);
+  if (!share) store(is_blind, true);
+}
+
+void device_stop() { store(shared.devices, uint64_t(0)); }
+
+EXPORT Shared* device_bind(const Functions* functions, size_t shared_size) {
+  cuda = *functions;
+  process = getpid();
+  return shared_size == sizeof shared ? &shared : nullptr;
+}
+
+// These two are called without the GIL.
+
+// Step `number` begins now.
+EXPORT void device_step(uint64_t number) {
+  launches = true;
+  Turn turn;
+  if (Ns time = now(); turn.is_ours && time - last_step >= STEP_SPACING) {
+    last_step = time;
+    make_mark(number, 0);
+  }
+}
+
+// For work, or a wait, that is no operator.
+EXPORT void device_mark() {
+  if (makes_marks()) mark_if_due(0);
+}
