@@ -95,7 +95,7 @@ class Agent:
         self.history.memory.restart()  # a slow import would pass for a leak
         self._collectives = collective_dump.CollectiveReader()
         self._inspector = Inspector(self.history)
-        self._device = DeviceFollower(self.history, self.log)
+        self._device = DeviceFollower(self.history, self.log, self.link)
         self.exit_note.read_collectives = collective_dump.read_at_exit
         self._backend = backend = RingBackend(kineto, self.history)
         self._startup = Startup(backend, self.log, is_child)
@@ -175,6 +175,8 @@ class Agent:
         self._send_worker_log()
         self._incidents.redeliver()
         self.set_rules([])
+        if self._device is not None:
+            self._device.announced = []
         for reader in self._readers():
             reader.requests = []  # their ids were the last daemon's
 

@@ -41,6 +41,7 @@ class AgentMessage(google.protobuf.message.Message):
     EXIT_NOTE_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
     RUN_LOG_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """The id of the request that this message answers. An answer with no body means that the agent
     did not understand the request.
@@ -81,6 +82,8 @@ class AgentMessage(google.protobuf.message.Message):
     def memory(self) -> global___MemoryReport: ...
     @property
     def run_log(self) -> global___RunLog: ...
+    @property
+    def devices(self) -> global___Devices: ...
     def __init__(
         self,
         *,
@@ -100,10 +103,11 @@ class AgentMessage(google.protobuf.message.Message):
         exit_note: global___ExitNoteFile | None = ...,
         memory: global___MemoryReport | None = ...,
         run_log: global___RunLog | None = ...,
+        devices: global___Devices | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "hello", b"hello", "memory", b"memory", "progress", b"progress", "result", b"result", "ring", b"ring", "run_log", b"run_log", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "exit_note", b"exit_note", "hello", b"hello", "memory", b"memory", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "run_log", b"run_log", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "collectives", "exit_note", "memory", "run_log"] | None: ...
+    def HasField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "devices", b"devices", "exit_note", b"exit_note", "hello", b"hello", "memory", b"memory", "progress", b"progress", "result", b"result", "ring", b"ring", "run_log", b"run_log", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["armed", b"armed", "attach", b"attach", "body", b"body", "caught", b"caught", "collectives", b"collectives", "devices", b"devices", "exit_note", b"exit_note", "hello", b"hello", "memory", b"memory", "progress", b"progress", "request_id", b"request_id", "result", b"result", "ring", b"ring", "run_log", b"run_log", "scopes", b"scopes", "status", b"status", "steps", b"steps", "threads", b"threads"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "status", "armed", "progress", "result", "attach", "scopes", "steps", "threads", "caught", "ring", "collectives", "exit_note", "memory", "run_log", "devices"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -819,6 +823,24 @@ class ExitNote(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "exception", b"exception", "first_exception", b"first_exception", "first_frames", b"first_frames", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
 
 global___ExitNote = ExitNote
+
+@typing.final
+class Devices(google.protobuf.message.Message):
+    """The GPUs that the process works on. It is sent unasked, and again when they change."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UUIDS_FIELD_NUMBER: builtins.int
+    @property
+    def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        uuids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["uuids", b"uuids"]) -> None: ...
+
+global___Devices = Devices
 
 @typing.final
 class SetGauges(google.protobuf.message.Message):

@@ -60,7 +60,7 @@ def test_steps_have_the_devices_time_and_idle_share(site, program):
     assert length / len(rows) == pytest.approx(step_s, rel=0.1)
     assert 0.3 < idle < 0.9
     assert sum(row[IDLE] * row[STEP] for row in rows) / length == pytest.approx(idle, abs=0.05)
-    assert IDLE in site.profctl("steps", "--pid", job.pid, env={"COLUMNS": "300"}).stdout
+    assert "GPU idle" in site.profctl("steps", "--pid", job.pid).stdout
     job.finish()
 
 

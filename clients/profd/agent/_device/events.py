@@ -65,8 +65,7 @@ class DeviceEvents:
         self._set_share, self._share, self._rate = set_share, 0.0, 0.0
         self._counted = (0, monotonic_ns())
         self._next_idle = self._next_step = self._until = 0
-        self.replays = False
-        """Set whenever the job replays a graph."""
+        self._replayed = False
         self._mark = library.device_mark
         # A replay, and a wait for kernels that Triton has launched, involve no operator.
         cuda = sys.modules["torch.cuda"]
@@ -104,11 +103,16 @@ class DeviceEvents:
         self._next_idle, self._next_step, self._until = max(idle_count - 2, 0), step_count, until
         return Reading(since, until, idle, boundaries)
 
+    def has_replayed(self) -> bool:
+        """Whether the job has replayed a graph since this was last asked."""
+        found, self._replayed = self._replayed, False
+        return found
+
     def _before_wait(self) -> None:
         self._mark()
 
     def _after_replay(self, succeeded: bool) -> None:
-        self.replays = True
+        self._replayed = True
         self._mark()
 
     def _wanted_share(self) -> float:

@@ -6,6 +6,8 @@ from time import monotonic
 from typing import Any
 
 from profd.agent._device.events import DeviceEvents
+from profd.agent._link.link import Link
+from profd.agent._process import guard
 from profd.agent._process.pytorch import allocator
 from profd.agent._process.pytorch.event_queries import devices_with_context
 from profd.agent._recorders.kineto import gpu
@@ -19,7 +21,10 @@ _ASK_EVERY_S = 1.0
 class DeviceFollower:
     """The link thread owns it."""
 
-    def __init__(self, history: History, log: RunLog) -> None:
+    def __init__(self, history: History, log: RunLog, link: Link) -> None:
+        self.announced: list[int] = []
+        """The devices whose health the daemon has been asked to read."""
+        self._link = link
         self._history = history
         self._log = log
         self._events: DeviceEvents | None = None
@@ -29,16 +34,24 @@ class DeviceFollower:
         self._ask_at = 0.0
 
     def tick(self, ring: AlwaysOn | None) -> None:
-        if ring is None or self._is_unusable or gpu.runtime_in_use() != "cuda":
+        if self._is_unusable or guard.failure or gpu.runtime_in_use() != "cuda":
             self._history.on_device_step = None
             return
         try:
-            events = self._events = self._events or DeviceEvents(ring.native.sample_operators)
-            self._choose_devices(events)
-        except (OSError, AttributeError):
-            self._is_unusable = True
-            return
-        self._history.on_device_step = events.on_step
+            self._choose_devices()
+            if self._devices and self._devices != self.announced:
+                self.announced = self._devices
+                uuids = list(map(allocator.ALLOCATOR.uuid, self._devices))
+                self._link.send({"devices": {"uuids": uuids}})
+            if ring is not None and self._devices and self._events is None:
+                self._events = DeviceEvents(ring.native.sample_operators)
+                self._history.on_device_step = self._events.on_step
+        except (OSError, AttributeError, RuntimeError):  # a CUDA error is the job's to meet
+            self._is_unusable = self._events is None
+        if ring is not None and self._events is not None:
+            self._follow(self._events, ring)
+
+    def _follow(self, events: DeviceEvents, ring: AlwaysOn) -> None:
         events.follow(self._devices, has_no_steps=not self._history.count)
         if reading := events.read():
             since, until, idle, boundaries = reading
@@ -46,15 +59,15 @@ class DeviceFollower:
             self._log.note_idle_device(since, until, idle)
             ring.note_idle_device(since, until, idle)
 
-    def _choose_devices(self, events: DeviceEvents) -> None:
+    def _choose_devices(self) -> None:
         """Only those that the job works on. A rank often has a stray tensor on another's."""
         if (now := allocator.latest()) is not self._statistics and now:
             before, self._statistics = self._statistics, now
             # The first reading has none to compare with, and a graph's replay allocates nothing.
             grown = [at for at in before if _allocations(now.get(at)) > _allocations(before[at])]
             busiest = max(now, key=lambda at: _allocations(now[at]))
-            self._devices = grown or ([busiest] if events.replays or not before else [])
-            events.replays = False
+            replays = self._events is not None and self._events.has_replayed()
+            self._devices = grown or ([busiest] if replays or not before else [])
         elif not self._history.count and monotonic() >= self._ask_at:
             # Only a step's end may read the allocator.
             self._ask_at, found = monotonic() + _ASK_EVERY_S, list(devices_with_context())

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from profd._diagnosis import devices
 from profd.model import Process
 from profd.model._text import duration, percent, size
 
 MEMORY = "memory_bytes"
 """This gauge has a fixed field and column too."""
+_HEADINGS = {
+    "device_step_seconds": "GPU step",
+    "device_idle_ratio": "GPU idle",
+    devices.CLOCK: "GPU clock",
+    devices.HEAT: "Too hot",
+    devices.POWER: "At power limit",
+    devices.ECC: "ECC errors",
+    devices.XID: "Xid",
+    devices.OTHERS: "Sharing it",
+}
+"""These come first, in this order."""
 
 
 def extra_gauges(process: Process) -> dict[str, float]:
@@ -17,11 +29,14 @@ def extra_gauges(process: Process) -> dict[str, float]:
 
 
 def gauge_names(processes: Iterable[Process]) -> list[str]:
-    return sorted({name for process in processes for name in extra_gauges(process)})
+    """A device's health gets a column only where there is something to see."""
+    readings = (each for process in processes for each in extra_gauges(process).items())
+    names = {name for name, value in readings if value or name not in devices.DESCRIPTIONS}
+    return [*(name for name in _HEADINGS if name in names), *sorted(names.difference(_HEADINGS))]
 
 
 def gauge_headings(names: Sequence[str]) -> list[str]:
-    return [">Memory", *(f">{name}" for name in names)]
+    return [">Memory", *(f">{_HEADINGS.get(name, name)}" for name in names)]
 
 
 def gauge_cells(process: Process, names: Sequence[str]) -> list[str | None]:

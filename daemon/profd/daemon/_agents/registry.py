@@ -22,7 +22,7 @@ from profd.daemon._agents.connection import Connection, ProtocolViolation
 from profd.daemon._agents.rings import open_ring
 from profd.daemon._agents.sanitizing import sanitize, sanitize_gauges
 from profd.daemon._bus import Bus
-from profd.model import Process, ProcessGoodput, Role, wire
+from profd.model import Gauge, Process, ProcessGoodput, Role, wire
 from profd.model._command import program
 from profd.v1 import capture_pb2
 from profd.v1.agent_pb2 import AgentMessage
@@ -64,6 +64,8 @@ class Agent:
         """By kind of activity, the highest figure that the metrics have shown."""
         self.ended: float | None = None
         """The Unix time of its death, once its last steps are wanted."""
+        self.health: dict[str, float] = {}
+        """The gauges of its GPU. They are among the process's too."""
         self._asked_for_ring = False
 
     def update(self, status: capture_pb2.Process, asked: float | None = None) -> None:
@@ -76,11 +78,20 @@ class Agent:
         fields.update(gauges=gauges, memory_bytes=memory, asked=asked or now, answered=now)
         fields.update(pid=self.pid, host=_HOSTNAME, parent=None, job_ids=self.process.job_ids)
         self.process = replace(Process(**fields), started=self.process.started)
+        self.set_health(self.health)
         if not self.process.recorder:
             self.ring = None  # if it has stopped, its last steps would pass for the job's
         elif not self._asked_for_ring:
             self._asked_for_ring = True
             self.connection.send(get_ring={})
+
+    def set_health(self, health: dict[str, float]) -> None:
+        self.health = health
+        self.process = replace(self.process, gauges=self.with_health(self.process.gauges))
+
+    def with_health(self, gauges: tuple[Gauge, ...]) -> tuple[Gauge, ...]:
+        own = (gauge for gauge in gauges if gauge.name not in self.health)
+        return (*own, *(Gauge(name=name, value=value) for name, value in self.health.items()))
 
     async def wait_for_ring(self) -> SharedMemory | None:
         """An agent that has just connected may not have answered the request for it yet."""

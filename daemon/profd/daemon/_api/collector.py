@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from profd._diagnosis import devices
 from profd.agent._steps.gauges import GAUGES
 from profd.daemon._watch.memory_levels import MEMORY
 from profd.daemon._watch.watching import DEATH, INCIDENT_KINDS
@@ -155,7 +156,8 @@ def _gauge_metrics(processes: list[Process]) -> Iterator[Metric]:
 
 
 def _gauge_family(name: str) -> GaugeMetricFamily:
-    description = GAUGES[name].description if name in GAUGES else "Reported by the process's agent."
+    description = devices.DESCRIPTIONS.get(name, "Reported by the process's agent.")
+    description = GAUGES[name].description if name in GAUGES else description
     return GaugeMetricFamily(f"profd_process_{name}", description, labels=_PROCESS_LABELS)
 
 

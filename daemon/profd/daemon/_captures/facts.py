@@ -25,9 +25,13 @@ def ask_for_goodput(run: Run) -> None:
 
 async def artifact(slot: Slot, folder: Path) -> int | None:
     """The descriptor of a `facts` artifact, if there is anything to say."""
-    if slot.goodput is None or (found := await slot.goodput) is None:
+    facts: dict[str, object] = {}
+    if slot.goodput is not None and (found := await slot.goodput) is not None:
+        facts["goodput"] = {"wall_s": found.wall_s, "activities": found.activities}
+    if slot.agent is not None and slot.agent.health:
+        facts["health"] = slot.agent.health
+    if not facts:
         return None
-    facts = {"goodput": {"wall_s": found.wall_s, "activities": found.activities}}
     line = msgspec.json.encode({"t": "facts", "facts": facts}) + b"\n"
     return await asyncio.to_thread(write_unnamed, [line], folder)
 

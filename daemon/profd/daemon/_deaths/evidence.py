@@ -144,6 +144,7 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
         where=describe_stack(death.frames),
         collectives=death.collectives or _unchanged_collectives(death, observed.last_read),
         memory=tuple(MemoryReading(age_s=round(moment - at, 2), bytes=n) for at, n in readings),
+        gauges=observed.agent.with_health(death.gauges),
         memory_limit_bytes=observed.vitals.limit,
         notes=(*death.notes, *notes),
     )

@@ -207,6 +207,8 @@ class Facts(Struct, frozen=True):
     history: History = History()
     goodput: Goodput = Goodput()
     memory_curve: MemoryCurve = MemoryCurve()
+    health: dict[str, Amount] = {}
+    """The gauges of its GPU, as the capture ended."""
 
     @property
     def low_precision(self) -> bool:

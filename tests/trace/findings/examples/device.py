@@ -101,3 +101,11 @@ def devices_take_turns(miss, device):
         made.events[-3]["pid"] = 1
 
     return steps_of(step, device)
+
+
+@example("throttled-device", None, "throttled by heat", DEVICE)
+def throttled_device(miss, device):
+    """In the near miss, its power limit lowers the clock, as it does in any heavy job."""
+    reason = "power" if miss else "heat"
+    health = {"device_clock_ratio": 0.65, f"device_{reason}_throttled_ratio": 1.0}
+    return steps_of(lambda made, _: made.passes(), device).noting(health=health)

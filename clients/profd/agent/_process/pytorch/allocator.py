@@ -28,6 +28,9 @@ class Allocator:
     def capacity(self, device: int) -> int:
         return int(sys.modules["torch.cuda"].get_device_properties(device).total_memory)
 
+    def uuid(self, device: int) -> str:
+        return str(sys.modules["torch.cuda"].get_device_properties(device).uuid)
+
     def has_history(self) -> bool:
         return bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
 

@@ -1,0 +1,1 @@
+"""The health of the jobs' GPUs, which the daemon reads from outside."""
