@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import re
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -16,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from profd.agent._shared.paths import is_library
+from profd._diagnosis import places
+from profd._diagnosis.frames import Frame as Frame
+from profd._diagnosis.frames import printable as printable
 from profd.model import Invalid, Options
 
 Ints = NDArray[np.int64]
@@ -44,7 +45,6 @@ COMMAND_KEY = "profdCommand"
 POSTMORTEM_KEY = "profdPostmortem"
 """The key of the first rank's metadata that explains the end of a job that died in the capture."""
 _STEP = re.compile(STEP_PREFIX + r"([0-9]{1,18})")
-_PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
 _SERVER_STEPS = (
     re.compile(r"step\[[A-Z_]+\b.*\]"),  # SGLang
     re.compile(r"execute_\w*context_[0-9]+.*_generation_[0-9]+.*"),  # vLLM
@@ -174,22 +174,6 @@ class Step(NamedTuple):
     duration: int
 
 
-# Tracers cut the start off an installed file's path, which leaves only its package to go by.
-_PACKAGES = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "PIL", "pandas", "tqdm"}
-
-
-class Frame(NamedTuple):
-    function: str
-    file: str
-    line: int
-
-    @property
-    def in_library(self) -> bool:
-        """Whether the frame belongs to Python or an installed package, and not to the job."""
-        file = self.file.replace("\\", "/")
-        return is_library(file) or file.partition("/")[0].removesuffix(".py") in _PACKAGES
-
-
 class Sample(NamedTuple):
     """One sample of a thread's Python stack, outermost frame first."""
 
@@ -200,8 +184,7 @@ class Sample(NamedTuple):
     @property
     def site(self) -> Frame | None:
         """The innermost frame of the job's own code, or else the innermost of all."""
-        own = (frame for frame in reversed(self.stack) if not frame.in_library)
-        return next(own, self.stack[-1]) if self.stack else None
+        return places.site(self.stack)
 
 
 @dataclass(frozen=True, eq=False)
@@ -398,22 +381,6 @@ def finite_or_text(number: str) -> float | str:
     return float(number) if math.isfinite(float(number)) else number
 
 
-def line_label(frame: Frame) -> str:
-    """As in "train (/job/train.py:12)". A scope has no file, and goes by its name."""
-    return f"{frame.function} ({frame.file}:{frame.line})" if frame.file else frame.function
-
-
-def parse_place(where: str) -> Frame | None:
-    """The reverse of `line_label`."""
-    found = _PLACE.fullmatch(where)
-    return found and Frame(found[1], found[2], int(found[3]))
-
-
-def function_label(frame: Frame) -> str:
-    """As in "train (train.py)". It stays the same after an edit, and in another checkout."""
-    return f"{frame.function} ({frame.file.rpartition('/')[2]})"
-
-
 def classify(events: Events, names: Sequence[str]) -> NDArray[np.uint8]:
     """The `Kind` of each event."""
     by_category = np.array([_KINDS.get(name, Kind.HOST) for name in names], np.uint8)
@@ -425,8 +392,3 @@ def classify(events: Events, names: Sequence[str]) -> NDArray[np.uint8]:
         kinds[(kinds == Kind.DEVICE) & np.isin(events.name, waits)] = Kind.DEVICE_SCOPE
     kinds[events.phase != SPAN] = Kind.OTHER
     return kinds
-
-
-def printable(text: str) -> str:
-    """`text` with each lone surrogate replaced by its escape, so that it encodes as UTF-8."""
-    return text.encode("utf-8", "backslashreplace").decode()

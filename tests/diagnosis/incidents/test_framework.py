@@ -2,12 +2,17 @@
 
 import pytest
 
-from profd._diagnosis.incidents.framework import place
+from profd._diagnosis.frames import Frame, line_label
+from profd._diagnosis.incidents import blame
 from profd.agent._shared.samples import Seen
 from profd.client import Rule
 from tests.support.site import eventually
 
 MAIN = ("<module>", "train.py", 9)
+
+
+def place(stack, baseline):
+    return line_label(blame.place(tuple(map(Frame._make, stack)), baseline))
 
 
 def calls(*functions, package="coach"):
@@ -35,6 +40,22 @@ def test_the_jobs_own_line_is_named_wherever_it_says_something():
     assert place(upload, NORMAL) == "<module> (train.py:12)"
     backward = (MAIN, *calls("backward", package="torch"))
     assert place(backward, [Seen(backward, 10)]) == "<module> (train.py:9)"
+
+
+def test_an_evaluation_is_named_and_not_the_model_that_training_runs_too():
+    forward = ("Net.forward", "train.py", 3)
+    module = (("Module._call_impl", "/site-packages/torch/nn/modules/module.py", 1), forward)
+    normal = [Seen((MAIN, *module), 10, step) for step in range(9)]
+    score = (("<module>", "train.py", 12), ("score", "train.py", 20), *module)
+    assert place(score, normal) == "score (train.py:20)"
+    assert place((MAIN, *module), normal) == "Net.forward (train.py:3)"
+
+
+def test_generated_code_is_not_the_jobs_unless_the_job_is_a_string():
+    kernel = ("call", "/tmp/torchinductor_me/ab/c.py", 40)
+    assert place((MAIN, kernel), []) == "<module> (train.py:9)"
+    inline = (("<module>", "<string>", 8), ("keep", "<string>", 3), *calls("save", package="torch"))
+    assert place(inline, []) == "keep (<string>:3)"
 
 
 @pytest.mark.long

@@ -13,12 +13,6 @@ AGENT_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 BOOT_FOLDER = os.path.abspath(os.path.join(AGENT_FILES, "_boot"))
 """With this folder on PYTHONPATH, every Python process starts the agent."""
 
-LOADER_FETCH = "/data/_utils/fetch.py"
-"""A stack that is inside this file is loading a batch."""
-
-GO_BETWEEN = r"<|(^|\.)(_|on_)\w*$"
-"""A library's private functions, hooks and wrappers mostly pass a call on, and say little."""
-
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = r"-packages/|/lib/python[0-9.]+t?/|^<frozen"
 # Where `guard.spawn` is in this agent, and where it was for the oldest stored captures.

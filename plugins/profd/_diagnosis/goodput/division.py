@@ -9,8 +9,9 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+from profd._diagnosis.frames import Frame
 from profd._diagnosis.goodput import kinds
-from profd._diagnosis.goodput.evidence import LOADER, UPDATE, Frame
+from profd._diagnosis.goodput.evidence import LOADER, UPDATE
 from profd._diagnosis.goodput.kinds import INPUT, OTHER, TRAINING
 from profd._diagnosis.goodput.labels import Label, Labeller, Sample, is_far_longer
 from profd._diagnosis.goodput.ledger import Ledger

@@ -8,8 +8,9 @@ from collections import Counter
 from itertools import groupby
 from typing import NamedTuple
 
+from profd._diagnosis.frames import Frame
 from profd._diagnosis.goodput import evidence, kinds
-from profd._diagnosis.goodput.evidence import FORWARD, LOADER, UPDATE, Evidence, Frame
+from profd._diagnosis.goodput.evidence import FORWARD, LOADER, UPDATE, Evidence
 from profd._diagnosis.goodput.kinds import INFERENCE, OTHER, ROLLOUT, TRAINING
 
 _MAX_REMEMBERED = 1000

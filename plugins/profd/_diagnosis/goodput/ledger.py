@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from profd._diagnosis.frames import Frame
 from profd._diagnosis.goodput import kinds
-from profd._diagnosis.goodput.evidence import Frame
 from profd.model import Activity
 
 _UNDIVIDED = (kinds.TRAINING, kinds.INPUT, kinds.STARTUP)
@@ -41,7 +41,7 @@ class _Entry:
         if not self.places:
             return ""
         function, file, line = max(self.places, key=self.places.__getitem__)
-        return f"{_owner(function)[:_MAX_TEXT]} ({file[-_MAX_TEXT:]}:{line})"
+        return f"{function[:_MAX_TEXT]} ({file[-_MAX_TEXT:]}:{line})"
 
 
 class Ledger:
@@ -55,7 +55,7 @@ class Ledger:
         """What one entry gets in one step counts as one stretch, or as `times` of them."""
         if ns <= 0:
             return
-        function = (_owner(place[0]), place[1]) if place and kind not in _UNDIVIDED else ()
+        function = place[:2] if place and kind not in _UNDIVIDED else ()
         if (entry := self._entries.get((kind, function))) is None:
             self._make_room()
             entry = self._entries.setdefault((kind, function), _Entry())
@@ -105,8 +105,3 @@ class Ledger:
             entry = self._entries.pop(key)
             entry.places.clear()
             self._entries.setdefault((key[0], ()), _Entry()).merge(entry)
-
-
-def _owner(function: str) -> str:
-    """A comprehension goes by the function that it is in."""
-    return function.partition(".<locals>.<")[0]

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from profd.agent._shared.paths import describe, is_library
+from profd._diagnosis import libraries, places
+from profd._diagnosis.frames import Frame as StackFrame
+from profd._diagnosis.frames import Stack, line_label
+from profd._diagnosis.libraries import matches, shows
 from profd.model._watching import Frame
 
-_DISTRIBUTED = ("/torch/distributed/", "/torch/nn/parallel/distributed.py")
-_BACKWARD = ("_engine_run_backward", "backward")
+
+def _stack(frames: Sequence[Frame]) -> Stack:
+    return tuple(StackFrame(frame.function, frame.file, frame.line) for frame in frames)
 
 
 def describe_stack(frames: Sequence[Frame]) -> str:
-    return describe(tuple((frame.function, frame.file, frame.line) for frame in frames))
+    return line_label(site) if (site := places.site(_stack(frames))) else ""
 
 
 def abridged(frames: Sequence[Frame], count: int) -> list[Frame | None]:
     """The innermost frames, and the job's own line even if it is above those. None is a gap."""
-    own = max((at for at, frame in enumerate(frames) if not is_library(frame.file)), default=-1)
+    own = max(places.own_frames(_stack(frames)), default=-1)
     if 0 <= own < len(frames) - count:
         shown = [frames[own], None, *frames[2 - count :]]
         return [None, *shown] if own else shown
@@ -35,12 +39,13 @@ def may_wait_for_ranks(frames: Sequence[Frame]) -> bool:
 
 def collective_in(frames: Sequence[Frame]) -> str:
     """The name of the torch.distributed call in which the stack ends, or "" if there is none."""
-    if not (frames and any(part in frames[-1].file for part in _DISTRIBUTED)):
+    if not shows(_stack(frames[-1:]), f"{libraries.DISTRIBUTED}|{libraries.DDP}"):
         return ""
-    calls = [frame for frame in frames if frame.file.endswith("distributed_c10d.py")]
-    return (calls[0] if calls else frames[-1]).function
+    stack = _stack(frames)
+    calls = [frame for frame in stack if matches(frame, libraries.COLLECTIVE)]
+    return (calls[0] if calls else stack[-1]).function
 
 
 def in_backward(frames: Sequence[Frame]) -> bool:
     """Whether the stack ends in autograd's backward pass, where DDP waits for other ranks."""
-    return any(f.function in _BACKWARD and "/torch/autograd/" in f.file for f in frames[-1:])
+    return shows(_stack(frames[-1:]), libraries.BACKWARD)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from profd._diagnosis.incidents import blame, framework
-from profd.agent._shared.paths import describe
-from profd.agent._shared.samples import OTHER_GIL, OWN_GIL, PAUSED, Seen, Stack
+from profd._diagnosis.frames import Stack, line_label
+from profd._diagnosis.incidents import blame
+from profd.agent._shared.samples import OTHER_GIL, OWN_GIL, PAUSED, Seen
 from profd.model import Frame, Incident
 
 _DEPTH = 100
@@ -37,8 +37,8 @@ class Evidence(NamedTuple):
 
 def explain(incident: Incident, evidence: Evidence) -> Incident:
     if incident.kind == "hang":
-        stack = evidence.during[0].stack if evidence.during else ()
-        return _placed(incident, framework.place(stack, evidence.usual), stack)
+        stack = blame.timed(evidence.during)[0][0] if evidence.during else ()
+        return _placed(incident, _where(stack, evidence.usual), stack)
     if incident.kind == "blocked":
         return _blocked_loop(incident, evidence)
     return _slow_steps(incident, evidence)
@@ -49,8 +49,8 @@ def _slow_steps(incident: Incident, evidence: Evidence) -> Incident:
     if normal > 0.9 * evidence.total_ns:  # every step exceeds a fixed threshold, so explain it all
         normal = 0
     excess = evidence.total_ns - normal
-    stack = blame.culprit(_timed(evidence.during), _timed(evidence.usual), normal, excess)
-    where = framework.place(stack, evidence.usual)
+    stack = blame.culprit(blame.timed(evidence.during), blame.timed(evidence.usual), normal, excess)
+    where = _where(stack, evidence.usual)
     delays = {each: sum(s.ns for s in evidence.during if s.delay == each) for each in _NOTES}
     delay = next((cause for cause, time in delays.items() if time >= excess / 2), "")
     kind, note = "slow", _NOTES.get(delay, "")
@@ -64,8 +64,8 @@ def _slow_steps(incident: Incident, evidence: Evidence) -> Incident:
 
 
 def _blocked_loop(incident: Incident, evidence: Evidence) -> Incident:
-    stack = blame.culprit(_timed(evidence.during), (), 0, incident.duration_ms * 1e6)
-    where = describe(stack[evidence.callback_start :])
+    stack = blame.culprit(blame.timed(evidence.during), (), 0, incident.duration_ms * 1e6)
+    where = _where(stack[evidence.callback_start :], ())
     is_collection = incident.gc_ms >= incident.duration_ms / 2
     return _placed(incident, _collecting(where) if is_collection else where, stack)
 
@@ -74,8 +74,8 @@ def _collecting(where: str) -> str:
     return f"{_COLLECTION} in {where}" if where else _COLLECTION
 
 
-def _timed(samples: Sequence[Seen]) -> blame.Samples:
-    return [(seen.stack, seen.ns) for seen in samples]
+def _where(stack: Stack, usual: Sequence[Seen]) -> str:
+    return line_label(line) if (line := blame.place(stack, usual)) else ""
 
 
 def _placed(incident: Incident, where: str, stack: Stack) -> Incident:

@@ -9,7 +9,9 @@ from itertools import compress
 
 import numpy as np
 
-from profd.trace._analysis import places, unrecorded
+from profd._diagnosis import places
+from profd._diagnosis.places import Places
+from profd.trace._analysis import unrecorded
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.kernel_slices import kernel_slices
 from profd.trace._analysis.device.runtime import RuntimeCalls
@@ -25,7 +27,6 @@ from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.operator_stacks import OperatorStacks
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.pace import Pace
-from profd.trace._analysis.places import Places
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import Role
 from profd.trace._analysis.slices import (

@@ -10,14 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from profd.agent._shared.paths import LOADER_FETCH
 from profd.trace._analysis.intervals import Intervals
-from profd.trace._analysis.slices import Stack
 from profd.trace._model import Frame, Ints, Sample, Trace, printable
 from profd.trace._nesting import enclosing
 
 _PYTHON_SPAN = re.compile(r"(.+)\(([0-9]{1,9})\): (.+)", re.DOTALL)
-_LOADER_FOLDER = "torch/utils/data/"
 _PROBES = 200
 
 
@@ -74,20 +71,6 @@ def from_python_spans(trace: Trace, rows: Ints, during: Intervals) -> list[Site]
         stack = tuple(filter(None, frames))
         probes.append(Sample(int(events.track[rows[0]]), int(times[probe]), stack))
     return _sites(probes, [during.total / _PROBES] * len(probes))
-
-
-def is_loading(sample: Sample) -> bool:
-    return any(_LOADER_FOLDER in frame.file for frame in sample.stack)
-
-
-def is_fetching(stack: Stack) -> bool:
-    return any(frame.file.endswith(LOADER_FETCH) for frame in stack)
-
-
-def below_loader(stack: Stack) -> Stack:
-    """Without the outer frames, which only asked the DataLoader for a batch."""
-    inside = [_LOADER_FOLDER in frame.file for frame in stack]
-    return stack[inside.index(True) :] if any(inside) else stack
 
 
 def _sites(samples: Sequence[Sample], weights: Sequence[float]) -> list[Site]:

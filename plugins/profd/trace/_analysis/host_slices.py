@@ -6,14 +6,14 @@ stack samples that fall in a part share its time, and say whose it is.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import compress
 
 import numpy as np
 
-from profd.trace._analysis import call_sites, places
+from profd._diagnosis import libraries, places
+from profd.trace._analysis import call_sites
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.runtime import RuntimeCalls
 from profd.trace._analysis.intervals import EMPTY, Intervals, innermost
@@ -29,10 +29,6 @@ from profd.trace._model import Mask
 _MAX_SAMPLES = 3000
 _PROBES = 400
 _MAX_LONG_STEPS = 20
-_COMPILER = re.compile(
-    r"torch/(_dynamo/(convert_frame|output_graph)|_inductor/(compile_fx|codecache))\.py$"
-)
-DISTRIBUTED = re.compile(r"torch/distributed/")
 _PHASE_STATES = {
     "gc_ms": State.GC,
     "communication_ms": State.RANK,
@@ -185,7 +181,7 @@ def only_called_backward(stack: Stack) -> bool:
 def refine(part: State, each: Slice) -> State:
     """What the sample adds to the trace: whether the thread ran, or what it waited for."""
     stack, doing = each.sampled_stack, each.thread_state
-    if places.has_file(stack, _COMPILER) and not _only_imports(stack):
+    if libraries.shows(stack, libraries.COMPILES) and not _only_imports(stack):
         return State.COMPILING
     if doing == "gil" and part is not State.GC:
         return State.GIL
@@ -198,7 +194,7 @@ def refine(part: State, each: Slice) -> State:
     if places.is_idle(stack):
         return State.IDLE
     if doing == "lock" or (doing not in ("python", "run") and places.is_waiting(stack)):
-        return State.RANK if places.has_file(stack[-3:], DISTRIBUTED) else State.THREAD
+        return State.RANK if libraries.shows(stack[-3:], libraries.DISTRIBUTED) else State.THREAD
     if doing in ("sleep", "io"):
         return State.SLEEP
     if (part is State.GAP and doing) or (part is State.ARITHMETIC and doing == "python"):
@@ -208,7 +204,7 @@ def refine(part: State, each: Slice) -> State:
 
 def _only_imports(stack: Stack) -> bool:
     """A compilation imports too, but then the compiler's frames come first."""
-    return places.is_importing(stack[: len(places.before(stack, _COMPILER)) + 1])
+    return places.is_importing(stack[: len(libraries.above(stack, libraries.COMPILES)) + 1])
 
 
 def calls_on(rank: RankTime, track: int) -> Calls:

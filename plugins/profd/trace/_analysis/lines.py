@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from profd._diagnosis.frames import line_label
 from profd.model.summary import Line
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.roles import Role
 from profd.trace._analysis.slices import ON_CORE, Slice, State, totals
-from profd.trace._model import Frame, line_label
+from profd.trace._model import Frame
 
 _MAX_LINES = 200
 _BUSY: dict[int, str] = {

@@ -9,7 +9,9 @@ from itertools import takewhile
 
 import numpy as np
 
-from profd.trace._analysis import call_sites, places
+from profd._diagnosis import places
+from profd._diagnosis.frames import line_label
+from profd.trace._analysis import call_sites
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.graph import Graph
 from profd.trace._analysis.intervals import innermost
@@ -17,7 +19,7 @@ from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK, Role
 from profd.trace._analysis.slices import Stack
 from profd.trace._analysis.thresholds import LONG_GAP_NS
-from profd.trace._model import Frame, Ints, Sample, line_label
+from profd.trace._model import Frame, Ints, Sample
 from profd.trace._nesting import lay_out
 from profd.trace._queries import rows_by
 

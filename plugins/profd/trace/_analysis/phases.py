@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profd.trace._analysis.call_sites import is_loading, sample_times
+from profd._diagnosis import libraries
+from profd._diagnosis.libraries import shows
+from profd.trace._analysis.call_sites import sample_times
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.roles import WORK, Role
@@ -120,7 +122,7 @@ def _after_closures(calls: Calls, chosen: Mask, backward: Intervals) -> Interval
 def _mostly_loading(gaps: Intervals, samples: Sequence[Sample]) -> Mask:
     """Mark the gaps with most samples in a loader. One is not enough: any gap may end in there."""
     gap = gaps.find(sample_times(samples))
-    votes = np.array([1 if is_loading(sample) else -1 for sample in samples], np.int64)
+    votes = np.array([1 if shows(s.stack, libraries.DATA) else -1 for s in samples], np.int64)
     return np.bincount(gap[gap >= 0], votes[gap >= 0], len(gaps)) > 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,38 +9,38 @@ from itertools import pairwise
 
 import numpy as np
 
+from profd._diagnosis import libraries, places
+from profd._diagnosis.libraries import matches, shows
 from profd.model.summary import PHASE_TITLES
-from profd.trace._analysis import places
 from profd.trace._analysis.call_sites import sample_times
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES
 from profd.trace._analysis.slices import Stack
 from profd.trace._model import Sample
 
-_PHASE_BY_FILE = re.compile(
-    r"/torch/(?:(?P<input_ms>utils/data/)|(?P<optimizer_ms>optim/)"
-    r"|(?P<backward_ms>autograd/(?:__init__|graph)\.py)"
-    r"|(?P<forward_ms>nn/|_dynamo/|_inductor/|_functorch/))"
-)
-_COLLECTIVES_FILE = "/torch/distributed/distributed_c10d.py"
-_WAITS_FOR_PROCESS = re.compile(r"/(subprocess|connection|popen_fork)\.py$")
-
 
 @lru_cache(maxsize=4096)
 def phase_of(stack: Stack) -> str:
-    """The field of `Phases` that a sample counts for, by the torch files on its stack.
+    """The field of `Phases` that a sample counts for, by the libraries on its stack.
 
     A framework may run a whole step as its optimizer's closure, so the optimizer is tried last.
     """
-    if any(frame.file.endswith(_COLLECTIVES_FILE) for frame in stack):
+    if shows(stack, libraries.COLLECTIVE):
         return "communication_ms"
-    matches = (_PHASE_BY_FILE.search(frame.file) for frame in stack)
-    phases = [match.lastgroup or "" for match in matches if match]
     # A loader's transforms are modules too, and backward may run a forward again.
-    outer = [phase for phase in phases if phase in ("input_ms", "backward_ms")]
-    if "optimizer_ms" in phases and not any("/torch/nn/" in frame.file for frame in stack):
-        outer.append("optimizer_ms")
-    return (outer or phases[-1:] or ["other_ms"])[0]
+    for frame in stack:
+        if matches(frame, libraries.DATA):
+            return "input_ms"
+        if matches(frame, libraries.BACKWARD):
+            return "backward_ms"
+    for frame in reversed(stack):
+        if matches(frame, libraries.OPTIMIZER):
+            return "optimizer_ms"
+        if matches(frame, libraries.LAYERS):
+            # A compiled optimizer runs no module.
+            updates = shows(stack, libraries.OPTIMIZER) and not places.calls_module(stack)
+            return "optimizer_ms" if updates else "forward_ms"
+    return "other_ms"
 
 
 def phases_of(samples: Sequence[Sample], interval: int) -> dict[str, Intervals]:
@@ -63,7 +62,7 @@ def busiest_thread(samples: Sequence[Sample], main: int) -> int:
 def activity(samples: Sequence[Sample]) -> tuple[int, int, int]:
     """How many of a thread's samples train, do not wait, and differ from the one before."""
     stacks = [sample.stack for sample in samples]
-    waits = (places.is_waiting(s) or places.has_file(s[-1:], _WAITS_FOR_PROCESS) for s in stacks)
+    waits = (places.is_waiting(s) or shows(s[-1:], libraries.WAITS_FOR_PROCESS) for s in stacks)
     return (
         sum(phase_of(stack) in TRAINING_PHASES for stack in stacks),
         len(stacks) - sum(waits),

@@ -6,20 +6,18 @@ stacks of all threads are read together, as the sampler took them in one round.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import cache
 
 import numpy as np
 
-from profd.trace._analysis import places
-from profd.trace._analysis.call_sites import is_loading, sample_times
+from profd._diagnosis import libraries, places
+from profd.trace._analysis.call_sites import sample_times
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.slices import Stack
 from profd.trace._model import Sample
 
-_SERVER_FILES = re.compile(r"/(socketserver|asyncio/(events|base_events|runners))\.py$")
 _SAME_ROUND = 0.4
 _MIN_IDLE_SHARE = 0.05
 
@@ -37,7 +35,7 @@ class Serving:
         longest = max(by_track.values(), key=len, default=[])
         self.spacing = float(np.median(np.diff(longest))) if longest[1:] else 0.0
         """The usual nanoseconds from one round to the next."""
-        serves, is_idle = cache(_serves), cache(places.is_idle)
+        serves, is_idle = cache(_serves), places.is_idle
         # Any other thread, such as a monitor that sleeps, says nothing of the requests.
         tracks = {*operator_tracks, *(s.track for s, _ in samples if serves(s.stack))}
         self._listens = any(is_idle(s.stack) and serves(s.stack) for s, _ in samples)
@@ -50,7 +48,7 @@ class Serving:
             own = [samples[at] for at in part.tolist() if samples[at][0].track in tracks]
             idle = [pair for pair in own if is_idle(pair[0].stack)]
             busy = [pair for pair in own if not is_idle(pair[0].stack)]
-            active = [p for p in busy if is_loading(p[0]) or not places.is_waiting(p[0].stack)]
+            active = [p for p in busy if _is_active(p[0].stack)]
             if active or not idle:
                 self.working += active or busy[:1]
             else:
@@ -73,4 +71,8 @@ class Serving:
 
 
 def _serves(stack: Stack) -> bool:
-    return places.calls_module(stack) or places.has_file(stack, _SERVER_FILES)
+    return places.calls_module(stack) or libraries.shows(stack, libraries.SERVER)
+
+
+def _is_active(stack: Stack) -> bool:
+    return libraries.shows(stack, libraries.DATA) or not places.is_waiting(stack)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeVar
 
 import numpy as np
 
-from profd.trace._model import Frame, Ints
-
-K = TypeVar("K", bound=Hashable)
-Stack = tuple[Frame, ...]
+from profd._diagnosis.frames import Stack as Stack
+from profd._diagnosis.weights import heaviest as heaviest
+from profd._diagnosis.weights import totals as totals
+from profd.trace._model import Ints
 
 
 class State(Enum):
@@ -89,15 +87,3 @@ def total(slices: Iterable[Slice]) -> float:
 
 def times_of(slices: Iterable[Slice]) -> Ints:
     return np.array([each.time for each in slices], np.int64)
-
-
-def totals(pairs: Iterable[tuple[K, float]]) -> dict[K, float]:
-    """The sum for each key, largest first."""
-    sums: dict[K, float] = defaultdict(float)
-    for key, weight in pairs:
-        sums[key] += weight
-    return dict(sorted(sums.items(), key=lambda pair: -pair[1]))
-
-
-def heaviest(pairs: Iterable[tuple[K, float]]) -> K | None:
-    return next(iter(totals(pairs)), None)

@@ -12,9 +12,9 @@ from collections.abc import Hashable, Iterator
 from itertools import accumulate
 from random import Random
 
-from profd.trace._analysis import places
+from profd._diagnosis import places
+from profd._diagnosis.places import Places
 from profd.trace._analysis.host_slices import only_called_backward
-from profd.trace._analysis.places import Places
 from profd.trace._analysis.slices import WORKING, Slice, State
 from profd.trace._model import Mask
 

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from profd._diagnosis.frames import function_label
 from profd.model import Invalid, NotFound
 from profd.model.diff import Change, Diff, Side, Significance
 from profd.model.summary import PHASE_TITLES
@@ -23,7 +24,7 @@ from profd.trace._diff import findings, memory, tails
 from profd.trace._findings import caveats
 from profd.trace._findings.answer import answer
 from profd.trace._findings.failures import Failures
-from profd.trace._model import Mask, Trace, function_label, loaded, printable
+from profd.trace._model import Mask, Trace, loaded, printable
 
 # A change must exceed this many standard errors. Hundreds of names are compared at once, so the
 # usual two would flag several by chance.

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
+from profd._diagnosis.frames import function_label, parse_place
 from profd.model.diff import FindingChange
 from profd.model.summary import Finding
-
-_PLACE = re.compile(r"(.*?) \((.*?)(?::\d+)?\)", re.DOTALL)
 
 
 def compare(a: Sequence[Finding], b: Sequence[Finding]) -> tuple[FindingChange, ...]:
@@ -28,7 +26,7 @@ def _by_identity(findings: Sequence[Finding]) -> dict[object, Finding]:
     """The line and the folder are left out: an edit moves one, and another checkout the other."""
     found: dict[object, Finding] = {}
     for finding in findings:
-        match = _PLACE.fullmatch(finding.where or "")
-        place = (match[1], match[2].rpartition("/")[2]) if match else finding.where
+        frame = parse_place(finding.where or "")
+        place = function_label(frame) if frame else finding.where
         found.setdefault((finding.cause, finding.rank, place), finding)
     return found

@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from profd._diagnosis import places
+from profd._diagnosis.frames import line_label
 from profd.model.summary import Finding, Line, Verdict, VerdictKind
-from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.lines import lines
 from profd.trace._analysis.rank import RankTime
@@ -21,7 +22,7 @@ from profd.trace._findings.engine import Judgement
 from profd.trace._findings.failures import UNJUDGED, Failures
 from profd.trace._findings.rule import Claim
 from profd.trace._findings.wording import how_to_record, name_of, time_text
-from profd.trace._model import Frame, line_label, printable
+from profd.trace._model import Frame, printable
 
 Explanation = TypeVar("Explanation", Finding, Verdict)
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from profd.trace._analysis import places
+from profd._diagnosis import libraries, places
+from profd._diagnosis.libraries import shows
+from profd._diagnosis.places import Function, Places, function_of
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import LAYERS
-from profd.trace._analysis.places import function_of
 from profd.trace._analysis.slices import (
     BLOCKED,
     OPERATORS,
@@ -30,20 +32,30 @@ from profd.trace._findings.rule import Claim, Wording
 from profd.trace._findings.wording import name_of, time_text
 from profd.trace._model import Frame
 
-Function = tuple[str, str]
-
-_AUTOGRAD = re.compile(r"torch/autograd/(__init__|graph|function|functional)\.py$")
-_OPTIMIZER = re.compile(r"torch/optim/|/clip_grad\.py$")
 _HOST = (State.PYTHON, State.RUNNING, *BLOCKED)
 _MANY_HOOKS = 3
+
+
+class _Training(NamedTuple):
+    """What any training step must do: its layers, their backward, the update."""
+
+    slices: set[Slice]
+    lines: set[Frame]
+
+
+_TRAINING: WeakKeyDictionary[Places, _Training] = WeakKeyDictionary()
+"""Each tier's view of an account has the same `places`, and shares one reading of its slices."""
 
 
 class FunctionGroups:
     def __init__(self, account: Account) -> None:
         self.account = account
         self.trains = bool(account.graph) or any(s.phase == "backward_ms" for s in account.slices)
-        core = {each.stack for each in account.slices if each.stack and self._is_core(each)}
-        self._core_lines = {line for stack in core for line in account.places.chain(stack)}
+        if account.places not in _TRAINING:
+            slices = {each for each in account.slices if each.stack and self._is_core(each)}
+            chains = map(account.places.chain, {each.stack for each in slices})
+            _TRAINING[account.places] = _Training(slices, set[Frame]().union(*chains))
+        self._core, self._core_lines = _TRAINING[account.places]
         self.training = set(map(function_of, self._core_lines))
 
     def __iter__(self) -> Iterator[list[Slice]]:
@@ -83,19 +95,18 @@ class FunctionGroups:
             return False
         # A scope's name says too little about the operators in it.
         is_named = bool(each.stack) and (bool(each.stack[0].file) or each.state in _HOST)
-        return is_named and not self._is_core(each)
+        return is_named and each not in self._core
 
     def _is_core(self, each: Slice) -> bool:
-        """Whether any training step must do this: its layers, their backward, the update."""
         if each.state in BLOCKED:
             return False
         below = self.account.places.below(each.stack)
-        has_own_optimizer = not below and places.has_file(each.stack, _OPTIMIZER)
+        has_own_optimizer = not below and shows(each.stack, libraries.OPTIMIZER)
         if is_update(self.account, each) and not has_own_optimizer:
             return True
         if self.account.graph and not each.in_graph and each.state is not State.RUNNING:
             return False
-        return self.in_layer(each) or places.has_file(below[-1:], _AUTOGRAD)
+        return self.in_layer(each) or shows(below[-1:], libraries.AUTOGRAD)
 
     def in_layer(self, each: Slice) -> bool:
         if places.calls_module(self.account.places.below(each.stack)):
@@ -111,7 +122,9 @@ class FunctionGroups:
 
     def claim(self, group: list[Slice], wording: Wording, runs_model: bool = False) -> Claim:
         """With `runs_model`, the place is the caller of the model, and no line inside it."""
-        stacks = [self._above_model(each.stack) if runs_model else each.stack for each in group]
+        stacks = [each.stack for each in group]
+        if runs_model:
+            stacks = [self.account.places.above_model(stack, self.training) for stack in stacks]
         enough = MOST
         if wording.cause == "rebuilding":  # the remedy goes where it is both built and loaded
             enough = 1 - self.account.significant / 3
@@ -154,21 +167,11 @@ class FunctionGroups:
         """If this code runs as a module's hook, how many hooks such a module has."""
 
         def count(stack: Stack) -> int:
-            inside = takewhile(lambda frame: not places.is_module_call(frame), reversed(stack))
+            inside = places.above_modules(stack[::-1])
             counts = [self.account.facts.hooks.get(frame.function, 0) for frame in inside]
             return max(counts, default=0) if places.calls_module(stack) else 0
 
         return heaviest((count(each.stack), each.exposed_ns) for each in group) or 0
-
-    def _above_model(self, stack: Stack) -> Stack:
-        """The stack down to where a function that does not train calls a module."""
-        outside = False
-        for at in range(len(stack)):
-            if outside and places.is_module_call(stack[at]):
-                return stack[:at]
-            line = self.account.places.line(stack[: at + 1])
-            outside = outside or bool(line and function_of(line) not in self.training)
-        return stack
 
     def _place(
         self, group: list[Slice], stacks: list[Stack], shared: set[Function], share: float
@@ -183,18 +186,18 @@ class FunctionGroups:
         lines, enough = [], share * total(group)
         for chain, time in pairs:
             held = [f for f in chain if inclusive[function_of(f)] >= enough]
-            own = [frame for frame in held if function_of(frame) not in shared]
-            lines.append(((own or held or list(chain))[-1], time))
+            apart = [frame for frame in held if shared and function_of(frame) not in shared]
+            lines.append((places.most_telling(apart) if apart else (held or chain)[-1], time))
         return places.heaviest_line(lines) or self.account.where(group)
 
 
 def is_update(account: Account, each: Slice) -> bool:
     """The optimizer's phase also holds its hooks, and whatever runs between backward and it."""
     if each.phase != "optimizer_ms":
-        return places.has_file(each.stack[-1:], _OPTIMIZER)
-    if not places.has_file(each.stack, _OPTIMIZER):
+        return shows(each.stack[-1:], libraries.OPTIMIZER)
+    if not shows(each.stack, libraries.OPTIMIZER):
         return not each.stack or account.in_optimizer.holds(each.time)
-    inner = takewhile(lambda frame: not _OPTIMIZER.search(frame.file), reversed(each.stack))
+    inner = libraries.above(each.stack[::-1], libraries.OPTIMIZER)
     return all(frame.function.endswith("step") for frame in inner if places.is_own(frame))
 
 

@@ -5,13 +5,11 @@ The account finds the time without these. They only make the advice specific.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import PurePath
 from typing import NamedTuple
 
-from profd.trace._analysis import places
+from profd._diagnosis import libraries, places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.slices import Slice, Stack, total, totals
 from profd.trace._analysis.thresholds import DOMINANT
@@ -27,7 +25,7 @@ _NODE = "autograd::engine::evaluate_function: "
 class Known(NamedTuple):
     wording: Wording
     frames: str = ""
-    """A pattern to search for in a frame's `file:function`."""
+    """A row of `libraries`."""
     operators: str = ""
 
     def among(self, account: Account, slices: Sequence[Slice]) -> list[Slice]:
@@ -36,12 +34,7 @@ class Known(NamedTuple):
         return [each for each in slices if self.is_in(account.places.below(each.stack))]
 
     def is_in(self, stack: Stack) -> bool:
-        return bool(self.frames) and any(_matches(self.frames, frame) for frame in stack)
-
-
-@lru_cache(maxsize=1 << 15)
-def _matches(pattern: str, frame: Frame) -> bool:
-    return re.search(pattern, f"{frame.file}:{frame.function}") is not None
+        return bool(self.frames) and libraries.shows(stack, self.frames)
 
 
 def _in_library(frames: str, headline: str, advice: str, cause: str = "python-code") -> Known:
@@ -92,8 +85,7 @@ KEEP_ON_DEVICE = (
 
 IN_FUNCTIONS = (
     _in_library(
-        r"torch/nn/(init\.py|.*\b__init__$)|from_pretrained$|torch/jit/_\w+\.py:"
-        r"(script|trace)$",
+        libraries.BUILDS_MODEL,
         "{} builds or loads a model again and again.",
         "Make the model once, outside the loop or the request, and reuse it.",
         "rebuilding",
@@ -107,33 +99,33 @@ IN_FUNCTIONS = (
             "Load them once and cache them, map them into memory, or load them in DataLoader "
             "workers.",
         ),
-        r":(load|loadtxt|genfromtxt|read_(csv|parquet|json|array))$",
+        libraries.READS_FILE,
     ),
-    Known(CHECKPOINT, r"torch/serialization\.py|/safetensors/|/distributed/checkpoint/"),
-    Known(LOGGING, r"/(logging|tensorboard\w*|wandb|mlflow|tqdm|matplotlib)/|/_tensor_str\.py"),
+    Known(CHECKPOINT, libraries.SAVES),
+    Known(LOGGING, f"{libraries.LOGS}|{libraries.TRACKER}"),
     _in_library(
-        r"/copy\.py:",
+        libraries.COPIES,
         "{} makes deep copies again and again.",
         "Make the copy once, and then update it in place, as with copy_ or torch._foreach_lerp_.",
         "copies",
     ),
     _in_library(
-        "/pandas/",
+        libraries.PANDAS,
         "{} spends its time in pandas, where each call is slow.",
         "Convert the columns once with to_numpy(), and index those. Collect new rows in a list.",
     ),
     _in_library(
-        r"/(inspect|traceback)\.py:",
+        libraries.INSPECTS_STACK,
         "{} inspects the call stack again and again.",
         "Look the caller up once, or with sys._getframe(), which reads no source files.",
     ),
     _in_library(
-        r"/(re/_compiler|sre_compile)\.py:",
+        libraries.COMPILES_PATTERN,
         "{} compiles regular expressions again and again.",
         "Compile them once with re.compile, and keep them.",
     ),
     _in_library(
-        r"/subprocess\.py:|/multiprocessing/popen_\w+\.py:",
+        libraries.STARTS_PROCESS,
         "{} starts other processes again and again, and waits for them.",
         "Start them once and keep them, or do so less often, or from a background thread.",
         "blocking-call",
@@ -173,20 +165,20 @@ IN_MODEL = (
         "slow-path",
     ),
     _in_library(
-        r"torch/nn/utils/(parametrize|weight_norm|spectral_norm|prune)\.py:",
+        libraries.PARAMETRIZES,
         "Each call of a layer computes its weight anew, from a parametrization.",
         "Call the model under torch.nn.utils.parametrize.cached(), or remove the "
         "parametrizations for inference.",
         "slow-path",
     ),
     _in_library(
-        r"torch/autograd/functional\.py:(jacobian|hessian)$",
+        libraries.JACOBIAN,
         "{} computes a Jacobian or Hessian with one backward for each row.",
         "Pass vectorize=True, or use torch.func.jacrev or jacfwd under vmap.",
         "slow-path",
     ),
     _in_library(
-        r"torch/distributions/constraints\.py:|_validate_sample$",
+        libraries.VALIDATES,
         "torch.distributions checks its arguments in every call.",
         "Pass validate_args=False, or call Distribution.set_default_validate_args(False).",
         "slow-path",
@@ -204,7 +196,7 @@ COLLECTIVES = (
             "If they do not change, give it forward_sync_buffers=False, which older versions of "
             "torch call broadcast_buffers.",
         ),
-        r"_sync_buffers$",
+        libraries.SYNCS_BUFFERS,
     ),
 )
 

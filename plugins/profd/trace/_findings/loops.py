@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from profd.trace._analysis import places
+from profd._diagnosis import libraries, places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.slices import Slice, Stack, total, totals
 from profd.trace._analysis.thresholds import MOST, SIGNIFICANT
@@ -31,7 +31,7 @@ def loop_around(account: Account, slices: Sequence[Slice]) -> Frame | None:
 
     # The loop over the steps holds the update, or is the outermost and holds nearly everything.
     stacks = totals((each.stack, each.ns) for each in account.slices if each.stack and each.on_host)
-    updates = (stack for stack in stacks if any("/torch/optim/" in frame.file for frame in stack))
+    updates = (stack for stack in stacks if libraries.shows(stack, libraries.OPTIMIZER))
     over_steps = {loop for stack in updates for loop, _ in loops(stack)}
     outermost = totals((loop, ns) for stack, ns in stacks.items() for loop, _ in loops(stack)[:1])
     nearly_all = (1 - SIGNIFICANT / 3) * sum(stacks.values())

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from profd._diagnosis.frames import line_label
+from profd._diagnosis.places import function_of
 from profd.model.summary import Line, Verdict
 from profd.trace._analysis.account import Account, is_the_jobs
 from profd.trace._analysis.device import kernels
 from profd.trace._analysis.device.unknown import describe, unknown_spans
 from profd.trace._analysis.lines import state_name
 from profd.trace._analysis.operators import is_compiled
-from profd.trace._analysis.places import function_of
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.rates.shapes import has_shapes, mostly_low_precision
 from profd.trace._analysis.slices import OPERATORS, Slice, State, total, totals
@@ -38,7 +39,7 @@ from profd.trace._findings.wording import (
     share_text,
     time_text,
 )
-from profd.trace._model import Kind, line_label, printable
+from profd.trace._model import Kind, printable
 
 _UNKNOWN_SHARE = 0.02
 _SPOILING_SHARE = 0.3

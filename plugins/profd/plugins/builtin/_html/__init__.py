@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from profd._diagnosis.frames import line_label, parse_place
 from profd.model.summary import PHASE_TITLES, Summary
 from profd.plugins.builtin._chrome import write_merged
 from profd.plugins.builtin._html import _job
@@ -24,7 +25,6 @@ from profd.plugins.builtin._html._samples import sampled_threads
 from profd.plugins.builtin._html._source import excerpt
 from profd.plugins.builtin._html._timeline import Drawn, timeline
 from profd.trace import Frame, Trace
-from profd.trace._model import line_label, parse_place
 from profd.trace._queries import event_counts
 from profd.trace._summary import analyse
 

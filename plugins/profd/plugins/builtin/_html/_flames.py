@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from profd._diagnosis.frames import function_label
+from profd._diagnosis.places import is_module_call, is_own, is_waiting
 from profd.plugins.builtin._html._samples import SampledThread, is_own_call
 from profd.plugins.builtin._html._timeline import Drawn
 from profd.trace import Kind, Trace, printable
-from profd.trace._analysis.places import is_module_call, is_own, is_waiting
-from profd.trace._model import Ints, function_label
+from profd.trace._model import Ints
 from profd.trace._queries import rows_by
 
 _MIN_SHARE = 0.0005

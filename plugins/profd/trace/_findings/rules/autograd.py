@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from profd.trace._analysis import places
+from profd._diagnosis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.host_slices import only_called_backward
 from profd.trace._analysis.intervals import EMPTY, Intervals

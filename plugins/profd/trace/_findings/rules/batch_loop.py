@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from profd._diagnosis.places import function_of
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.places import function_of
 from profd.trace._analysis.slices import WORKING, State, total
 from profd.trace._analysis.thresholds import DOMINANT
 from profd.trace._findings.rule import Claim, Need, Tier, rule

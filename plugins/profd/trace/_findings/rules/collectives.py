@@ -8,10 +8,9 @@ from itertools import compress
 
 import numpy as np
 
-from profd.trace._analysis import places
+from profd._diagnosis import libraries
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.device import kernels
-from profd.trace._analysis.host_slices import DISTRIBUTED
 from profd.trace._analysis.operators import named
 from profd.trace._analysis.roles import Role
 from profd.trace._analysis.slices import ON_CORE, Slice, State, times_of
@@ -46,7 +45,7 @@ _INFERENCE = _COMMUNICATION._replace(
 def object_collectives(account: Account) -> Iterator[Claim]:
     def pickles(each: Slice) -> bool:
         frames = (frame for frame in each.stack if _OBJECT_COLLECTIVE.search(frame.function))
-        return places.has_file(tuple(frames), DISTRIBUTED)
+        return libraries.shows(frames, libraries.DISTRIBUTED)
 
     yield Claim(
         slices=account.select(test=pickles),

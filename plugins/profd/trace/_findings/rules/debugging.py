@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from profd.trace._analysis import places
+from profd._diagnosis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.slices import Slice, State
 from profd.trace._findings.rule import Claim, Need, Tier, rule

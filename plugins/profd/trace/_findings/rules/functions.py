@@ -12,10 +12,10 @@ from itertools import compress
 
 import numpy as np
 
-from profd.trace._analysis import places
+from profd._diagnosis import places
+from profd._diagnosis.places import function_of
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
-from profd.trace._analysis.places import function_of
 from profd.trace._analysis.slices import BLOCKED, OPERATORS, Slice, State, heaviest, times_of, total
 from profd.trace._analysis.thresholds import DOMINANT, MIN_STEPS, MOST
 from profd.trace._findings import known_costs

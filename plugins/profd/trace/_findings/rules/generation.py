@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from profd.trace._analysis import places
+from profd._diagnosis import libraries, places
+from profd._diagnosis.places import function_of
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
-from profd.trace._analysis.places import function_of
 from profd.trace._analysis.slices import OPERATORS, Slice, State, total
 from profd.trace._analysis.thresholds import MIN_STEPS, MOST
 from profd.trace._findings.kernel_work import uses_graphs
@@ -22,7 +22,6 @@ from profd.trace._findings.wording import listed
 
 _DRAWS = r"aten::(multinomial|normal|normal_|argmax|bernoulli|exponential_|topk|max)$"
 _RANDOM_DRAWS = r"aten::(multinomial|normal|bernoulli)$"
-_ACTING = re.compile(r"/(gym|gymnasium|distributions|generation)/")
 _ACTING_NAMES = re.compile(
     r"rollout|generate|episode|(^|[._])(act|action|policy|env|decode)(_|\.|$)", re.IGNORECASE
 )
@@ -119,7 +118,7 @@ def _is_acting(account: Account, slices: Sequence[Slice]) -> bool:
     """Whether the job chooses something from each result. An evaluation only adds them up."""
     stacks = {each.stack for each in slices}
     has_signs = any(
-        places.has_file(stack, _ACTING)
+        libraries.shows(stack, libraries.GENERATES)
         or any(_ACTING_NAMES.search(f.function) for f in account.places.chain(stack))
         for stack in stacks
     )

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from profd.trace._analysis import call_sites, places
+from profd._diagnosis import libraries, places
+from profd._diagnosis.libraries import shows
+from profd._diagnosis.places import Places, function_of, heaviest_line
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
-from profd.trace._analysis.places import Places, function_of, heaviest_line
 from profd.trace._analysis.roles import Role
 from profd.trace._analysis.serving import Stated
 from profd.trace._analysis.slices import Slice, Stack, State, total
@@ -21,7 +22,6 @@ from profd.trace._findings.rule import Claim, Tier, rule
 from profd.trace._findings.wording import how_to_record, name_of, sentence, short_name, time_text
 from profd.trace._model import Frame
 
-_LOADER = re.compile(r"torch/utils/data/dataloader\.py$")
 _TRANSFER = re.compile(r"multiprocessing/reductions?\.py$")
 _STARTING = ("__init__", "_get_iterator", "_shutdown_workers", "_reset")
 _BLOCKED = ("sleep", "io", "lock")
@@ -42,9 +42,9 @@ def loader(account: Account) -> Iterator[Claim]:
     in_workers = [(s, state) for s, state in pairs if rank.in_other_process[s.track] and s.stack]
     has_workers = any(each.num_workers for each in account.facts.loaders)
     has_workers |= len(named(rank, r"enumerate\(DataLoader\)#_Multi")) + len(rank.workers) > 0
-    has_workers |= any(call_sites.is_fetching(sample.stack) for sample, _ in in_workers)
+    has_workers |= any(shows(s.stack, libraries.FETCH) for s, _ in in_workers)
     # A sampler runs on the training thread, whatever the number of workers.
-    local = [s for s in waits if call_sites.is_fetching(s.stack) or _loading_line(s.stack)]
+    local = [s for s in waits if shows(s.stack, libraries.FETCH) or _loading_line(s.stack)]
     if not has_workers or total(local) > MOST * total(waits):
         yield _with_collections(account, _in_process(account, waits, has_workers))
     else:
@@ -57,7 +57,7 @@ def loader(account: Account) -> Iterator[Claim]:
 
 def _with_collections(account: Account, claim: Claim) -> Claim:
     """The objects that loading makes set off collections, which go with them."""
-    pauses = account.select(State.GC, test=lambda each: places.has_file(each.stack, _LOADER))
+    pauses = account.select(State.GC, test=lambda each: shows(each.stack, libraries.LOADER))
     if account.share(pauses) < account.significant:
         return claim
     fact = f"Garbage collections that loading sets off are {time_text(total(pauses))} of that."
@@ -70,13 +70,13 @@ def _with_collections(account: Account, claim: Claim) -> Claim:
 
 
 def _starts_or_stops(each: Slice) -> bool:
-    return any(f.function.endswith(_STARTING) and _LOADER.search(f.file) for f in each.stack)
+    return shows((f for f in each.stack if f.function.endswith(_STARTING)), libraries.LOADER)
 
 
 def _loading_line(stack: Stack) -> Frame | None:
     """A line of the job's, or of a library's dataset, but not one of torch's loader."""
-    stack = call_sites.below_loader(stack)
-    known = (f for f in stack if places.is_own(f) or places.package_of(f) not in ("", "torch"))
+    stack = stack[len(libraries.above(stack, libraries.DATA)) :] or stack
+    known = (f for f in stack if places.is_own(f) or places.in_package(f))
     return Places().line(stack) if any(frame.file for frame in known) else None
 
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from profd._diagnosis.frames import parse_place
 from profd.model._records import is_past
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.facts import Activity
@@ -16,7 +17,6 @@ from profd.trace._analysis.thresholds import MIN_STEPS, MOST, SIGNIFICANT, TIME_
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.wording import name_of, time_text
-from profd.trace._model import parse_place
 
 _RARE_FACTOR = 3
 _BY_ACTIVITY = {

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from profd.agent._shared.paths import GO_BETWEEN
-from profd.trace._analysis import places
+from profd._diagnosis import places
+from profd._diagnosis.places import function_of, heaviest_line
 from profd.trace._analysis.account import Account
-from profd.trace._analysis.places import function_of, heaviest_line
 from profd.trace._analysis.slices import Slice, total, totals
 from profd.trace._analysis.thresholds import DOMINANT, STALL_NS
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.wording import name_of
-from profd.trace._model import Frame
 
 _SLOW_FACTOR = 3
 _USUAL_SHARE = 0.1
-_GO_BETWEEN = re.compile(GO_BETWEEN)
 
 
 @rule("periodic and growing costs", Tier.MODEL, Need.STACKS)
@@ -48,16 +44,9 @@ def slow_steps(account: Account) -> Iterator[Claim]:
         [f for f in account.places.chain(s.stack) if function_of(f) in telling] for s in slices
     )
     place = heaviest_line(
-        [(_most_telling(c), s.exposed_ns) for c, s in zip(chains, slices, strict=True)]
+        [(places.most_telling(c), s.exposed_ns) for c, s in zip(chains, slices, strict=True)]
     )
     if place and len(slices) >= 2:
         yield known_costs.PERIODIC.claim(
             name_of(place), slices=slices, place=place, urgent=True, exact=True
         )
-
-
-def _most_telling(frames: list[Frame]) -> Frame:
-    """The innermost of the job's own, or else the outermost public one of its framework's."""
-    own = (frame for frame in reversed(frames) if places.is_own(frame))
-    public = (frame for frame in frames if not _GO_BETWEEN.search(frame.function))
-    return next(own, None) or next(public, frames[-1])

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from profd.trace._analysis import places
+from profd._diagnosis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.device.time import DeviceTime
 from profd.trace._analysis.operators import is_compiled

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profd.trace._analysis import call_sites, places
+from profd._diagnosis import places
+from profd._diagnosis.places import Places, function_of, heaviest_line
+from profd.trace._analysis import call_sites
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.intervals import Intervals
-from profd.trace._analysis.places import Places, function_of, heaviest_line
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK
 from profd.trace._analysis.serving import Stated

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from profd.trace._analysis import places
+from profd._diagnosis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.slices import State
 from profd.trace._findings.rule import Claim, Need, Tier, rule

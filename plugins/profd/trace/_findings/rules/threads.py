@@ -7,17 +7,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from profd.trace._analysis import call_sites, places
+from profd._diagnosis import places
+from profd._diagnosis.frames import line_label
+from profd._diagnosis.places import Places, function_of, heaviest_line
+from profd.trace._analysis import call_sites
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.host_slices import calls_on
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.operators import LAYERS
-from profd.trace._analysis.places import Places, function_of, heaviest_line
 from profd.trace._analysis.slices import Slice, Stack, State, heaviest, times_of, total
 from profd.trace._analysis.thresholds import MOST
 from profd.trace._findings.rule import Claim, Need, Tier, Wording, rule
 from profd.trace._findings.wording import name_of
-from profd.trace._model import Frame, line_label
+from profd.trace._model import Frame
 
 _QUEUE = re.compile(r"/queues?\.py$")
 _SAME_ROUND_NS = 2_000_000

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from profd.trace._model import Sample, function_label
+from profd._diagnosis.frames import function_label
+from profd.trace._model import Sample
 from profd.trace._readers.builder import Row
 
 

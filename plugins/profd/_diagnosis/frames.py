@@ -1,0 +1,50 @@
+"""A frame of a Python stack, and how its place is written."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import NamedTuple
+
+from profd.agent._shared.paths import is_library
+
+# Tracers cut the start off an installed file's path, which leaves only its package to go by.
+_PACKAGES = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "PIL", "pandas", "tqdm"}
+_PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+
+    @property
+    def in_library(self) -> bool:
+        """Whether the frame belongs to Python or an installed package, and not to the job."""
+        file = self.file.replace("\\", "/")
+        return is_library(file) or file.partition("/")[0].removesuffix(".py") in _PACKAGES
+
+
+Stack = tuple[Frame, ...]
+"""Outermost first."""
+
+
+def line_label(frame: Frame) -> str:
+    """As in "train (/job/train.py:12)". A scope has no file, and goes by its name."""
+    return f"{frame.function} ({frame.file}:{frame.line})" if frame.file else frame.function
+
+
+def parse_place(where: str) -> Frame | None:
+    """The reverse of `line_label`."""
+    found = _PLACE.fullmatch(where)
+    return found and Frame(found[1], found[2], int(found[3]))
+
+
+def function_label(frame: Frame) -> str:
+    """As in "train (train.py)". It stays the same after an edit, and in another checkout."""
+    return f"{frame.function} ({frame.file.rpartition('/')[2]})"
+
+
+def printable(text: str) -> str:
+    """`text` with each lone surrogate replaced by its escape, so that it encodes as UTF-8."""
+    return text.encode("utf-8", "backslashreplace").decode()
