@@ -9,6 +9,7 @@ from profd.model.summary import Finding
 from profd.trace import diff, load
 from profd.trace._diff import findings
 from tests.support.scenes import repeat
+from tests.support.sources import PID, capture, ns
 
 
 @pytest.fixture
@@ -61,6 +62,36 @@ def test_two_ranks_of_one_trace_are_compared(noisy, tmp_path):
     assert diff(both, both, 5, 0).changes[0].delta_ms == pytest.approx(-3, abs=0.2)
     with pytest.raises(NotFound, match=r"no rank 1\. It has rank 0, rank 5"):
         diff(both, both, 0, 1)
+
+
+def test_a_function_has_the_time_that_the_table_of_lines_gives_it(tmp_path):
+    def run(name, length):
+        scene = repeat(lambda s, _: s.wait(length, "log.<locals>.<listcomp>").train())
+        (folder := tmp_path / name).mkdir()
+        return scene.summarize_as_capture(folder), load(folder)
+
+    (_, a), (summary, b) = run("a", 5_000), run("b", 20_000)
+    [change] = [each for each in diff(a, b).changes if each.kind == "function"]
+    assert (change.name, change.significance) == ("log (train.py)", "change")
+    [spot], line = summary.hotspots, summary.lines[0]
+    assert (spot.function, line.where) == ("log", "log (/job/train.py:7)")
+    assert [change.b_ms, spot.step_ms, line.states["Python"]] == pytest.approx([20] * 3)
+
+
+def test_of_two_sampled_sides_a_function_has_its_share_of_each_second(tmp_path):
+    def run(name, every):
+        lines = [{"t": "sampling", "interval": 10**7}]
+        for number, function in enumerate(("work", "log")):
+            lines.append({"t": "stack", "id": number, "frames": [[function, "/job/train.py", 7]]})
+        for at in range(400):
+            stack = int(at % every == 0)
+            lines.append({"t": "sample", "stack": stack, "tid": PID, "time": ns(10_000 * at)})
+        (folder := tmp_path / name).mkdir()
+        return load(capture(folder, lines))
+
+    changes = {each.name: each for each in diff(run("a", 10), run("b", 2)).changes}
+    log = changes["log (train.py)"]
+    assert (log.a_ms, log.b_ms) == pytest.approx((100, 500)) and log.significance == "change"
 
 
 def spiky(path, every, steps=45, spike=600_000):

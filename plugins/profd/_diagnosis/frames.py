@@ -11,6 +11,7 @@ from profd.agent._shared.paths import is_library
 # Tracers cut the start off an installed file's path, which leaves only its package to go by.
 _PACKAGES = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "PIL", "pandas", "tqdm"}
 _PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
+_PYTHON_SPAN = re.compile(r"(.+)\(([0-9]{1,9})\): (.+)", re.DOTALL)
 
 
 class Frame(NamedTuple):
@@ -38,6 +39,12 @@ def parse_place(where: str) -> Frame | None:
     """The reverse of `line_label`."""
     found = _PLACE.fullmatch(where)
     return found and Frame(found[1], found[2], int(found[3]))
+
+
+def parse_frame(name: str) -> Frame | None:
+    """From the name of a Python call's span."""
+    match = _PYTHON_SPAN.fullmatch(name)
+    return Frame(match[3], match[1], int(match[2])) if match else None
 
 
 def function_label(frame: Frame) -> str:

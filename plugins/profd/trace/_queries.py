@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from profd.trace._model import FLOWS, METADATA, Events, Ints, Kind, Mask, Trace
+from profd.trace._model import FLOWS, METADATA, Events, Ints, Kind, Mask, Sample, Trace
 
 _CORRELATION = re.compile(rb'"(?:correlation|connection_id)"\s*:\s*"?([0-9]{1,18})')
 
@@ -19,6 +19,10 @@ def correlation_ids(events: Events, arguments: bytearray, rows: Ints) -> list[in
     places = zip(events.args_at[rows].tolist(), events.args_size[rows].tolist(), strict=True)
     found = (_CORRELATION.search(arguments, at, at + size) for at, size in places)
     return [int(match[1]) if match else -1 for match in found]
+
+
+def sample_times(samples: Sequence[Sample]) -> Ints:
+    return np.array([sample.time for sample in samples], np.int64)
 
 
 def event_counts(trace: Trace) -> Ints:

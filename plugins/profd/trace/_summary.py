@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -10,9 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from profd.model.summary import Hotspot, Memory, Op, Phases, RankSummary, Shape, StepTime, Summary
+from profd.trace._analysis.account import Account
 from profd.trace._analysis.calls import Callee, Calls, read_calls
 from profd.trace._analysis.device.summary import device_summary
 from profd.trace._analysis.device.unknown import describe, unknown_spans
+from profd.trace._analysis.lines import host_code, with_stacks
 from profd.trace._analysis.memory import peak_memory
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.ranks import active_ranks, rank_times, unfinished_steps
@@ -21,11 +23,12 @@ from profd.trace._analysis.rates.peaks import Peak, given_peak
 from profd.trace._analysis.rates.shapes import Shapes
 from profd.trace._analysis.roles import OP_KINDS, Role
 from profd.trace._findings import caveats
-from profd.trace._findings.answer import answer
+from profd.trace._findings.answer import Accounts, answer
 from profd.trace._findings.failures import UNJUDGED, Failures
 from profd.trace._model import Trace, loaded, printable
 
 _MAX_HOTSPOTS = 200
+_MAX_HOTSPOT_RANKS = 16
 
 
 def summarize(
@@ -71,15 +74,16 @@ def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, lis
         )
     no_memory: list[tuple[Memory, ...]] = [()] * len(ranks)
     memory = attempt("the peak of memory", lambda: list(peak_memory(trace, ranks)), no_memory)
+    accounts: Accounts = {}
     summary = Summary(
-        **answer(judged, failures)._asdict(),
+        **answer(judged, failures, accounts)._asdict(),
         ranks=attempt(
             "the steps", lambda: tuple(map(_rank_summary, ranks, memory, rates.utilization)), ()
         ),
         ops=attempt("the operators", lambda: _ops(callees, calls, rates.products, ranks), ()),
         shapes=rates.shapes,
         collectives=attempt("the collectives", lambda: collectives(ranks), ()),
-        hotspots=attempt("the hotspots", lambda: _hotspots(judged), ()),
+        hotspots=attempt("the hotspots", lambda: _hotspots(_busiest(judged, accounts)), ()),
         warnings=tuple(map(printable, warnings)),
     )
     return summary, ranks
@@ -176,11 +180,17 @@ def _ops(
     )
 
 
-def _hotspots(ranks: list[RankTime]) -> tuple[Hotspot, ...]:
+def _busiest(ranks: list[RankTime], made: Accounts) -> Iterable[Account]:
+    """An account is too costly to make for each of hundreds of ranks."""
+    ranks = sorted(active_ranks(ranks), key=lambda rank: -rank.mean_phases()["other_ms"])
+    return with_stacks(dict.fromkeys([*made, *ranks[:_MAX_HOTSPOT_RANKS]]), made)
+
+
+def _hotspots(accounts: Iterable[Account]) -> tuple[Hotspot, ...]:
     found = [
-        Hotspot(**site.frame._asdict(), step_ms=site.total / len(rank.lengths) / 1e6)
-        for rank in active_ranks(ranks)
-        for site in rank.hotspots
+        Hotspot(**line._asdict(), step_ms=sum(each.ns for each in slices) / 1e6)
+        for account in accounts
+        for line, slices in host_code(account).items()
     ]
     longest: dict[tuple[str, str], Hotspot] = {}
     for spot in sorted(found, key=lambda spot: -spot.step_ms):

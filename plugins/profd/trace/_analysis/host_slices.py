@@ -13,7 +13,6 @@ from itertools import compress
 import numpy as np
 
 from profd._diagnosis import libraries, places
-from profd.trace._analysis import call_sites
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.runtime import RuntimeCalls
 from profd.trace._analysis.intervals import EMPTY, Intervals, innermost
@@ -25,6 +24,7 @@ from profd.trace._analysis.serving import Stated
 from profd.trace._analysis.slices import WORKING, Slice, Stack, State, times_of
 from profd.trace._analysis.thresholds import LARGE_OPERATOR_NS, LONG_GAP_NS
 from profd.trace._model import Mask
+from profd.trace._queries import sample_times
 
 _MAX_SAMPLES = 3000
 _PROBES = 400
@@ -55,7 +55,7 @@ def working_samples(rank: RankTime) -> list[Stated]:
         found += [pair for pair in together if not places.is_waiting(pair[0].stack)] or together[:1]
     if rank.serving:
         found = sorted([*rank.serving.working, *rank.serving.idle], key=lambda pair: pair[0].time)
-    times = call_sites.sample_times([sample for sample, _ in found])
+    times = sample_times([sample for sample, _ in found])
     kept = rank.steps.holding(times) >= 0
     if rank.facts.borrowed_samples:  # one from another step may have fallen into another phase
         pairs = zip(rank.phases_at(times), (phase_of(s.stack) for s, _ in found), strict=True)
@@ -114,7 +114,7 @@ def host_parts(
 class HostSlices:
     def __init__(self, rank: RankTime, operators: Calls, samples: list[Stated]) -> None:
         self._rank, self._operators, self._samples = rank, operators, samples
-        self._times = call_sites.sample_times([sample for sample, _ in samples])
+        self._times = sample_times([sample for sample, _ in samples])
 
     def divide(self, parts: dict[State, Intervals], exposed: Intervals, long: Mask) -> list[Slice]:
         """A slice is wholly exposed or not, and stands for time in one long step or in none."""
@@ -127,12 +127,19 @@ class HostSlices:
         rest = longest[_MAX_LONG_STEPS:]
         groups += [Intervals.of(start[rest], end[rest]), Intervals.of(start[~long], end[~long])]
         slices: list[Slice] = []
-        for state, part in parts.items():
+        for state, part in self._by_optimizer(parts):
             for time, shows in ((part & exposed, True), (part - exposed, False)):
                 for group in groups if time else ():
                     slices += self.share_out(time & group, state, shows)
         self._describe(slices)
         return slices
+
+    def _by_optimizer(self, parts: dict[State, Intervals]) -> Iterator[tuple[State, Intervals]]:
+        """The optimizer's own Python is no other code's. Lent samples are too rough to tell."""
+        updating = EMPTY if self._rank.facts.borrowed_samples else self._rank.phases["optimizer_ms"]
+        for state, part in parts.items():
+            inside = part & updating if state is State.PYTHON else EMPTY
+            yield from ((state, inside), (state, part - inside)) if inside else [(state, part)]
 
     def share_out(
         self, part: Intervals, state: State, exposed: bool, sampled: bool = True

@@ -1,17 +1,21 @@
-"""Adds an account up by source line."""
+"""Adds an account up by source line, and its host code by function."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 from profd._diagnosis.frames import line_label
+from profd._diagnosis.places import Function, function_of
 from profd.model.summary import Line
 from profd.trace._analysis.account import Account
+from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import Role
-from profd.trace._analysis.slices import ON_CORE, Slice, State, totals
+from profd.trace._analysis.slices import BLOCKED, ON_CORE, Slice, State, heaviest, totals
 from profd.trace._model import Frame
 
 _MAX_LINES = 200
+_HOST_CODE = (State.PYTHON, State.COMPILING, *BLOCKED)
 _BUSY: dict[int, str] = {
     Role.KERNEL: "kernels",
     Role.COMM_KERNEL: "collectives",
@@ -41,6 +45,30 @@ def state_name(account: Account, each: Slice, state: State | None = None) -> str
     if each.on_host:
         return _IDLE.get(state, f"idle in {state.value}")
     return _BUSY[device.calls.role[each.kernel]]
+
+
+def with_stacks(ranks: Iterable[RankTime], made: Mapping[RankTime, Account]) -> Iterator[Account]:
+    """The accounts of those that can have lines. Any that is not yet `made` is not kept."""
+    for rank in ranks:
+        if rank.has_host and (rank.all_samples or len(rank.python_rows)):
+            yield made.get(rank) or Account(rank)
+
+
+def host_code(account: Account) -> dict[Frame, list[Slice]]:
+    """What ran or slept between operators, by each function's heaviest line.
+
+    It need not be exposed. Of a rank that was only sampled, it is all of the work.
+    """
+    by_function: dict[Function, list[tuple[Frame, Slice]]] = defaultdict(list)
+    for each in account.slices:
+        counts = each.state in _HOST_CODE or account.rank.only_sampled
+        line = account.places.line(each.stack) if counts and each.on_host else None
+        if line and line.file and each.state is not State.IDLE:
+            by_function[function_of(line)].append((line, each))
+    return {
+        heaviest((line, each.ns) for line, each in own) or own[0][0]: [each for _, each in own]
+        for own in by_function.values()
+    }
 
 
 def lines(account: Account) -> tuple[Line, ...]:

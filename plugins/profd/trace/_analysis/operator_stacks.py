@@ -10,8 +10,7 @@ from itertools import takewhile
 import numpy as np
 
 from profd._diagnosis import places
-from profd._diagnosis.frames import line_label
-from profd.trace._analysis import call_sites
+from profd._diagnosis.frames import line_label, parse_frame
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.graph import Graph
 from profd.trace._analysis.intervals import innermost
@@ -21,7 +20,7 @@ from profd.trace._analysis.slices import Stack
 from profd.trace._analysis.thresholds import LONG_GAP_NS
 from profd.trace._model import Frame, Ints, Sample
 from profd.trace._nesting import lay_out
-from profd.trace._queries import rows_by
+from profd.trace._queries import rows_by, sample_times
 
 _CONTEXT = 3
 """Two operators are taken to be of one line if so many on each side of them have the same names."""
@@ -111,7 +110,7 @@ class OperatorStacks:
         return rows, stacks[rows]
 
     def _called(self, caller: int, name: int) -> int:
-        frame = call_sites.parse_frame(self._rank.trace.names[name])
+        frame = parse_frame(self._rank.trace.names[name])
         return self._number((*self.stacks[caller], frame)) if frame else caller
 
     def _of_operators(self, track: int) -> tuple[Ints, Ints, Ints]:
@@ -128,7 +127,7 @@ class OperatorStacks:
         return self._sampled[track]
 
     def _from_samples(self, work: Calls, samples: list[Sample]) -> tuple[Ints, Ints]:
-        times, end = call_sites.sample_times(samples), work.start + work.duration
+        times, end = sample_times(samples), work.start + work.duration
         operator = np.minimum(np.searchsorted(end, times, "right"), len(work) - 1)
         inside = (work.start[operator] <= times) & (times < end[operator])
         beside = (operator > 0) & (work.start[operator] - end[operator - 1] < LONG_GAP_NS)

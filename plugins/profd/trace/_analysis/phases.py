@@ -9,12 +9,12 @@ import numpy as np
 
 from profd._diagnosis import libraries
 from profd._diagnosis.libraries import shows
-from profd.trace._analysis.call_sites import sample_times
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.roles import WORK, Role
 from profd.trace._analysis.thresholds import LONG_GAP_NS, MIN_STEPS, STALL_NS
 from profd.trace._model import Ints, Mask, Sample
+from profd.trace._queries import sample_times
 
 _LIKELY_STALL_NS = 10_000_000
 # Code that runs in one step of twenty still counts as recurring.

@@ -11,8 +11,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from profd.model.summary import PHASE_TITLES
-from profd.trace._analysis import call_sites, sampled
-from profd.trace._analysis.call_sites import Site
+from profd.trace._analysis import sampled
 from profd.trace._analysis.calls import Callee, Calls
 from profd.trace._analysis.device.time import DeviceTime
 from profd.trace._analysis.device.unseen import UnseenDevice
@@ -22,6 +21,7 @@ from profd.trace._analysis.phases import TRAINING_PHASES, StepBounds, split_into
 from profd.trace._analysis.roles import ON_DEVICE, Role
 from profd.trace._analysis.serving import Serving, Stated
 from profd.trace._model import CLOCK_STEPS_KEY, Ints, Kind, Mask, Step, Trace
+from profd.trace._queries import sample_times
 
 # More than any recorder was seen to spend on one event. The rest of a slowdown has other causes.
 _MAX_COST_PER_EVENT_NS = 10_000
@@ -80,16 +80,15 @@ class RankTime:
 
         self._find_threads(on_host, step_threads)
         exposed = self.device.exposed if self.device else EMPTY
-        self.phases, self.stalls, self.random_gaps = split_into_phases(
+        self.phases, stalls, self.random_gaps = split_into_phases(
             self.host, self.on_training_threads, self.steps, recorded, exposed, self.samples
         )
         if interval := self.rank.sample_interval_ns:
             self.phases = sampled.phases_of(self.samples, interval)
         self.serving = self._serving(samples)
         """Set if the rank does not train, and spends time waiting for requests."""
-        gaps = self.stalls | self.random_gaps
+        gaps = stalls | self.random_gaps
         self.idle_gaps = self.serving.idle_gaps(gaps) if self.serving else EMPTY
-        self.stalls -= self.idle_gaps
 
     def _find_threads(self, on_host: Mask, step_threads: Collection[object]) -> None:
         tracks, calls = self.trace.tracks, self.calls
@@ -254,19 +253,6 @@ class RankTime:
         own = (trace.kinds == Kind.PYTHON) & (trace.events.track == self.thread)
         return np.flatnonzero(own & (not self.only_sampled))
 
-    @cached_property
-    def hotspots(self) -> list[Site]:
-        """The functions that ran during the stalls, longest first. Samples know the line."""
-        during = Intervals.of(*self.steps) if self.only_sampled else self.stalls
-        samples = [sample for sample, _ in self.serving.working] if self.serving else self.samples
-        if self.only_sampled:
-            return call_sites.by_count(samples, self.rank.sample_interval_ns or 0)
-        sites = call_sites.by_time(samples, during)
-        if 2 * sum(site.total for site in sites) >= during.total:
-            return sites
-        exact = call_sites.from_python_spans(self.trace, self.python_rows, during)
-        return exact or call_sites.by_time(samples, during, sparse=not self.serving)
-
     def longest(self, calls: Calls, times: NDArray[np.int64]) -> tuple[str, float]:
         """Add up `times` by the calls' names, and return the top name with its sum."""
         sums = np.bincount(calls.callee, times)
@@ -277,7 +263,7 @@ class RankTime:
             start = np.array([step.start for step in steps], np.int64)
             return StepBounds(start, start + np.array([step.duration for step in steps], np.int64))
         if self.samples and (interval := self.rank.sample_interval_ns):
-            times = call_sites.sample_times(self.samples)
+            times = sample_times(self.samples)
             return StepBounds(times[:1], times[-1:] + interval)
         if not len(calls):
             return StepBounds(np.zeros(1, np.int64), np.zeros(1, np.int64))

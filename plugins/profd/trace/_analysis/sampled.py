@@ -12,11 +12,11 @@ import numpy as np
 from profd._diagnosis import libraries, places
 from profd._diagnosis.libraries import matches, shows
 from profd.model.summary import PHASE_TITLES
-from profd.trace._analysis.call_sites import sample_times
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES
 from profd.trace._analysis.slices import Stack
 from profd.trace._model import Sample
+from profd.trace._queries import sample_times
 
 
 @lru_cache(maxsize=4096)

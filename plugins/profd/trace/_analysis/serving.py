@@ -13,10 +13,10 @@ from functools import cache
 import numpy as np
 
 from profd._diagnosis import libraries, places
-from profd.trace._analysis.call_sites import sample_times
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.slices import Stack
 from profd.trace._model import Sample
+from profd.trace._queries import sample_times
 
 _SAME_ROUND = 0.4
 _MIN_IDLE_SHARE = 0.05

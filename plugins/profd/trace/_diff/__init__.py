@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from math import inf, sqrt
 
 import numpy as np
@@ -14,17 +15,20 @@ from profd._diagnosis.frames import function_label
 from profd.model import Invalid, NotFound
 from profd.model.diff import Change, Diff, Side, Significance
 from profd.model.summary import PHASE_TITLES
+from profd.trace._analysis.account import Account
 from profd.trace._analysis.calls import read_calls
+from profd.trace._analysis.lines import host_code, with_stacks
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.ranks import active_ranks, rank_times
 from profd.trace._analysis.roles import ON_DEVICE, OP_KINDS
 from profd.trace._analysis.sampled import phase_of
+from profd.trace._analysis.slices import times_of
 from profd.trace._analysis.thresholds import MIN_STEPS
 from profd.trace._diff import findings, memory, tails
 from profd.trace._findings import caveats
-from profd.trace._findings.answer import answer
+from profd.trace._findings.answer import Accounts, answer
 from profd.trace._findings.failures import Failures
-from profd.trace._model import Mask, Trace, loaded, printable
+from profd.trace._model import Ints, Mask, Trace, loaded, printable
 
 # A change must exceed this many standard errors. Hundreds of names are compared at once, so the
 # usual two would flag several by chance.
@@ -91,10 +95,14 @@ class _Side:
         self.has_enough_steps = min(len(rank.numbers) for rank in self.ranks) >= MIN_STEPS
         self.has_enough_steps |= self.sampled and self.steps >= _SLICES
         self.failures = Failures()
-        self.verdict, found, *_ = answer(self.ranks, self.failures)
+        made: Accounts = {}
+        self.verdict, found, *_ = answer(self.ranks, self.failures, made)
+        for account in with_stacks(self.ranks, made):
+            self.failures.attempt("the functions", partial(self._add_functions, account), None)
         if wanted is not None:  # whether a rank is late shows only beside the others
             chosen = {None, *(rank.rank.number for rank in self.ranks)}
-            found = tuple(f for f in answer(every_rank, self.failures).findings if f.rank in chosen)
+            found = answer(every_rank, self.failures, {}).findings
+            found = tuple(each for each in found if each.rank in chosen)
         self.findings = found
         self.lengths = tails.step_lengths(self.ranks)
 
@@ -104,28 +112,38 @@ class _Side:
 
     def _add_samples(self, rank: RankTime) -> None:
         """Each slice is scaled to 1 s."""
-        for part in filter(len, np.array_split(np.arange(len(rank.samples)), _SLICES)):
+        for part in _stretches(rank):
             self.steps = self._detailed_steps = self.steps + 1
             samples = [rank.samples[at] for at in part]
             counts = Counter({("step", "step"): len(part)})
             counts.update(("phase", PHASE_TITLES[phase_of(sample.stack)]) for sample in samples)
-            sites = filter(None, (sample.site for sample in samples))
-            counts.update(("function", printable(function_label(site))) for site in sites)
             for key, count in counts.items():
                 self.tallies[key].add(np.array([1e9 * count / len(part)]))
 
     def _add_steps(self, rank: RankTime) -> None:
-        detailed = rank.has_operators | (not self.has_operators)
+        detailed = self._detailed(rank)
         self.steps += len(rank.lengths)
         self._detailed_steps += int(detailed.sum())
         self.tallies["step", "step"].add(rank.lengths)
         for name, times in rank.phase_times.items() if rank.has_host else ():
             self.tallies["phase", PHASE_TITLES[name]].add(times[detailed])
-        for site in rank.hotspots:
-            step = np.maximum(rank.steps.holding(site.times), 0)
-            times = np.bincount(step, site.weights, len(detailed))[detailed]
-            self.tallies["function", function_label(site.frame)].add(times)
         self._add_calls(rank, detailed)
+
+    def _add_functions(self, account: Account) -> None:
+        rank, steps = account.rank, len(account.rank.lengths)
+        starts, scale, kept = rank.steps.start, np.full(steps, steps), self._detailed(rank)
+        if self.sampled:
+            starts = np.array([rank.samples[part[0]].time for part in _stretches(rank)])
+            scale = 1e9 / np.maximum(np.diff(starts, append=rank.steps.end[-1]), 1)
+            kept = np.ones(len(starts), np.bool_)
+        for line, slices in host_code(account).items():
+            step = np.maximum(np.searchsorted(starts, times_of(slices), "right") - 1, 0)
+            times = np.bincount(step, [each.ns for each in slices], len(starts)) * scale
+            if kept.any():
+                self.tallies["function", function_label(line)].add(times[kept])
+
+    def _detailed(self, rank: RankTime) -> Mask:
+        return rank.has_operators if self.has_operators else np.ones_like(rank.has_operators)
 
     def _add_calls(self, rank: RankTime, detailed: Mask) -> None:
         calls, steps = rank.calls, len(rank.lengths)
@@ -144,6 +162,11 @@ class _Side:
             tally = self.tallies[OP_KINDS[rank.callees[at].role], rank.callees[at].name]
             tally.add(own)
             tally.calls = (tally.calls or 0) + int(counts[at])
+
+
+def _stretches(rank: RankTime) -> list[Ints]:
+    """The indices of the samples of each slice."""
+    return list(filter(len, np.array_split(np.arange(len(rank.samples)), _SLICES)))
 
 
 def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = None) -> Diff:

@@ -38,10 +38,18 @@ class Answer(NamedTuple):
     checked: tuple[str, ...] = ()
 
 
-def answer(ranks: list[RankTime], failures: Failures) -> Answer:
-    """If a part of it fails, the others' findings stand, but no job is called healthy."""
+Accounts = dict[RankTime, Account]
+
+
+def answer(ranks: list[RankTime], failures: Failures, made: Accounts) -> Answer:
+    """If a part of it fails, the others' findings stand, but no job is called healthy.
+
+    It leaves the accounts that it has made in `made`.
+    """
     earlier = len(failures.warnings)
-    found = failures.attempt("the verdict", lambda: _answer(ranks, failures), Answer(UNJUDGED))
+    found = failures.attempt(
+        "the verdict", lambda: _answer(ranks, failures, made), Answer(UNJUDGED)
+    )
     if len(failures.warnings) == earlier:
         return found
     if not found.findings:
@@ -51,7 +59,7 @@ def answer(ranks: list[RankTime], failures: Failures) -> Answer:
     return Answer(_verdict(first, found.verdict.kind), (first, *rest), found.lines)
 
 
-def _answer(every_rank: list[RankTime], failures: Failures) -> Answer:
+def _answer(every_rank: list[RankTime], failures: Failures, made: Accounts) -> Answer:
     ranks = [rank for rank in active_ranks(every_rank) if rank.has_host or rank.device]
     if unfit := verdicts.unfit(every_rank, ranks):
         return Answer(unfit)
@@ -59,6 +67,7 @@ def _answer(every_rank: list[RankTime], failures: Failures) -> Answer:
         Judgement(Account(rank, [other for other in ranks if other is not rank]), failures)
         for rank in _pace_setters(ranks)
     ]
+    made.update((each.account.rank, each.account) for each in judged)
     best = max(judged, key=_loss)
     account, table = best.account, lines(best.account)
     notes, more_advice = caveats.of(best, ranks)

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from profd._diagnosis.frames import line_label, parse_place
+from profd._diagnosis.frames import line_label, parse_frame, parse_place
 from profd.plugins.builtin._html._samples import SampledThread
 from profd.plugins.builtin._html._timeline import Drawn
 from profd.trace import Trace, printable
-from profd.trace._analysis.call_sites import parse_frame
 from profd.trace._findings.wording import short_name
 from profd.trace._model import Ints
 from profd.trace._queries import rows_by

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from profd._diagnosis.frames import function_label
+from profd._diagnosis.frames import function_label, parse_frame
 from profd._diagnosis.places import Places, is_own
 from profd.trace import Sample, Trace
-from profd.trace._analysis.call_sites import parse_frame, sample_times
 from profd.trace._analysis.slices import Stack
 from profd.trace._model import Ints
+from profd.trace._queries import sample_times
 
 _MAX_GAP_INTERVALS = 4
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from profd._diagnosis import places
 from profd._diagnosis.places import Places, function_of, heaviest_line
-from profd.trace._analysis import call_sites
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.rank import RankTime
@@ -23,7 +22,7 @@ from profd.trace._findings.function_groups import blocked_loop_advice
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.wording import name_of, time_text
 from profd.trace._model import Frame
-from profd.trace._queries import rows_by
+from profd.trace._queries import rows_by, sample_times
 
 _MAX_GAP_ROUNDS = 3
 
@@ -85,7 +84,7 @@ def _stalls(rank: RankTime) -> Iterator[_Stall]:
             by_track[track].append(each)
     calls = rows_by(work.track)
     for track, own in by_track.items():
-        times = call_sites.sample_times([sample for sample, _ in own])
+        times = sample_times([sample for sample, _ in own])
         if times[-1] - times[0] < STALL_NS:
             continue
         running, spacing = work.take(calls.get(track, slice(0))).time(), np.median(np.diff(times))

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from profd._diagnosis import places
 from profd._diagnosis.frames import line_label
 from profd._diagnosis.places import Places, function_of, heaviest_line
-from profd.trace._analysis import call_sites
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.host_slices import calls_on
 from profd.trace._analysis.intervals import Intervals
@@ -20,6 +19,7 @@ from profd.trace._analysis.thresholds import MOST
 from profd.trace._findings.rule import Claim, Need, Tier, Wording, rule
 from profd.trace._findings.wording import name_of
 from profd.trace._model import Frame
+from profd.trace._queries import sample_times
 
 _QUEUE = re.compile(r"/queues?\.py$")
 _SAME_ROUND_NS = 2_000_000
@@ -117,7 +117,7 @@ def _busiest_other(
         return None
     rank, lines, times = account.rank, Places(), times_of(waits)
     rounds = Intervals.of(times - _SAME_ROUND_NS, times + _SAME_ROUND_NS)
-    meanwhile = rounds.find(call_sites.sample_times(rank.all_samples)).tolist()
+    meanwhile = rounds.find(sample_times(rank.all_samples)).tolist()
     busy = [
         (line, state, sample.track, at)
         for sample, state, at in zip(rank.all_samples, rank.sample_states, meanwhile, strict=True)
