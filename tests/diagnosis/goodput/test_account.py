@@ -255,6 +255,17 @@ def test_a_rollout_is_not_evaluation_though_an_evaluation_draws_too(job):
     assert job.longest("rollout")["where"].startswith("policy (")
 
 
+@pytest.mark.parametrize("line", [5, 6])
+def test_a_first_rollout_is_one_though_only_later_ones_are_seen_to_draw(fresh, line):
+    fresh.history.source = "optimizer"
+    fresh.run(2, own("build"))
+    for turn in range(5):
+        fresh.run(0.3, own("main", 20) + own("policy", 5) + MODEL, no_grad=True)
+        fresh.run(0.2 * bool(turn), own("main", 20) + own("policy", line) + DRAW, no_grad=True)
+        fresh.train(16, 0.02)
+    assert (fresh.seconds("rollout"), fresh.seconds("evaluation")) == (near(2.3), 0)
+
+
 def test_generation_in_every_step_is_a_rollout(job):
     generate = library("transformers/generation/utils.py", "GenerationMixin.generate")
     for _ in range(60):

@@ -51,6 +51,7 @@ class Account:
         self.until, self._total_wait = page.until, page.total_wait
         self._labeller.note(page.saving, page.others_ran_model, has_loader=page.total_wait > 0)
         self._read_samples(page.samples)
+        self._labeller.foresee(self._samples)
         for edge in page.edges:
             if edge.step > self._last_step:
                 self._edges.append(edge)

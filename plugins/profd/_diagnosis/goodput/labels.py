@@ -65,12 +65,22 @@ class Labeller:
         """Also by grad mode, since one line may serve to train and to evaluate."""
         self._loop: set[tuple[str, str]] = set()
         """The job's functions that training runs in."""
+        self._acting: set[int] = set()
+        """The sites that have run without gradients in a function and a step that generate."""
 
     def note(self, saving: frozenset[tuple[str, str]], model_ran: bool, has_loader: bool) -> None:
         """A server may run its model on other threads only, and has then finished starting."""
         if len(self._saving) < _MAX_REMEMBERED:
             self._saving |= saving
         self.model_ran, self._has_loader = self.model_ran or model_ran, has_loader
+
+    def foresee(self, samples: list[Sample]) -> None:
+        """A job's first rollouts may have no sample that draws, so those of later ones count."""
+        quiet = [s for s in samples if s.no_grad and s.evidence.callers]
+        drawn = {(s.step, s.evidence.callers[-1][:2]) for s in quiet if s.evidence.generates}
+        for sample in quiet if len(self._acting) < _MAX_REMEMBERED else ():
+            if (sample.step, sample.evidence.callers[-1][:2]) in drawn:
+                self._acting.add(sample.evidence.site)
 
     def label(self, samples: list[Sample], length: int, typical: int, long: bool) -> list[Label]:
         """`samples` are of one step, which has lasted `length` ns. `typical` is 0 if unknown."""
@@ -150,6 +160,7 @@ class Labeller:
             return False
         names = {evidence.named_kind(frame[0]) for frame in self._outside_loop(sample)}
         shown = sample.evidence.generates or ROLLOUT in names or self._site(sample).kind == ROLLOUT
+        shown = shown or (sample.evidence.sign == FORWARD and sample.evidence.site in self._acting)
         return shown and not self._has_evaluations_name(sample)
 
     def _has_evaluations_name(self, sample: Sample) -> bool:
