@@ -48,15 +48,15 @@ def lay_out(trace: Trace, rows: Ints | None = None) -> Layout:
     return layout
 
 
-def enclosing(start: Ints, end: Ints, times: Ints, max_depth: int = 0) -> dict[int, list[int]]:
+def enclosing(start: Ints, end: Ints, times: Ints, max_depth: int) -> dict[int, list[int]]:
     """For the index of each time, the indices of the spans that hold it strictly inside.
 
-    The result can be quadratic in size, unless `max_depth` limits the mean number around a time.
+    The result could be quadratic in size, so `max_depth` limits the mean number around a time.
     """
     order = np.argsort(times, kind="stable")
     first = np.searchsorted(times[order], start, "right")
     last = np.searchsorted(times[order], end, "left")
-    if max_depth and np.maximum(last - first, 0).sum() > max_depth * len(times) + len(start):
+    if np.maximum(last - first, 0).sum() > max_depth * len(times) + len(start):
         raise TraceError(
             f"Its spans nest over {max_depth:,} deep, which is the limit. Check that the job "
             "closes its scopes."

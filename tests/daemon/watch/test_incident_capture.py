@@ -53,6 +53,7 @@ def test_a_slow_step_with_no_operators_is_explained_by_its_samples(site):
     [incident] = slow_incidents(site, 1)
     capture = site.result(Capture(id=incident.capture_id))
     assert "checkpoint" in site.client.summary(capture.id).verdict.where
+    assert incident.where == site.client.summary(capture.id).verdict.where
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import click
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option, selector_from, selector_options
 from profd.cli._render.goodput import goodput_json, print_goodput, print_notes
-from profd.cli._render.hosts import failures_json, failures_of, note_failures
-from profd.cli._terminal.output import FAILURE, PARTIAL, print_json
+from profd.cli._render.hosts import failures_json, finish
+from profd.cli._terminal.output import print_json
 from profd.client import Client
 
 
@@ -36,6 +36,4 @@ def command(as_json: bool, **flags: Any) -> None:
     elif answered:
         print_goodput(answered, with_hosts)
     print_notes(found, with_hosts)
-    note_failures(failures := failures_of(fleet))
-    if failures or len(answered) < len(found):
-        raise SystemExit(PARTIAL if answered else FAILURE)
+    finish(fleet, [each.activities for each in found])

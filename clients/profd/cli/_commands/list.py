@@ -7,9 +7,9 @@ import click
 from profd.cli._args import completion
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option
-from profd.cli._render.hosts import failures_json, failures_of, note_failures
+from profd.cli._render.hosts import failures_json, finish
 from profd.cli._render.processes import no_processes_message, print_roles, sort_processes
-from profd.cli._terminal.output import PARTIAL, note, print_json
+from profd.cli._terminal.output import note, print_json
 from profd.client import Client
 from profd.model import jobs
 
@@ -38,6 +38,4 @@ def command(job: str | None, as_json: bool, **flags: Any) -> None:
         print_roles(processes, with_hosts=fleet is not None)
     else:
         note(no_processes_message(job))
-    note_failures(failures := failures_of(fleet))
-    if failures:
-        raise SystemExit(PARTIAL)
+    finish(fleet)

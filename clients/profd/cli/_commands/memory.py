@@ -8,10 +8,10 @@ import click
 from profd.cli._args import completion
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import DURATION, json_option, selector_from, selector_options
-from profd.cli._render.hosts import failures_json, failures_of, note_failures
+from profd.cli._render.hosts import failures_json, finish
 from profd.cli._render.memory import memory_json, print_memory
 from profd.cli._render.snapshots import print_snapshot, snapshot_json
-from profd.cli._terminal.output import FAILURE, PARTIAL, print_json
+from profd.cli._terminal.output import print_json
 from profd.client import Client, read_snapshot
 from profd.model import Invalid, Selector, check_selector
 from profd.model._checks import check_watch_time
@@ -54,7 +54,4 @@ def command(
         print_json({**memory_json(processes), **failures_json(fleet)})
     else:
         print_memory(processes, with_hosts=fleet is not None, wants_snapshot=snapshot)
-    note_failures(failures := failures_of(fleet))
-    answered = [bool(each.finding) for each in processes if each.finding or each.notes]
-    if failures or not all(answered):
-        raise SystemExit(PARTIAL if any(answered) else FAILURE)
+    finish(fleet, [each.finding for each in processes if each.finding or each.notes])

@@ -8,9 +8,9 @@ import click
 from profd.cli._args import completion
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option, selector_from, selector_options
-from profd.cli._render.hosts import failures_json, failures_of, note_failures
+from profd.cli._render.hosts import failures_json, finish
 from profd.cli._render.postmortems import diagnosis_json, print_diagnosis, print_list
-from profd.cli._terminal.output import PARTIAL, note, print_json
+from profd.cli._terminal.output import note, print_json
 from profd.client import Client, diagnose_death, diagnose_dumps
 from profd.model import Death, Invalid, NotFound, Postmortem, Selector, check_selector
 from profd.model._records import ID_OR_LAST
@@ -66,9 +66,7 @@ def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> No
                 print_diagnosis(diagnosis, earlier, whole_stacks=stacks)
                 if isinstance(daemons, Client):
                     _point_to_incidents(daemons, diagnosis.processes[0])
-    note_failures(failures := failures_of(fleet))
-    if failures:
-        raise SystemExit(PARTIAL)
+    finish(fleet)
 
 
 def _point_to_incidents(client: Client, death: Death) -> None:

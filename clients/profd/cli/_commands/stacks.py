@@ -7,9 +7,9 @@ from msgspec.structs import asdict
 
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option, selector_from, selector_options
-from profd.cli._render.hosts import failures_json, failures_of, note_failures
+from profd.cli._render.hosts import failures_json, finish
 from profd.cli._render.stacks import print_diagnosis
-from profd.cli._terminal.output import FAILURE, PARTIAL, note, print_json
+from profd.cli._terminal.output import note, print_json
 from profd.client import Client
 from profd.model import check_selector
 
@@ -35,15 +35,13 @@ def command(as_json: bool, **flags: Any) -> None:
         check_selector(selector)  # before a daemon is started for nothing
     with fleet or Client() as source:
         diagnosis = diagnose_hang(source, selector)
-    note_failures(failures := failures_of(fleet))
     processes = diagnosis.processes
     if as_json:
         differs = [{"pid": process.pid, "rank": process.rank} for process in diagnosis.differs]
         print_json({**asdict(diagnosis), "differs": differs, **failures_json(fleet)})
     else:
         print_diagnosis(diagnosis)
-    unread = [process for process in processes if process.problem]
-    for process in unread:
-        note(f"{process.label.capitalize()} cannot be read. {process.problem}")
-    if unread or failures:
-        raise SystemExit(FAILURE if len(unread) == len(processes) else PARTIAL)
+    for process in processes:
+        if process.problem:
+            note(f"{process.label.capitalize()} cannot be read. {process.problem}")
+    finish(fleet, [not process.problem for process in processes])

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option, selector_from, selector_options
-from profd.cli._render.hosts import failures_json, failures_of, note_failures
+from profd.cli._render.hosts import failures_json, finish
 from profd.cli._render.steps import on_host, print_steps, steps_json
-from profd.cli._terminal.output import FAILURE, PARTIAL, note, print_json
+from profd.cli._terminal.output import note, print_json
 from profd.client import Client
 
 
@@ -53,6 +53,4 @@ def command(last: int | None, as_json: bool, **flags: Any) -> None:
             "runs no optimizer, call agent.step() in its loop. "
             f"`profctl stacks --pid {process.pid}`{where} shows where it is."
         )
-    note_failures(failures := failures_of(fleet))
-    if unanswered or failures:
-        raise SystemExit(FAILURE if len(unanswered) == len(histories) else PARTIAL)
+    finish(fleet, [not history.process.stale for history in histories])

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from profd.cli._terminal.output import note
+from profd.cli._terminal.output import FAILURE, PARTIAL, note
 
 if TYPE_CHECKING:
     from profd.client.fleet import Fleet
@@ -28,3 +28,10 @@ def describe_failure(host: str, error: object) -> str:
 def note_failures(failures: Mapping[str, str]) -> None:
     for host, error in failures.items():
         note(describe_failure(host, error))
+
+
+def finish(fleet: Fleet | None, answered: Sequence[object] = ()) -> None:
+    """Name the missing hosts, and exit if there are any, or if a process has not `answered`."""
+    note_failures(failures := failures_of(fleet))
+    if failures or not all(answered):
+        raise SystemExit(FAILURE if answered and not any(answered) else PARTIAL)

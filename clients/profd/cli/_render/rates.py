@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 import click
 
 from profd.cli._terminal.layout import shortened
-from profd.cli._terminal.table import print_table
+from profd.cli._terminal.table import print_columns
 from profd.model._text import duration, size
 from profd.model.summary import Summary
 
@@ -15,7 +13,7 @@ from profd.model.summary import Summary
 def print_shapes(summary: Summary, rows: int) -> None:
     on_device = any(shape.on_device for shape in summary.shapes)
     shapes = [shape for shape in summary.shapes if shape.on_device == on_device][:rows]
-    _print_columns(
+    print_columns(
         {
             "Operator by shape": [shortened(f"{s.name} {s.inputs}") for s in shapes],
             ">Calls": [f"{shape.calls:,}" for shape in shapes],
@@ -32,7 +30,7 @@ def print_shapes(summary: Summary, rows: int) -> None:
 
 def print_collectives(summary: Summary, rows: int) -> None:
     found = summary.collectives[:rows]
-    _print_columns(
+    print_columns(
         {
             "Collective": [shortened(each.operation) for each in found],
             "Group": [shortened(each.group) or None for each in found],
@@ -44,12 +42,6 @@ def print_collectives(summary: Summary, rows: int) -> None:
             ">Bus": [_rate(each.bus_bytes_per_s, "B") for each in found],
         }
     )
-
-
-def _print_columns(columns: Mapping[str, Sequence[str | None]]) -> None:
-    if columns := {title: cells for title, cells in columns.items() if any(cells)}:
-        click.echo()
-        print_table(list(columns), zip(*columns.values(), strict=True))
 
 
 def _rate(count: float | None, unit: str) -> str | None:

@@ -13,7 +13,7 @@ from profd.cli._render.operators import print_ops
 from profd.cli._render.rates import print_collectives, print_shapes
 from profd.cli._terminal.layout import line_width
 from profd.cli._terminal.output import styled
-from profd.cli._terminal.table import print_table
+from profd.cli._terminal.table import print_columns, print_table
 from profd.model._text import duration, size
 from profd.model.summary import PHASE_TITLES, Device, Memory, RankSummary, Summary
 
@@ -68,17 +68,12 @@ def _ranks_to_show(summary: Summary) -> list[RankSummary]:
 def _print_columns(
     ranks: list[RankSummary], columns: dict[str, list[str | None]], caption: str = ""
 ) -> None:
-    """Print a table with a row for each rank, leaving out the columns that are empty."""
-    if not (columns := {title: cells for title, cells in columns.items() if any(cells)}):
-        return
-    keys = {"Rank": [rank.label.removeprefix("rank ") for rank in ranks]} if len(ranks) > 1 else {}
-    click.echo(caption and f"\n{caption}")
-    print_table(
-        [f">{title}" for title in (*keys, *columns)],
-        zip(*keys.values(), *columns.values(), strict=True),
-        key_columns=len(keys),
-        max_width=line_width(),
-    )
+    """Print a table with a row for each rank."""
+    labels: list[str | None] = [rank.label.removeprefix("rank ") for rank in ranks]
+    keys = {"Rank": labels} if len(ranks) > 1 else {}
+    if any(map(any, columns.values())):
+        numeric = {f">{title}": cells for title, cells in {**keys, **columns}.items()}
+        print_columns(numeric, caption, key_columns=len(keys), max_width=line_width())
 
 
 def _print_steps(ranks: list[RankSummary]) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import shutil
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import click
 
@@ -53,6 +54,15 @@ def print_table(
         for number, line in enumerate(lines):
             text = "  ".join(_fit(line[c], fitted[c], numeric[c]) for c in part).rstrip()
             click.echo(text if number else styled(text, bold=True))
+
+
+def print_columns(
+    columns: Mapping[str, Sequence[str | None]], caption: str = "", **layout: Any
+) -> None:
+    """Print a table below an empty line, leaving out the columns that are empty."""
+    if columns := {title: cells for title, cells in columns.items() if any(cells)}:
+        click.echo(caption and f"\n{caption}")
+        print_table(list(columns), zip(*columns.values(), strict=True), **layout)
 
 
 def _total(widths: Iterable[int]) -> int:

@@ -106,19 +106,13 @@ class Fleet:
     ) -> list[ProcessSteps]:
         """The last 2,000 steps of each rank, leaving out those before `first_step`."""
         check_first_step(first_step)
-        chosen, _ = self._select(selector)
-        found = self._ask_about(chosen, lambda c, who: c.steps(who, first_step=first_step))
-        if not found:
-            raise_if_all_failed([node for node in self._nodes.all if node.error is not None])
-        return sorted(found.values(), key=lambda h: (h.process.rank or 0, h.process.host))
+        found = self._ask_ranks(selector, partial(Client.steps, first_step=first_step))
+        return sorted(found, key=lambda h: (h.process.rank or 0, h.process.host))
 
     def goodput(self, selector: int | Selector | None = None) -> list[ProcessGoodput]:
         """Where each rank's wall time has gone since its agent started."""
-        chosen, _ = self._select(selector)
-        found = self._ask_about(chosen, Client.goodput)
-        if not found:
-            raise_if_all_failed([node for node in self._nodes.all if node.error is not None])
-        return sorted(found.values(), key=lambda g: (g.process.rank or 0, g.process.host))
+        found = self._ask_ranks(selector, Client.goodput)
+        return sorted(found, key=lambda g: (g.process.rank or 0, g.process.host))
 
     def memory(
         self,
@@ -129,13 +123,8 @@ class Fleet:
     ) -> list[ProcessMemory]:
         """What holds each rank's memory, and what grows. Its loader workers follow each one."""
         check_watch_time(duration_s)
-        chosen, _ = self._select(selector)
-        found = self._ask_about(
-            chosen, partial(Client.memory, duration_s=duration_s, snapshot=snapshot)
-        )
-        if not found:
-            raise_if_all_failed([node for node in self._nodes.all if node.error is not None])
-        return sorted(found.values(), key=lambda each: each.process.host)
+        ask = partial(Client.memory, duration_s=duration_s, snapshot=snapshot)
+        return sorted(self._ask_ranks(selector, ask), key=lambda each: each.process.host)
 
     def incidents(
         self, selector: int | Selector | None = None, *, limit: int = 0
@@ -321,6 +310,13 @@ class Fleet:
         self._nodes.connect()
         answers = self._nodes.run(lambda node: call(node.client), self._nodes.live)
         return {node.name: answer for node, answer in answers.items()}
+
+    def _ask_ranks(
+        self, selector: int | Selector | None, call: Callable[[Client, Selector], list[PerProcess]]
+    ) -> list[PerProcess]:
+        if not (found := self._ask_about(self._select(selector)[0], call)):
+            raise_if_all_failed([node for node in self._nodes.all if node.error is not None])
+        return list(found.values())
 
     def _ask_about(
         self, processes: Sequence[Process], call: Callable[[Client, Selector], list[PerProcess]]

@@ -152,18 +152,17 @@ class Registry:
         await self.wait_for_reconnects()
         await self.refresh(list(self.agents.values()))
         agents = self.too_old | self.agents
-        return [self._with_parent(agents[pid]) for pid in sorted(agents)]
+        return [replace(a.process, parent=self.trainer_of(a)) for _, a in sorted(agents.items())]
 
     def descendants_of(self, pid: int) -> list[Agent]:
         return [agent for agent in self.agents.values() if pid in agent.ancestors]
 
-    def _with_parent(self, agent: Agent) -> Process:
-        """The agent's status. For a loader worker, `parent` is the process that it loads for."""
+    def trainer_of(self, agent: Agent) -> int | None:
+        """The pid that a loader worker loads for. With a fork server, that is not its parent."""
         if agent.process.role is not Role.WORKER:
-            return agent.process
+            return None
         ancestors = (self.agents[pid] for pid in agent.ancestors if pid in self.agents)
-        owner = next((a for a in ancestors if not _is_fork_server(a.process)), None)
-        return replace(agent.process, parent=owner.pid if owner else None)
+        return next((a.pid for a in ancestors if not _is_fork_server(a.process)), None)
 
     async def _accept(self, server: socket.socket) -> None:
         with server:

@@ -198,12 +198,8 @@ def _deliver(run: Run, slot: Slot, taken: past.Taken) -> None:
             os.close(file)
 
 
-def _knows_ring(process: Process) -> bool:
-    return bool(process.recorder or process.recorder_reason)
-
-
 def _no_ring_error(process: Process) -> ProfdError:
-    why = process.recorder_reason or "its agent is older than the flight recorder"
+    why = process.recorder_reason
     if process.recorder:
         why = "its agent has not handed it over: it is not answering, or the job closed its file"
     return NoAgent(
@@ -219,8 +215,6 @@ def _gone(pid: int) -> _Refusal:
 
 async def _arm(run: Run, slot: Slot, first_step_timeout_s: float) -> _Refusal | None:
     agent, who = slot.agent, f"Process {slot.target.pid}"
-    if agent is not None and run.options.recorder == "ring" and not _knows_ring(agent.process):
-        return _Refusal(reasons.UNSUPPORTED, _no_ring_error(agent.process))
     message = run.arm_message(slot.target.start_step)
     message["first_step_timeout_s"] = first_step_timeout_s
     answer = await agent.connection.ask(ARM_TIMEOUT_S, arm=message) if agent else None

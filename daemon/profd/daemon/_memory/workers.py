@@ -57,13 +57,10 @@ class Workers:
             gauges = [{"name": name, "value": value} for name, value in readings.items()]
             trainer.connection.send(set_gauges={"gauges": gauges})
 
-    def _by_trainer(self) -> dict[int, list[Agent]]:
-        """With a fork server, a worker's trainer is not its parent."""
-        agents, found = self._registry.agents, defaultdict(list)
-        for worker in (each for each in agents.values() if each.process.role is Role.WORKER):
-            above = [agents[pid] for pid in worker.ancestors[:2] if pid in agents]
-            owners = [each for each in above if "forkserver" not in each.process.command]
-            found[owners[0].pid if owners else 0].append(worker)
+    def _by_trainer(self) -> dict[int | None, list[Agent]]:
+        found = defaultdict(list)
+        for agent in self._registry.agents.values():
+            found[self._registry.trainer_of(agent)].append(agent)
         return found
 
 

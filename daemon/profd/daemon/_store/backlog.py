@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import os
 import threading
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 import structlog
 
 from profd.daemon._store import files
+
+T = TypeVar("T")
 
 MAX_BYTES = 16 << 20
 
@@ -25,6 +29,7 @@ class Backlog:
     def __init__(self, store: Path, copies: Path | None = None) -> None:
         self.waiting: dict[Path, bytes] = {}
         self._store, self._copies = store, copies
+        self._logged: set[str] = set()
         self._writing = threading.Lock()
         """Keeps an older version that was waiting from replacing a newer one."""
         for copy in copies.glob("*%2F*.json") if copies else ():
@@ -41,8 +46,20 @@ class Backlog:
             self._hold(path, content)
             raise
 
-    def read(self, path: Path) -> bytes:
-        return self.waiting.get(path) or files.read(path)
+    def read(self, path: Path, kind: type[T]) -> T:
+        return files.decode(self.waiting.get(path) or files.read(path), kind)
+
+    @contextmanager
+    def skipping_damage(self, what: str, name: str) -> Iterator[None]:
+        """Leave the block if the file has gone or is unreadable. The log says the latter once."""
+        try:
+            yield
+        except FileNotFoundError:
+            pass
+        except (OSError, files.Damaged) as error:
+            if name not in self._logged:
+                self._logged.add(name)
+                log.warning(f"{what}.unreadable", file=name, error=str(error))
 
     def remove(self, path: Path) -> None:
         self._drop(path)

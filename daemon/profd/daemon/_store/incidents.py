@@ -12,7 +12,6 @@ from itertools import islice
 from pathlib import Path
 
 import msgspec
-import structlog
 
 from profd.daemon._store import files
 from profd.daemon._store.backlog import Backlog
@@ -22,8 +21,6 @@ from profd.v1 import watch_pb2
 MAX_INCIDENTS = 10_000
 _PRUNE_EVERY = 100
 _NAME = re.compile(r"[0-9]{16}-[0-9a-f]{8}\.json")
-
-log = structlog.get_logger()
 
 
 class _Stored(msgspec.Struct, frozen=True):
@@ -36,8 +33,6 @@ class IncidentStore:
         self._backlog = backlog or Backlog(store)
         self._folder = store / "incidents"
         self._written = 0
-        self._logged: set[str] = set()
-        """The files that the log has named as unreadable."""
 
     def has(self, incident: Incident) -> bool:
         return os.path.exists(self._path(incident))
@@ -62,18 +57,11 @@ class IncidentStore:
 
     def _read(self) -> Iterator[Incident]:
         for name in self._names():
-            try:
-                stored = files.decode(self._backlog.read(self._folder / name), _Stored)
+            with self._backlog.skipping_damage("incident", name):
+                stored = self._backlog.read(self._folder / name, _Stored)
                 files.check_ranges(stored.incident, watch_pb2.Incident, stored.incident.time)
-            except FileNotFoundError:
-                continue
-            except (OSError, files.Damaged) as error:
-                if name not in self._logged:
-                    self._logged.add(name)
-                    log.warning("incident.unreadable", file=name, error=str(error))
-                continue
-            if stored.format <= STORE_FORMAT:
-                yield stored.incident
+                if stored.format <= STORE_FORMAT:
+                    yield stored.incident
 
     def _names(self) -> list[str]:
         """The incidents' file names, newest first."""

@@ -12,7 +12,6 @@ from itertools import islice
 from pathlib import Path
 
 import msgspec
-import structlog
 from msgspec.structs import replace
 
 from profd._diagnosis.deaths.captures import POSTMORTEM_FOLDER, StoredPostmortem
@@ -29,16 +28,12 @@ _NAME = re.compile(r"[0-9]{16}-(?P<id>[0-9a-f]{8})-(?P<command>[0-9a-f]{8})\.jso
 _REMOVED = "The capture of its last steps has since been removed."
 _WAITING = "The store cannot be written, so the daemon holds this until it can. Is the disk full?"
 
-log = structlog.get_logger()
-
 
 class PostmortemStore:
     def __init__(self, store: Path, backlog: Backlog | None = None) -> None:
         self._store = store
         self._backlog = backlog or Backlog(store)
         self._folder = store / POSTMORTEM_FOLDER
-        self._logged: set[str] = set()
-        """The files that the log has named as unreadable."""
 
     def save(self, postmortem: Postmortem) -> None:
         """It replaces the earlier version of itself."""
@@ -57,23 +52,16 @@ class PostmortemStore:
 
     def _read(self, selector: Selector, prefix: str) -> Iterator[Postmortem]:
         for name in (match[0] for match in self._names() if match["id"].startswith(prefix)):
-            try:
-                stored = files.decode(self._backlog.read(self._folder / name), StoredPostmortem)
+            with self._backlog.skipping_damage("postmortem", name):
+                stored = self._backlog.read(self._folder / name, StoredPostmortem)
                 deaths = stored.postmortem.processes
                 if stored.format > STORE_FORMAT or not any(matches(selector, d) for d in deaths):
                     continue
                 for death in deaths:
                     files.check_ranges(death, postmortem_pb2.Death, death.time)
-            except FileNotFoundError:
-                continue
-            except (OSError, files.Damaged) as error:
-                if name not in self._logged:
-                    self._logged.add(name)
-                    log.warning("postmortem.unreadable", file=name, error=str(error))
-                continue
-            if self._folder / name in self._backlog.waiting:
-                deaths = tuple(replace(each, notes=(*each.notes, _WAITING)) for each in deaths)
-            yield replace(stored.postmortem, processes=tuple(map(self._checked, deaths)))
+                if self._folder / name in self._backlog.waiting:
+                    deaths = tuple(replace(each, notes=(*each.notes, _WAITING)) for each in deaths)
+                yield replace(stored.postmortem, processes=tuple(map(self._checked, deaths)))
 
     def _checked(self, death: Death) -> Death:
         if not death.capture_id or os.path.exists(self._store / death.capture_id / MANIFEST):

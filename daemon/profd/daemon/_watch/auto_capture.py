@@ -12,6 +12,7 @@ from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.selection import Selection
 from profd.daemon._captures import arming
 from profd.daemon._captures.lifecycle import Lifecycle
+from profd.daemon._watch.incident_capture import without_capture
 from profd.model import Incident, Options, ProfdError, Rule
 
 COOLDOWN_S = 600.0
@@ -62,4 +63,4 @@ class AutoCapture:
             else:
                 taken.append((time.monotonic(), capture.id))
                 return replace(incident, capture_id=capture.id)
-        return replace(incident, note=f"{incident.note} No capture: {why}".lstrip())
+        return without_capture(incident, why)

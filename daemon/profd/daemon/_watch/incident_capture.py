@@ -67,13 +67,15 @@ class IncidentCapture:
             if (taken.steps[key], taken.is_hang) == (incident.step, is_hang):
                 return replace(incident, capture_id=taken.capture_id)
         if sum(time.monotonic() - taken.time < 60 for taken in earlier) >= MAX_PER_MINUTE:
-            return _without(incident, f"the job has had {MAX_PER_MINUTE} in the last minute.")
+            return without_capture(
+                incident, f"the job has had {MAX_PER_MINUTE} in the last minute."
+            )
         oldest = incident.step - _MAX_STEPS_BACK
         held = await asyncio.to_thread(
             read_back, rings[agent], lambda held: held.ended[0].number <= oldest
         )
         if not (steps := _with_normal_step(held, incident)):
-            return _without(incident, "the flight recorder no longer held the step.")
+            return without_capture(incident, "the flight recorder no longer held the step.")
         count, middle = len(steps), (steps[-1].start + steps[-1].end) // 2 + held.clock_offset
         peers = [other for other in rings if other is not agent]
         patience = 0 if is_hang else _PEER_WAIT_S
@@ -92,7 +94,7 @@ class IncidentCapture:
             sources = {rank: rings[rank] for rank in ranks}
             capture = await self._lifecycle.trigger(plan, INCIDENT_CALLER, sources)
         except ProfdError as error:
-            return _without(incident, str(error))
+            return without_capture(incident, str(error))
         by_process = {(rank.pid, rank.start_time): numbers[rank] for rank in ranks}
         self._taken.append(_Taken(time.monotonic(), by_process, is_hang, capture.id))
         return replace(incident, capture_id=capture.id)
@@ -128,5 +130,5 @@ async def _step_at(memory: SharedMemory, unix_ns: int, patience_s: float) -> int
         await asyncio.sleep(0.05)
 
 
-def _without(incident: Incident, why: str) -> Incident:
+def without_capture(incident: Incident, why: str) -> Incident:
     return replace(incident, note=f"{incident.note} No capture: {why}".lstrip())

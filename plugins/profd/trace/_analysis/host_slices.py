@@ -135,11 +135,16 @@ class HostSlices:
         return slices
 
     def _by_optimizer(self, parts: dict[State, Intervals]) -> Iterator[tuple[State, Intervals]]:
-        """The optimizer's own Python is no other code's. Lent samples are too rough to tell."""
-        updating = EMPTY if self._rank.facts.borrowed_samples else self._rank.phases["optimizer_ms"]
+        """The optimizer's own Python is no other code's, though no sample fell in it."""
         for state, part in parts.items():
-            inside = part & updating if state is State.PYTHON else EMPTY
-            yield from ((state, inside), (state, part - inside)) if inside else [(state, part)]
+            inside = part & self._rank.phases["optimizer_ms"] if state is State.PYTHON else EMPTY
+            if inside and not self._has_samples(inside) and self._has_samples(part):
+                yield state, inside
+                part -= inside
+            yield state, part
+
+    def _has_samples(self, part: Intervals) -> bool:
+        return bool((part.find(self._times) >= 0).any())
 
     def share_out(
         self, part: Intervals, state: State, exposed: bool, sampled: bool = True

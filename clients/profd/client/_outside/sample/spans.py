@@ -12,10 +12,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from profd.agent._shared.samples import Stack
 from profd.client._outside.sample.record import Recording
 from profd.model import ProfdError
-
-Stack = tuple[tuple[str, str, int], ...]
 
 _THREAD = re.compile(r"thread \((\w+)\)(?:: (.*))?", re.DOTALL)
 _ABOVE_ANY_TID = 1 << 22
