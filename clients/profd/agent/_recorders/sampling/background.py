@@ -47,7 +47,8 @@ class BackgroundSamples:
         return int(min(max(interval, _SHORTEST_NS), self.needed_ns or _LONGEST_NS, _LONGEST_NS))
 
     def thread(self) -> Thread:
-        if (ident := self._history.thread or threads.main_ident()) != self._thread[0]:
+        ident = self._history.thread or threads.main_ident()
+        if ident != self._thread[0] or not self._thread[1]:  # it has none until `threading` loads
             self._thread = ident, threads.listed().get(ident, (0, ""))[0]
         return self._thread
 
