@@ -4,9 +4,10 @@ import random
 
 import pytest
 
+from profd.model import Options
 from profd.trace import load, summarize
 from tests.support.scenes import Scene
-from tests.support.sources import PID, capture, ns, op, steps
+from tests.support.sources import PID, capture, manifest, ns, op, steps, target
 
 LIB = "/usr/lib/python3.11"
 HF = "/venv/site-packages/transformers/trainer.py"
@@ -86,3 +87,16 @@ def test_a_slow_step_of_operators_is_put_down_to_what_the_others_do_not_run(tmp_
     assert (summary.verdict.where == "<module> (/job/app.py:40)") or not slow
     gains = [found.saves_ms for found in summary.findings]
     assert gains == pytest.approx([0.9 * 200] * (len(slow) == 2), rel=0.05)
+
+
+@pytest.mark.parametrize("is_past", [True, False])
+def test_the_stall_of_past_steps_is_named_however_little_it_adds_to_the_mean(tmp_path, is_past):
+    """Otherwise an incident's capture would deny what the incident says."""
+    scene = Scene().train().wait(600_000, "upload").train()
+    before = [610_000 if step % 500 == 1 else 10_000 for step in range(2000)]
+    history = {"last_step": 2000, "duration_us": before}
+    scene.lines.append({"t": "facts", "facts": {"history": history}})
+    options = Options(last_steps=2) if is_past else Options()
+    own = target(tmp_path, [*steps(*scene.boundaries), *scene.lines], scene.events)
+    found = summarize(load(manifest(tmp_path, own, options=options))).findings
+    assert [each.where for each in found] == ["upload (/job/train.py:7)"] * is_past

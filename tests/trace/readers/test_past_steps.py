@@ -40,3 +40,12 @@ def test_usage_and_history_are_of_the_time_of_the_steps():
         "duration_us": [10_000] * 1000,
         "gc_us": [5, 6],
     }
+
+
+def test_a_stall_borrows_nothing_from_an_earlier_one_that_was_as_long():
+    found = spans(10, 600)
+    found.earlier_starts.insert(0, -600 * MS)
+    found.samples.append(SampleLine(2, 7, -300 * MS, "sleep"))
+    del found.samples[:950]
+    past_steps.complete(found)
+    assert offsets(found, found.steps[0]) and not offsets(found, found.steps[1])

@@ -11,7 +11,7 @@ from importlib import import_module
 from profd.model._records import is_past
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.slices import ON_CORE, Slice, State, total
-from profd.trace._analysis.thresholds import MIN_SAMPLES, MIN_STEPS, MOST, TIME_SLICE_NS
+from profd.trace._analysis.thresholds import MIN_SAMPLES, MIN_STEPS, MOST, STALL_NS, TIME_SLICE_NS
 from profd.trace._findings import rules as package
 from profd.trace._findings.failures import Failures
 from profd.trace._findings.rule import KINDS_OF_JOB, Claim, Need, Rule, Tier
@@ -125,6 +125,8 @@ class Judgement:
             f"{share_text(account, time)} in this capture."
         )
         saves = gain * self.scale * spread / time
+        if _is_asked_about(account, each):
+            claim = replace(claim, urgent=True)
         return replace(claim, saves=saves, period=period, evidence=(fact, *claim.evidence))
 
     def _gain(self, claim: Claim) -> float:
@@ -142,6 +144,13 @@ class Judgement:
     def _is_significant(self, claim: Claim) -> bool:
         step = claim.step or self._step * self.scale
         return claim.urgent or (claim.saves or 0) >= self.account.significant * step
+
+
+def _is_asked_about(account: Account, stall: float) -> bool:
+    """Past steps are taken for their stall, as an incident's are, however rarely it comes."""
+    rank = account.rank
+    is_slow = stall >= max(STALL_NS, 2 * account.pace.usual) and not rank.unseen_device
+    return is_slow and rank.rank.options is not None and is_past(rank.rank.options)
 
 
 def _claims(rule: Rule, account: Account) -> list[Claim]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from itertools import pairwise
+from statistics import median
 from typing import Any
 
 from profd.trace._readers.capture.spans import SampleLine, Spans
@@ -13,6 +14,8 @@ _ENOUGH_SAMPLES = 200
 """As many as a window of two seconds has."""
 _ALIKE = 1.25
 """Steps whose lengths differ by less than this factor are taken to do the same."""
+_SLOW_FACTOR, _SLOW_NS = 3, 100_000_000
+"""Two stalls of one length may have different causes, and each has samples enough."""
 _SHORTEST_USAGE_NS = 1_000_000_000
 """The kernel counts idle time in hundredths of a second."""
 _LEVELS = ("cores", "quota")
@@ -53,6 +56,7 @@ def _borrow_samples(spans: Spans) -> list[SampleLine]:
     lengths, starts = [step.end - step.start for step in steps], spans.earlier_starts
     first, last = spans.steps[0].start, spans.steps[-1].end
     moments = {sample.time for sample in spans.samples if first <= sample.time < last}
+    usual = median([end - start for start, end in pairwise(starts)] or [0])
     borrowed = []
     for sample in sorted(spans.samples, key=lambda sample: -sample.time):
         at = bisect_right(starts, sample.time)
@@ -61,7 +65,7 @@ def _borrow_samples(spans: Spans) -> list[SampleLine]:
         if sample.time not in moments and len(moments) >= _ENOUGH_SAMPLES:
             break
         alike = range(bisect_left(lengths, length / _ALIKE), bisect_right(lengths, length * _ALIKE))
-        if alike:
+        if alike and length < max(_SLOW_FACTOR * usual, usual + _SLOW_NS):
             moments.add(sample.time)
             step = steps[alike[at % len(alike)]]
             offset = (sample.time - starts[at - 1]) * (step.end - step.start) // length
