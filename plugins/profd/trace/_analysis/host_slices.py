@@ -6,14 +6,13 @@ stack samples that fall in a part share its time, and say whose it is.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import compress
 
 import numpy as np
 
-from profd.trace._analysis import call_sites, places
+from profd._diagnosis import libraries, places
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.runtime import RuntimeCalls
 from profd.trace._analysis.intervals import EMPTY, Intervals, innermost
@@ -25,14 +24,11 @@ from profd.trace._analysis.serving import Stated
 from profd.trace._analysis.slices import WORKING, Slice, Stack, State, times_of
 from profd.trace._analysis.thresholds import LARGE_OPERATOR_NS, LONG_GAP_NS
 from profd.trace._model import Mask
+from profd.trace._queries import sample_times
 
 _MAX_SAMPLES = 3000
 _PROBES = 400
 _MAX_LONG_STEPS = 20
-_COMPILER = re.compile(
-    r"torch/(_dynamo/(convert_frame|output_graph)|_inductor/(compile_fx|codecache))\.py$"
-)
-DISTRIBUTED = re.compile(r"torch/distributed/")
 _PHASE_STATES = {
     "gc_ms": State.GC,
     "communication_ms": State.RANK,
@@ -59,7 +55,7 @@ def working_samples(rank: RankTime) -> list[Stated]:
         found += [pair for pair in together if not places.is_waiting(pair[0].stack)] or together[:1]
     if rank.serving:
         found = sorted([*rank.serving.working, *rank.serving.idle], key=lambda pair: pair[0].time)
-    times = call_sites.sample_times([sample for sample, _ in found])
+    times = sample_times([sample for sample, _ in found])
     kept = rank.steps.holding(times) >= 0
     if rank.facts.borrowed_samples:  # one from another step may have fallen into another phase
         pairs = zip(rank.phases_at(times), (phase_of(s.stack) for s, _ in found), strict=True)
@@ -120,7 +116,7 @@ def host_parts(
 class HostSlices:
     def __init__(self, rank: RankTime, operators: Calls, samples: list[Stated]) -> None:
         self._rank, self._operators, self._samples = rank, operators, samples
-        self._times = call_sites.sample_times([sample for sample, _ in samples])
+        self._times = sample_times([sample for sample, _ in samples])
 
     def divide(self, parts: dict[State, Intervals], exposed: Intervals, long: Mask) -> list[Slice]:
         """A slice is wholly exposed or not, and stands for time in one long step or in none."""
@@ -133,12 +129,24 @@ class HostSlices:
         rest = longest[_MAX_LONG_STEPS:]
         groups += [Intervals.of(start[rest], end[rest]), Intervals.of(start[~long], end[~long])]
         slices: list[Slice] = []
-        for state, part in parts.items():
+        for state, part in self._by_optimizer(parts):
             for time, shows in ((part & exposed, True), (part - exposed, False)):
                 for group in groups if time else ():
                     slices += self.share_out(time & group, state, shows)
         self._describe(slices)
         return slices
+
+    def _by_optimizer(self, parts: dict[State, Intervals]) -> Iterator[tuple[State, Intervals]]:
+        """The optimizer's own Python is no other code's, though no sample fell in it."""
+        for state, part in parts.items():
+            inside = part & self._rank.phases["optimizer_ms"] if state is State.PYTHON else EMPTY
+            if inside and not self._has_samples(inside) and self._has_samples(part):
+                yield state, inside
+                part -= inside
+            yield state, part
+
+    def _has_samples(self, part: Intervals) -> bool:
+        return bool((part.find(self._times) >= 0).any())
 
     def share_out(
         self, part: Intervals, state: State, exposed: bool, sampled: bool = True
@@ -187,7 +195,7 @@ def only_called_backward(stack: Stack) -> bool:
 def refine(part: State, each: Slice) -> State:
     """What the sample adds to the trace: whether the thread ran, or what it waited for."""
     stack, doing = each.sampled_stack, each.thread_state
-    if places.has_file(stack, _COMPILER) and not _only_imports(stack):
+    if libraries.shows(stack, libraries.COMPILES) and not _only_imports(stack):
         return State.COMPILING
     if doing == "gil" and part is not State.GC:
         return State.GIL
@@ -200,7 +208,7 @@ def refine(part: State, each: Slice) -> State:
     if places.is_idle(stack):
         return State.IDLE
     if doing == "lock" or (doing not in ("python", "run") and places.is_waiting(stack)):
-        return State.RANK if places.has_file(stack[-3:], DISTRIBUTED) else State.THREAD
+        return State.RANK if libraries.shows(stack[-3:], libraries.DISTRIBUTED) else State.THREAD
     if doing in ("sleep", "io"):
         return State.SLEEP
     if (part is State.GAP and doing) or (part is State.ARITHMETIC and doing == "python"):
@@ -210,7 +218,7 @@ def refine(part: State, each: Slice) -> State:
 
 def _only_imports(stack: Stack) -> bool:
     """A compilation imports too, but then the compiler's frames come first."""
-    return places.is_importing(stack[: len(places.before(stack, _COMPILER)) + 1])
+    return places.is_importing(stack[: len(libraries.above(stack, libraries.COMPILES)) + 1])
 
 
 def calls_on(rank: RankTime, track: int) -> Calls:

@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from profd._diagnosis import places
+from profd._diagnosis.frames import line_label
 from profd.model.summary import Finding, Line, Verdict, VerdictKind
-from profd.trace._analysis import places
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.lines import lines
 from profd.trace._analysis.rank import RankTime
@@ -21,7 +22,7 @@ from profd.trace._findings.engine import Judgement
 from profd.trace._findings.failures import UNJUDGED, Failures
 from profd.trace._findings.rule import Claim
 from profd.trace._findings.wording import how_to_record, name_of, time_text
-from profd.trace._model import Frame, line_label, printable
+from profd.trace._model import Frame, printable
 
 Explanation = TypeVar("Explanation", Finding, Verdict)
 
@@ -37,10 +38,18 @@ class Answer(NamedTuple):
     checked: tuple[str, ...] = ()
 
 
-def answer(ranks: list[RankTime], failures: Failures) -> Answer:
-    """If a part of it fails, the others' findings stand, but no job is called healthy."""
+Accounts = dict[RankTime, Account]
+
+
+def answer(ranks: list[RankTime], failures: Failures, made: Accounts) -> Answer:
+    """If a part of it fails, the others' findings stand, but no job is called healthy.
+
+    It leaves the accounts that it has made in `made`.
+    """
     earlier = len(failures.warnings)
-    found = failures.attempt("the verdict", lambda: _answer(ranks, failures), Answer(UNJUDGED))
+    found = failures.attempt(
+        "the verdict", lambda: _answer(ranks, failures, made), Answer(UNJUDGED)
+    )
     if len(failures.warnings) == earlier:
         return found
     if not found.findings:
@@ -50,7 +59,7 @@ def answer(ranks: list[RankTime], failures: Failures) -> Answer:
     return Answer(_verdict(first, found.verdict.kind), (first, *rest), found.lines)
 
 
-def _answer(every_rank: list[RankTime], failures: Failures) -> Answer:
+def _answer(every_rank: list[RankTime], failures: Failures, made: Accounts) -> Answer:
     ranks = [rank for rank in active_ranks(every_rank) if rank.has_host or rank.device]
     if unfit := verdicts.unfit(every_rank, ranks):
         return Answer(unfit)
@@ -58,6 +67,7 @@ def _answer(every_rank: list[RankTime], failures: Failures) -> Answer:
         Judgement(Account(rank, [other for other in ranks if other is not rank]), failures)
         for rank in _pace_setters(ranks)
     ]
+    made.update((each.account.rank, each.account) for each in judged)
     best = max(judged, key=_loss)
     account, table = best.account, lines(best.account)
     notes, more_advice = caveats.of(best, ranks)
