@@ -8,18 +8,14 @@ import os
 import posix
 import sys
 from contextlib import suppress
-from functools import cache
 from time import monotonic
-
-import torch
 
 from profd.agent._checks import results, runner
 from profd.agent._checks.build_key import build_key
 from profd.agent._process import limits
 from profd.agent._process.descriptors import Descriptor
-from profd.agent._process.pytorch import features, symbols
+from profd.agent._process.pytorch import features
 from profd.agent._recorders.ring import build
-from profd.agent._recorders.sampling import gil
 from profd.agent._shared.paths import BOOT_FOLDER
 
 _MAX_RESULT_BYTES = 1 << 16
@@ -40,28 +36,17 @@ _ENVIRONMENT = {
 class BuildCheck:
     """Made on the thread that imports torch, where it reads only the results that are on disk."""
 
-    def __init__(self) -> None:
-        new_torch = not symbols.is_tested(torch.__version__)
-        self._wanted = [
-            feature
-            for feature in features.ALL
-            if (not gil.is_tested() if feature == features.TIMED_SAMPLES else new_torch)
-        ]
-        self.state = "running" if self._wanted else ""
-        """As in a `Process` message."""
-        self._subject = f"torch {torch.__version__}" if new_torch else f"Python {_python()}"
-        self.waiting_for = f"profd is checking what works on {self._subject}"
+    def __init__(self, wanted: list[str], subject: str) -> None:
+        """`wanted` has the features to try, and `subject` names the torch or Python that is new."""
+        self.is_running = True
+        self.waiting_for = f"profd is checking what works on {subject}"
+        self._wanted, self._subject = wanted, subject
         self._output: Descriptor | None = None
         self._deadline = 0.0
         self._adopted = 0
-        self._key = build_key() if self._wanted else ""
-        if self._wanted:
-            self._switch_off_native(self.waiting_for)
-            self._use(results.read(results.folders(), self._key))
-
-    @property
-    def is_running(self) -> bool:
-        return self.state == "running"
+        self._key = build_key()
+        self._switch_off_native(self.waiting_for)
+        self._use(results.read(results.folders(), self._key))
 
     def tick(self) -> None:
         """On the link thread. A forked child goes on with the check that its parent began."""
@@ -122,7 +107,7 @@ class BuildCheck:
         features.problems = {each: why for each in self._wanted if each in features.NATIVE}
 
     def _end(self) -> None:
-        self.state = "done"
+        self.is_running = False
         if self._output is not None:
             self._output.close()
 
@@ -132,12 +117,6 @@ class BuildCheck:
         with suppress(ChildProcessError):
             if pid and not posix.waitpid(pid, os.WNOHANG)[0]:
                 self._adopted = pid
-
-
-@cache
-def build_check() -> BuildCheck:
-    """The process's one check, which its forked children inherit."""
-    return BuildCheck()
 
 
 def _obstacle() -> str:
@@ -150,10 +129,6 @@ def _obstacle() -> str:
     if limits.free_bytes() < runner.MAX_BYTES:
         return "the job is too close to its memory limit"
     return ""
-
-
-def _python() -> str:
-    return sys.version.split()[0]
 
 
 def _strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:

@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
+import sys
+from functools import cache
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from profd.agent._checks.build_check import build_check
+import torch
+
 from profd.agent._process import identity
-from profd.agent._process.pytorch import features
+from profd.agent._process.pytorch import features, symbols
 from profd.agent._process.pytorch.grad_mode import grad_mode
 from profd.agent._recorders.ring.backend import RingBackend
 from profd.agent._recorders.ring.flight_recorder import CHILD_DELAY_S
+from profd.agent._recorders.sampling import gil
 from profd.agent._run_log.run_log import RunLog
 from profd.agent._shared import reasons
 
+if TYPE_CHECKING:
+    from profd.agent._checks.build_check import BuildCheck
+
 _POLL_S = 0.2
+
+
+@cache
+def _build_check() -> BuildCheck | None:
+    """The process's one check, if it needs any. Its forked children inherit that."""
+    new_torch = not symbols.is_tested(torch.__version__)
+    wanted = [
+        feature
+        for feature in features.ALL
+        if (not gil.is_tested() if feature == features.TIMED_SAMPLES else new_torch)
+    ]
+    if not wanted:
+        return None
+    from profd.agent._checks.build_check import BuildCheck  # as torch is imported, like the rest
+
+    subject = f"torch {torch.__version__}" if new_torch else f"Python {sys.version.split()[0]}"
+    return BuildCheck(wanted, subject)
 
 
 class Startup:
@@ -25,14 +49,18 @@ class Startup:
         self._is_child = is_child
         # Most children soon turn out to be loader workers, which need no check.
         self._check_from = monotonic() + (CHILD_DELAY_S if is_child else 0)
-        self._check = build_check()
-        self._is_waiting = self._check.is_running
+        self._check = _build_check()
+        self._is_waiting = self._check is not None and self._check.is_running
         if not self._is_waiting:
             self._start()
 
     def tick(self) -> float:
         """Runs on the link thread. Returns the seconds until it is next due."""
-        if monotonic() < self._check_from or identity.worker_id() is not None:
+        if (
+            self._check is None
+            or monotonic() < self._check_from
+            or identity.worker_id() is not None
+        ):
             return float("inf")
         self._check.tick()
         if self._is_waiting and not self._check.is_running:
@@ -42,14 +70,15 @@ class Startup:
 
     def busy(self) -> reasons.Reason | None:
         """No capture may start until it is known what it can use."""
-        return (reasons.CHECKING, self._check.waiting_for) if self._is_waiting else None
+        check = self._check
+        return (reasons.CHECKING, check.waiting_for) if check and self._is_waiting else None
 
     def status(self) -> dict[str, Any]:
         """The fields of a `Process` message that describe the check."""
         if self._is_waiting:
             return {"build_check": "running"}
-        own_fields = (features.RING, features.HAND_OFF)
-        return {"build_check": self._check.state, "switched_off": features.switched_off(own_fields)}
+        state, own_fields = "done" if self._check else "", (features.RING, features.HAND_OFF)
+        return {"build_check": state, "switched_off": features.switched_off(own_fields)}
 
     def _start(self) -> None:
         self._backend.load()

@@ -1,7 +1,5 @@
 """Compares several walks, and describes the holders that have gained in each."""
 
-from __future__ import annotations
-
 import gc
 from collections import deque
 from collections.abc import Callable, Collection, Iterator

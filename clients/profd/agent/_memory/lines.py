@@ -1,7 +1,5 @@
 """Finds the line that adds to a holder, in the bytecode of the job's own functions."""
 
-from __future__ import annotations
-
 import dis
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +11,7 @@ from profd.agent._memory.objects import CACHE, base_of
 from profd.agent._memory.skipping import Skippable
 from profd.agent._shared.paths import describe
 
-_ADDS = re.compile(r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_")
+_ADDS = r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_"
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _MAX_CODE_BYTES = 40_000
 
@@ -125,7 +123,7 @@ class Lines:
                     (loads if verb == "LOAD" else stores).setdefault(line, each.offset)
             if each.opname == "STORE_SUBSCR":
                 assigning.add(line)
-            elif each.opname in _ATTRIBUTES and _ADDS.match(each.argval):
+            elif each.opname in _ATTRIBUTES and re.match(_ADDS, each.argval):
                 adding.add(line)
             elif each.opname.startswith("INPLACE_") or (
                 each.opname == "BINARY_OP" and "=" in each.argrepr

@@ -1,7 +1,5 @@
 """Walks from the job's variables to the containers and buffers that they hold, nearest first."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType

@@ -21,7 +21,7 @@ _MAX_CALLS = 300
 _MAX_GROUPS = 200
 _MAX_TEXT = 200
 _MAX_RANKS_TEXT = 2000
-_PEER = re.compile(r" \d+(?:->|<-)(\d+)$")
+_PEER = r" \d+(?:->|<-)(\d+)$"
 
 
 def condense(dumps: Iterable[Mapping[str, Any]], members: Mapping[str, Sequence[int]]) -> Any:
@@ -108,7 +108,7 @@ def _call(entry: Entry, finished: bool, members: Mapping[str, Sequence[int]]) ->
         "group_id": entry.get("pg_id", 0),
         "backend": backend[:_MAX_TEXT],
         "sequence": entry["collective_seq_id"],
-        "name": _PEER.sub("", name)[:_MAX_TEXT],
+        "name": re.sub(_PEER, "", name)[:_MAX_TEXT],
         "point_to_point": bool(entry.get("is_p2p")),
         "started": entry["state"] != "scheduled",
         "finished": finished,
@@ -118,7 +118,7 @@ def _call(entry: Entry, finished: bool, members: Mapping[str, Sequence[int]]) ->
         "output_elements": sum(map(prod, entry["output_sizes"])),
         "time": entry["time_created_ns"] / 1e9,
     }
-    if (peer := _PEER.search(name)) and int(peer[1]) < len(members.get(group, ())):
+    if (peer := re.search(_PEER, name)) and int(peer[1]) < len(members.get(group, ())):
         call["peer"] = members[group][int(peer[1])]
     if frames := entry.get("frames"):
         # C++ frames, if they were recorded, have no line of the job's.

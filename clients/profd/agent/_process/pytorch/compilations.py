@@ -11,8 +11,8 @@ UNKNOWN_GUARD = "unknown"
 
 _KEPT = 50
 _MAX_TEXT = 300
-_LIMIT = re.compile(r"(recompile|cache_size)[ _]limit")
-_CACHE_ENTRY = re.compile(r"^[!\d/_]+: ")
+_LIMIT = r"(recompile|cache_size)[ _]limit"
+_CACHE_ENTRY = r"^[!\d/_]+: "
 
 
 def recent(with_backward: bool = False, with_refused: bool = False) -> list[dict[str, Any]]:
@@ -52,7 +52,7 @@ def _read(utils: Any, with_backward: bool, with_refused: bool) -> list[dict[str,
             found.append(forwards[compile_id])
         elif with_backward and compile_id in forwards:
             found.append({**forwards[compile_id], **times, "backward": True})
-        elif with_refused and _LIMIT.search(str(getattr(metrics, "fail_reason", ""))):
+        elif with_refused and re.search(_LIMIT, str(getattr(metrics, "fail_reason", ""))):
             # Its record has no function, but the id's first part is that of the earlier ones.
             frame = compile_id.rpartition("/")[0] + "/"
             if same := [each for key, each in forwards.items() if key.startswith(frame)]:
@@ -69,7 +69,7 @@ def _reason(utils: Any, metrics: Any) -> str:
     if not reason:
         return ""
     first_line = str(reason).strip().partition("\n")[0]
-    return " ".join(_CACHE_ENTRY.sub("", first_line).split())[:_MAX_TEXT] or UNKNOWN_GUARD
+    return " ".join(re.sub(_CACHE_ENTRY, "", first_line).split())[:_MAX_TEXT] or UNKNOWN_GUARD
 
 
 def _last_failed_guard(utils: Any, metrics: Any) -> str:

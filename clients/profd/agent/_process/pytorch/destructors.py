@@ -128,18 +128,18 @@ def _is_ours(library: int) -> bool:
 
 def _find_list() -> c_size_t | None:
     """It is the one variable of libc's that points to a block with a handler that we have added."""
-    with open("/proc/self/maps", "rb") as maps:
-        rows = [line.split() for line in maps if re.search(rb" rw-p .*/libc[.-]", line)]
+    libc = imports.mappings(lambda line: b"/libc." in line or b"/libc-" in line)
     mark = int.from_bytes(os.urandom(7), "little")
     _LIBC[_REGISTER](_LIBC.labs, c_void_p(mark), None)
+    write, length = _LIBC_WITH_GIL.write, c_size_t(_BLOCK.size)
     found, (reader, writer) = [], posix.pipe()
     try:
-        for start, end in ([int(each, 16) for each in row[0].split(b"-")] for row in rows):
-            for index, word in enumerate((c_size_t * ((end - start) // 8)).from_address(start)):
+        for data in (addresses for addresses, rights in libc if rights == b"rw-p"):
+            for index, word in enumerate((c_size_t * (len(data) // 8)).from_address(data.start)):
                 # The kernel copies it, because the word may be no address.
-                size = word and _LIBC_WITH_GIL.write(writer, c_void_p(word), c_size_t(_BLOCK.size))
+                size = word and word % 8 == 0 and write(writer, c_void_p(word), length)
                 if size > 0 and _has_mark(posix.read(reader, size), mark):
-                    found.append(start + 8 * index)
+                    found.append(data.start + 8 * index)
     finally:
         posix.close(reader)
         posix.close(writer)
@@ -147,6 +147,8 @@ def _find_list() -> c_size_t | None:
 
 
 def _has_mark(block: bytes, mark: int) -> bool:
+    if struct.pack("N", mark) not in block:  # as in all but one, and unpacking each takes long
+        return False
     _, used, *words = _BLOCK.unpack(block.ljust(_BLOCK.size, b"\0"))
     entries = list(zip(words[::4], words[2::4], words[3::4], strict=True))
     return used <= len(entries) and (_DESTRUCTOR, mark, 0) in entries[:used]

@@ -1,4 +1,4 @@
-"""Redirects the calls that a loaded library makes to a function of libc's."""
+"""Finds the loaded libraries, and redirects the calls that one makes to a function of libc's."""
 
 from __future__ import annotations
 
@@ -18,17 +18,22 @@ Slot = tuple[int, bool]
 """Where the loader has put the function's address for a library, and whether that is writable."""
 
 
-def find_slots(name: str, is_wanted: Callable[[bytes], object]) -> list[Slot]:
-    """`is_wanted` takes a library's path. The slots are in its data, or in the part before that."""
+def mappings(is_wanted: Callable[[bytes], object]) -> list[tuple[range, bytes]]:
+    """Their addresses and rights. `is_wanted` takes a line that ends with a library's path."""
     with open("/proc/self/maps", "rb") as maps:
-        rows = [line.split() for line in maps if is_wanted(line.rstrip())]
+        rows = [line.split() for line in filter(is_wanted, maps.read().splitlines())]
+    return [(range(*(int(end, 16) for end in row[0].split(b"-"))), row[1]) for row in rows]
+
+
+def find_slots(name: str, is_wanted: Callable[[bytes], object]) -> list[Slot]:
+    """The slots are in a library's data, or in the part before that."""
     slots, needle = [], bytes(_address(name))
-    for row, following in pairwise([*rows, [b"", b""]]):
-        if row[1] == b"rw-p" or (row[1], following[1]) == (b"r--p", b"rw-p"):
-            start, end = (int(each, 16) for each in row[0].split(b"-"))
-            at = _LIBC.memmem(c_void_p(start), c_size_t(end - start), needle, c_size_t(len(needle)))
+    for (part, rights), (_, following) in pairwise([*mappings(is_wanted), (range(0), b"")]):
+        if rights == b"rw-p" or (rights, following) == (b"r--p", b"rw-p"):
+            start, size = c_void_p(part.start), c_size_t(len(part))
+            at = _LIBC.memmem(start, size, needle, c_size_t(len(needle)))
             if at and at % len(needle) == 0:
-                slots.append((at, row[1] == b"rw-p"))
+                slots.append((at, rights == b"rw-p"))
     return slots
 
 

@@ -20,6 +20,7 @@ from types import FrameType
 import torch
 
 from profd.agent._process import guard, stacks
+from profd.agent._process.pytorch import imports
 from profd.agent._process.pytorch.autograd import in_backward
 from profd.agent._recorders.kineto.native import LIBC
 from profd.agent._shared.paths import AGENT_FILES
@@ -91,9 +92,8 @@ def safe_to_interrupt(frame: FrameType) -> bool:
 @cache
 def torch_code() -> list[range]:
     """The addresses of libtorch's machine code. Call it ahead of time, as it reads a file."""
-    with open("/proc/self/maps", "rb") as maps:
-        rows = [line.split() for line in maps if b"/libtorch" in line]
-    return [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in rows if b"x" in row[1]]
+    found = imports.mappings(lambda line: b"/libtorch" in line)
+    return [addresses for addresses, rights in found if b"x" in rights]
 
 
 def _torch_is_on_native_stack() -> bool:

@@ -3,8 +3,6 @@
 Jobs outlive upgrades, so a changed layout needs a new `MAGIC`, and the daemon must read both.
 """
 
-from __future__ import annotations
-
 from struct import Struct
 from typing import NamedTuple
 
