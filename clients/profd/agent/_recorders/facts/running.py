@@ -98,7 +98,7 @@ class RunningFacts:
         survey.note_history(self._history)
         facts = survey.finish(counted_steps=True)
         if is_done:
-            self._model_facts = {**survey.model.facts(), "loaders": facts["loaders"]}
+            self._model_facts = survey.of_the_model
         elif not facts["calls"]:
             facts.update(self._model_facts)
         self._journal.note_facts(facts)

@@ -30,6 +30,8 @@ class Survey:
     def __init__(self) -> None:
         self.model = Model()
         self.facts: dict[str, Any] = {}
+        self.of_the_model: dict[str, Any] = {}
+        """The part of the last `finish` that takes a step to see."""
         self._usage: Usage | None = None
         self._probe = Patches()
         self._code = Code()
@@ -69,11 +71,12 @@ class Survey:
             self.facts["history"].update(duration_us=[], gc_us=[], interrupted=True)
         counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
         breaks = list(dict(counters.get("graph_break", {})))[:_MAX_GRAPH_BREAKS]
+        seen_loaders = list(self.facts.get("loaders", {}).values())
+        self.of_the_model = {**self.model.facts(), "loaders": seen_loaders}
         return {
             **self.facts,
-            **self.model.facts(),
+            **self.of_the_model,
             "code": self._code.facts(),
-            "loaders": list(self.facts.get("loaders", {}).values()),
             "usage": self._usage.lap() if self._usage else {},
             "timed_samples": Sampler.gil is not None,
             "local_ranks": limits.ranks_on_host(os.environ),
