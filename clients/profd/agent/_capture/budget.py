@@ -10,6 +10,8 @@ from collections import deque
 from time import monotonic
 
 from profd.agent._process import limits
+from profd.agent._recorders.recorder import Recorder
+from profd.agent._spans.span_log import SpanLog
 from profd.agent._steps.gauges import resident_bytes
 
 MIN_LIMIT = 8 << 20
@@ -22,8 +24,9 @@ _SPAN_BYTES = 100
 
 
 class Budget:
-    def __init__(self, asked: int | None, growth_factor: int, new_threads: int = 2) -> None:
+    def __init__(self, asked: int | None, recorder: Recorder, log: SpanLog) -> None:
         """The limit is a share of the headroom, and no more than the user has `asked` for."""
+        new_threads = 2 if recorder.uses_profiler else 0  # the finisher, and one of the profiler's
         headroom = limits.headroom(new_threads)
         self._headroom = _UNKNOWN_HEADROOM if headroom is None else headroom
         self._headroom_read_at = self._began_at = monotonic()
@@ -32,7 +35,7 @@ class Budget:
         self.too_small = share < MIN_LIMIT
         self.set_by_job = self.limit != asked and (bool(asked) or share < _UNKNOWN_HEADROOM // 4)
         """Whether the job is short of memory, so that a higher --max-memory would not help."""
-        self._growth_factor = growth_factor
+        self._recorder, self._log = recorder, log
         self._peak_before = limits.peak_resident_bytes()
         self._low_before = resident_bytes() or self._peak_before
         self._recent: deque[tuple[float, int]] = deque()
@@ -47,6 +50,8 @@ class Budget:
         That is the rise of its low point over a step. A rise above its highest earlier size counts
         at once, since one step may be long.
         """
+        if not self._recorder.uses_profiler:  # any growth is the job's own
+            return
         now = monotonic()
         if now - self._headroom_read_at >= _HEADROOM_EVERY_S:
             self._read_headroom()
@@ -65,7 +70,27 @@ class Budget:
             self._low_before = min(self._low_before, size)
         self._growth = max(low - self._low_before, size - self._peak_before, 0)
 
-    def measure_at_boundary(self) -> None:
+    def allows_another_step(self) -> bool:
+        """Call it at each recorded step's end. The next is taken to add as much as that one."""
+        if self._recorder.uses_profiler:
+            self._measure_at_boundary()
+        (last_peak, last_growth), peak = self._at_last_step, self._peak_bytes()
+        self._at_last_step = (peak, self._growth)
+        # Growth counts twice, because the low point that shows it is a step old.
+        return not self.is_exceeded(max(peak - last_peak, 0) + max(self._growth - last_growth, 0))
+
+    def is_exceeded(self, bytes_to_come: int = 0) -> bool:
+        if self._to_finish(bytes_to_come) > self._headroom * _MAX_SHARE:  # others took the room
+            self.set_by_job = True
+            return True
+        return self._peak_bytes() + bytes_to_come > self.limit
+
+    def can_finish(self) -> bool:
+        """Running out of memory in the profiler's C++ would abort the job."""
+        self._read_headroom()
+        return self._to_finish() < self._headroom
+
+    def _measure_at_boundary(self) -> None:
         """Several short steps may pass between two calls of `measure`.
 
         A job that is larger at the end of every step is growing, even below its earlier peak.
@@ -79,30 +104,14 @@ class Budget:
                 kept = (size - first) * (rises + 1) // rises
                 self._growth = max(self._growth, min(kept, size - self._low_before))
 
-    def peak_bytes(self, recorded: int, to_finish: int, spans: int) -> int:
+    def _peak_bytes(self) -> int:
         """What the capture would take at its peak, if it ended now."""
-        return max(recorded, self._growth) + self._to_finish(to_finish) + spans * _SPAN_BYTES
+        recorded = max(self._recorder.memory()[0], self._growth)
+        return recorded + self._to_finish() + self._log.lines_written * _SPAN_BYTES
 
-    def next_step_bytes(self, peak: int) -> int:
-        """Call it at each recorded step's end, for what one more step would add to the `peak`."""
-        last_peak, last_growth = self._at_last_step
-        self._at_last_step = (peak, self._growth)
-        # Growth counts twice, because the low point that shows it is a step old.
-        return max(peak - last_peak, 0) + max(self._growth - last_growth, 0)
-
-    def exceeded(self, peak: int, to_finish: int) -> bool:
-        if self._to_finish(to_finish) > self._headroom * _MAX_SHARE:  # others have taken the room
-            self.set_by_job = True
-            return True
-        return peak > self.limit
-
-    def can_finish(self, to_finish: int) -> bool:
-        """Running out of memory in the profiler's C++ would abort the job."""
-        self._read_headroom()
-        return self._to_finish(to_finish) < self._headroom
-
-    def _to_finish(self, counted: int) -> int:
-        return max(counted, self._growth * self._growth_factor)
+    def _to_finish(self, bytes_to_come: int = 0) -> int:
+        counted = self._recorder.memory()[1] + bytes_to_come
+        return max(counted, self._growth * self._recorder.growth_factor)
 
     def _read_headroom(self) -> None:
         self._headroom_read_at = monotonic()

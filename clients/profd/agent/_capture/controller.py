@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from time import monotonic, perf_counter
 
+from profd.agent._capture import finisher
 from profd.agent._capture.capture import Capture
 from profd.agent._capture.gc_room import GcRoom
 from profd.agent._capture.outcome import Ending, Outcome
@@ -62,7 +63,7 @@ class CaptureController:
         input_pipeline.prepare(self._rest)
         capture = Capture(request, self.backend)
         capture.outcome.normal_step_s = self._history.pace_s(self._first_uncaptured_step)
-        capture.survey.note_history(self._history)
+        capture.observers.survey.note_history(self._history)
         supervisor = Supervisor(capture, self._history)
         room.make()
         capture.arm()
@@ -82,7 +83,7 @@ class CaptureController:
         if capture is None or supervisor is None:
             return
         self._gc_room.make()
-        capture.finish_if_due()
+        finisher.finish_if_due(capture)
         if capture.done.is_set and not self._yielding.locked() and self._pace_is_checked(capture):
             self._undelivered[capture.request.id] = (capture.outcome, monotonic())
             if len(self._undelivered) > MAX_UNDELIVERED:
@@ -128,7 +129,7 @@ class CaptureController:
                     capture.done.wait()
             finally:
                 if not capture.done.is_set:
-                    capture.abandon()
+                    capture.recorder.abandon()
             capture.outcome.note_pause(began)
             capture.outcome.notes.append(
                 f"The job's own profiler waited {(perf_counter() - began) * 1e3:.0f} ms "
@@ -165,7 +166,7 @@ class CaptureController:
         capture.end(Ending.PROCESS_EXITED)
         capture.halt()
         capture.leave_now()
-        capture.remove_files()
+        capture.recorder.remove_files()
         return not (capture.uses_profiler and capture.begun)
 
     def after_fork(self) -> bool:

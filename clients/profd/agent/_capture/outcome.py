@@ -73,7 +73,7 @@ _NO_REASON = ("", "")
 
 
 class Outcome:
-    def __init__(self, request: Request, budget: Budget) -> None:
+    def __init__(self, request: Request) -> None:
         self.ending: Ending | None = None
         """The first reason that was given for ending the window."""
         self.discarded = False
@@ -90,7 +90,7 @@ class Outcome:
         self.files: dict[Descriptor, str] = {}
         """The artifacts, and the kind of each."""
         self._request = request
-        self._budget = budget
+        self._budget_bytes = 0
         self._result: dict[str, Any] | None = None
 
     def end(self, ending: Ending, stalled_in: str = "") -> None:
@@ -103,7 +103,10 @@ class Outcome:
         """The job has been waiting for the agent since this reading of `perf_counter`."""
         self.pause_ms = max(self.pause_ms, (perf_counter() - since) * 1e3)
 
-    def conclude(self, window: Window, recording: RecorderResult) -> None:
+    def conclude(self, window: Window, recording: RecorderResult, budget: Budget) -> None:
+        self._budget_bytes = budget.limit
+        if self.out_of_memory or (self.ending is Ending.MEMORY_BUDGET and budget.set_by_job):
+            self.ending = Ending.NO_MEMORY
         state, reason = self._classify(window, recording)
         result = _state_fields(state, reason)
         if has_trace := state in ("COMPLETE", "PARTIAL"):
@@ -142,8 +145,6 @@ class Outcome:
         steps = len(window.steps)
         if self.discarded:
             return "CANCELLED", _NO_REASON
-        if self.out_of_memory or (self.ending is Ending.MEMORY_BUDGET and self._budget.set_by_job):
-            self.ending = Ending.NO_MEMORY
         if self.out_of_memory:
             return "FAILED", self._explain("The trace was dropped")
         if self.source == "clock" and self.stalled_in and recording.empty:
@@ -168,7 +169,7 @@ class Outcome:
         cause = cause.format(
             timeout=self._request.timeout_s,
             first_step_timeout=self._request.first_step_timeout_s,
-            budget=self._budget.limit / 2**20,
+            budget=self._budget_bytes / 2**20,
             failure=guard.failure,
         )
         where = f" The job was taking no steps, in {self.stalled_in}." if self.stalled_in else ""

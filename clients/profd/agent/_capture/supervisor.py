@@ -46,21 +46,23 @@ class Supervisor:
         limit = min(_STEPS_ARE_OVER_S, capture.request.timeout_s / 4)
         self._long_step_s = 1.5e-9 * longest if 1.5e-9 * longest <= limit else 0
         """A step that evaluates or saves may be under way. If those are short, it is awaited."""
-        capture.on_end(self._forward_patches.undo)
+        capture.observers.spans.patches.on_undo(self._forward_patches.undo)
 
     def tick(self) -> bool:
         """Returns whether the main thread should be interrupted, to call `on_interrupt`."""
         capture = self._capture
         if capture.left.is_set:
             return False
-        capture.poll(self._history.typical_s())
+        capture.observers.poll(capture.tid)
+        step_s = capture.last_step_s() or self._history.typical_s()
+        capture.budget.measure(step_s, begun=bool(capture.started_at))
         self._enforce_limits()
         self._look_for_forward_steps()
         if not capture.thread_bound:
             self.on_interrupt()
             return False
         clock_step, must_leave = self._clock_step_is_due(), self._must_leave()
-        if must_leave and (not clock_step or capture.over_budget()):
+        if must_leave and (not clock_step or capture.budget.is_exceeded()):
             capture.halt()  # the recording thread may be in C, where it cannot be interrupted
         return clock_step or (must_leave and capture.thread == self._main_thread)
 
@@ -82,7 +84,7 @@ class Supervisor:
     def progress(self) -> dict[str, Any] | None:
         """A `Progress` message, if one is due."""
         capture, now = self._capture, monotonic()
-        phase, steps = capture.phase, capture.recorded_steps
+        phase, steps = capture.phase, len(capture.window.steps)
         over = capture.left.is_set or phase in (Phase.DRAINING, Phase.DONE)
         state = "FINISHING" if over else phase.name
         last_state, last_steps, last_time = self._last_progress
@@ -94,7 +96,7 @@ class Supervisor:
             "capture_id": self._request.id,
             "state": f"STATE_{state}",
             "steps": steps,
-            "first_chunks": capture.first_chunks(),
+            "first_chunks": capture.recorder.first_chunks(),
             "stalled_in": "" if capture.left.is_set else self._stalled_in(),
         }
 
@@ -113,9 +115,9 @@ class Supervisor:
             self.end(Ending.NO_STEPS)
         elif waited > request.timeout_s:
             self.end(Ending.TIMEOUT)
-        elif capture.over_budget():
+        elif capture.budget.is_exceeded():
             self.end(Ending.MEMORY_BUDGET)
-        elif capture.is_full():
+        elif capture.recorder.is_full():
             self.end(Ending.TOO_LONG)
         elif not capture.thread_bound and self._stalled() and capture.its_only_thread_has_ended():
             self.end(Ending.THREAD_ENDED)
@@ -165,7 +167,7 @@ class Supervisor:
         """Whether recording has to stop on a thread that may not reach a boundary soon."""
         capture = self._capture
         urgent = (Ending.AGENT_ERROR, Ending.USER_PROFILER, Ending.TOO_LONG)
-        if capture.ending in urgent or capture.over_budget():
+        if capture.ending in urgent or capture.budget.is_exceeded():
             return capture.ending is not None
         return (capture.ending is not None or capture.phase is Phase.DRAINING) and self._stalled()
 

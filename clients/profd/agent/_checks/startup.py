@@ -56,11 +56,8 @@ class Startup:
 
     def tick(self) -> float:
         """Runs on the link thread. Returns the seconds until it is next due."""
-        if (
-            self._check is None
-            or monotonic() < self._check_from
-            or identity.worker_id() is not None
-        ):
+        is_due = monotonic() >= self._check_from and identity.worker_id() is None
+        if self._check is None or not is_due:
             return float("inf")
         self._check.tick()
         if self._is_waiting and not self._check.is_running:
