@@ -45,16 +45,16 @@ class RecorderResult:
         self.notes: list[str] = []
 
 
-class Recorder(Protocol):
-    """Records the operators of one capture."""
+class Recorder:
+    """Records the operators of one capture. The defaults suit one that any thread may drive."""
 
     name: str
     """As `--recorder` has it."""
-    uses_profiler: bool
+    uses_profiler = False
     """Whether it runs torch's profiler. If so, it belongs to the thread that started it, gives way
     to the job's own profiler, and grows with the window. If not, any thread may drive it, and the
     link thread finishes it."""
-    growth_factor: int
+    growth_factor = 0
     """What finishing takes for each byte that the process grows by, or 0 if `memory` knows."""
 
     def arm(self, patches: Patches) -> None:
@@ -62,31 +62,37 @@ class Recorder(Protocol):
 
     def default_warmup(self) -> int:
         """Steps to run between `start` and the first recorded step, unless the user chose."""
+        return 0
 
     def start(self) -> bool:
         """Start on this thread. Returns False if the job's own profiler is in the way."""
+        return True
 
     def resume(self) -> None: ...
 
     def pause(self) -> None: ...
 
     def halt(self) -> bool:
-        """Stop recording for good, from any thread. Returns whether it could."""
+        """From a thread that may not `leave`: stop recording for good. Returns whether it did."""
+        return False
 
     def can_switch(self) -> bool:
         """Whether it may start, pause, resume or leave now. If not, the boundary is skipped."""
+        return True
 
     def can_leave(self, overdue: bool) -> bool:
         """Whether it has drained. If not, it stays paused for another step.
 
         Once it is `overdue`, it should agree unless leaving would hurt the job.
         """
+        return True
 
     def open_span(self, name: int, kind: str) -> object | None:
         """Begin a span that operators nest in. If this returns None, it is timed in Python.
 
         Any thread may call this. `name` is an id from the span log, and `kind` may be empty.
         """
+        return None
 
     def close_span(self, span: Any) -> None: ...
 
@@ -95,18 +101,23 @@ class Recorder(Protocol):
 
     def finish(self, keep: Callable[[], bool]) -> RecorderResult:
         """Do the slow work without holding the GIL. It runs even if `start` never did."""
+        raise NotImplementedError
 
     def memory(self) -> tuple[int, int]:
         """The bytes that the events take, and what finishing will add. Any thread may ask."""
+        raise NotImplementedError
 
     def is_full(self) -> bool:
         """Whether the window holds as many events as can be read back."""
+        return False
 
     def first_chunks(self) -> list[int]:
         """Where the window begins in the shared memory, if the daemon should copy it from there."""
+        return []
 
     def can_interrupt(self, frame: FrameType) -> bool:
         """Whether it is safe to start or leave at this frame, which is no step boundary."""
+        return True
 
     def abandon(self) -> None:
         """Give the trace up, because the job's own profiler cannot wait any longer."""

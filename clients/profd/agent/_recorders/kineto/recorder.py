@@ -1,4 +1,4 @@
-"""Kineto, the library under torch's profiler, behind the `Recorder` protocol."""
+"""Kineto, the library under torch's profiler, as a `Recorder`."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class KinetoBackend:
             destructors.suspend_for_good()
 
 
-class KinetoRecorder:
+class KinetoRecorder(Recorder):
     name = "kineto"
     uses_profiler = True
 
@@ -182,12 +182,6 @@ class KinetoRecorder:
         if request.memory:
             extra += _ALLOCATIONS_BYTES
         return operators * profiler.RECORDED_OPERATOR_BYTES, operators * (_OPERATOR_BYTES + extra)
-
-    def is_full(self) -> bool:
-        return False
-
-    def first_chunks(self) -> list[int]:
-        return []
 
     def can_interrupt(self, frame: FrameType) -> bool:
         return open_scopes.safe_to_interrupt(frame) and self.can_switch()
