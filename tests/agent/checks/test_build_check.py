@@ -4,6 +4,7 @@ import re
 import runpy
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -58,6 +59,12 @@ def has_past_steps(site, job):
 )
 def test_only_a_release_in_the_tested_range_needs_no_check(version, is_tested):
     assert symbols.is_tested(version) is is_tested
+
+
+def test_a_tested_torch_does_not_pay_for_loading_the_check(site):
+    code = "import sys, torch, profd.agent.auto; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], env=site.env, text=True).split()
+    assert [name for name in loaded if "agent._checks." in name] == ["profd.agent._checks.startup"]
 
 
 def test_a_newer_torch_gets_every_feature_and_the_job_notices_no_check(site, newer):

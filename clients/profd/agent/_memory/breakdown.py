@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -55,11 +56,8 @@ class Breakdown:
 
     def _add(self, part: str, value: object, depth: int = 2) -> None:
         if objects.base_of(value, sizes.types_of("torch._C", "TensorBase")):
-            try:
-                self._found[part].update((each[0], each) for each in sizes.storages(value))
-            except Exception as error:
-                if guard.raised_by_signal_handler(error):
-                    raise
+            found = ((each[0], each) for each in sizes.storages(value))
+            if not guard.attempt(partial(self._found[part].update, found)):
                 skipping.skip(value)
         elif depth and (base := objects.base_of(value, (dict, list, tuple))):
             for _, item in objects.newest(value, base, _MAX_ITEMS):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from time import monotonic
 from types import CodeType
 from typing import Any
@@ -14,6 +13,8 @@ from profd.agent._memory import sizes, skipping
 from profd.agent._memory.breakdown import Breakdown
 from profd.agent._memory.census import Census
 from profd.agent._process import guard, identity, limits, stacks, threads
+from profd.agent._process.errand import Errand
+from profd.agent._process.latch import Latch
 from profd.agent._process.pytorch import allocator, snapshots
 from profd.agent._shared.protocol import MAX_EXTRA_S
 from profd.agent._steps import gauges
@@ -35,57 +36,29 @@ class _Ended(BaseException):
     """It is no `Exception`, which would skip only one object."""
 
 
-class Inspector:
-    """The link thread asks it for a report, and fetches that on a later tick."""
-
+class Inspector(Errand):
     def __init__(self, history: History) -> None:
-        self.requests: list[object] = []
-        """The ids of the requests that wait for the report."""
+        super().__init__("memory")
         self._history = history
-        self._running = threads.allocate_lock()
-        self._inspection: _Inspection | None = None
-        self._report: dict[str, Any] = {}
+        self._exiting = Latch()
 
     def request(self, request_id: object, seconds: float, snapshot: bool) -> None:
-        self.requests = [*self.requests[-16:], request_id]
-        if not self._running.acquire(blocking=False):
-            return
-        self._report = {"problem": _NO_ROOM}
-        self._inspection = inspection = _Inspection(self._history, seconds, snapshot)
-        try:
+        if self._join(request_id):
+            self._result = {"problem": _NO_ROOM}
             if (limits.headroom(new_threads=1) or 0) >= _MIN_HEADROOM:
-                guard.spawn(partial(guard.run_untraced, partial(self._run, inspection)))
-                return
-        except RuntimeError:
-            self._report = {"problem": "its agent could not start a thread"}
-        self._running.release()
-
-    def answers(self) -> list[dict[str, Any]]:
-        if not self.requests or self._running.locked():
-            return []
-        requests, self.requests, self._inspection = self.requests, [], None
-        report = {**self._report, **self._history.memory.levels()}
-        return [{"request_id": each, "memory": report} for each in requests]
+                self._start(_Inspection(self._history, seconds, snapshot, self._exiting).run)
 
     def on_exit(self) -> bool:
-        """Returns whether the thread has ended. Python would end it anywhere, also inside torch."""
-        if (inspection := self._inspection) is not None:
-            inspection.is_cancelled = True
-        return self._running.acquire(timeout=1)
+        self._exiting.set()  # Python would end the thread anywhere, also inside torch
+        return super().on_exit()
 
-    def _run(self, inspection: _Inspection) -> None:
-        try:
-            self._report = inspection.run()
-        except (Exception, _Ended) as error:  # it must not switch the agent off
-            self._report = {"problem": f"its objects could not be read ({type(error).__name__})"}
-        finally:
-            self._history.on_step_end = None
-            self._running.release()
+    def _answer(self) -> dict[str, Any]:
+        return {**self._result, **self._history.memory.levels()}
 
 
 class _Inspection:
-    def __init__(self, history: History, seconds: float, snapshot: bool) -> None:
-        self.is_cancelled = False
+    def __init__(self, history: History, seconds: float, snapshot: bool, exiting: Latch) -> None:
+        self._exiting = exiting
         self._history = history
         self._seconds = seconds
         self._wants_snapshot = snapshot and allocator.ALLOCATOR.is_in_use()
@@ -97,10 +70,19 @@ class _Inspection:
         self._peak = self._swing = 0
 
     def run(self) -> dict[str, Any]:
+        try:
+            return self._report()
+        except (Exception, _Ended) as error:  # it must not switch the agent off
+            return {"problem": f"its objects could not be read ({type(error).__name__})"}
+        finally:
+            self._history.on_step_end = None
+
+    def _report(self) -> dict[str, Any]:
         history, breakdown = self._history, Breakdown()
         census = Census(history, self._pace)
         skipping.skipped.clear()
-        history.on_step_end = _forgiving(breakdown)
+        # An optimizer that cannot be read leaves only its figures unknown.
+        history.on_step_end = guard.shield(lambda: guard.attempt(breakdown.on_step))
         half_s = max(self._seconds, min(_STEPS * (history.typical_s() or 0), MAX_EXTRA_S)) / 2
         report: dict[str, Any] = {}
         with sizes.plain_torch(), self._snapshot_into(report):
@@ -147,7 +129,7 @@ class _Inspection:
     def _rest(self, seconds: float) -> None:
         threads.sleep(seconds)
         self._rested = monotonic()
-        if self.is_cancelled or guard.failure:
+        if self._exiting.is_set or guard.failure:
             raise _Ended
 
     @contextmanager
@@ -163,17 +145,3 @@ class _Inspection:
         finally:
             if is_ours:
                 device.record_stacks(False)
-
-
-def _forgiving(breakdown: Breakdown) -> Any:
-    """An optimizer that cannot be read leaves only its figures unknown."""
-
-    @guard.shield
-    def on_step_end() -> None:
-        try:
-            breakdown.on_step()
-        except Exception as error:
-            if guard.raised_by_signal_handler(error):
-                raise
-
-    return on_step_end

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from profd.agent._memory import objects
 from profd.agent._memory.objects import CACHE, base_of
 from profd.agent._memory.skipping import Skippable
-from profd.agent._shared.paths import describe
+from profd.agent._process.stacks import function_name
+from profd.agent._shared.paths import describe, is_own
 
 _ADDS = r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_"
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -87,7 +88,7 @@ class Lines:
                     self._add(member, {*owners, name}, depth - 1)
 
     def _add_code(self, code: CodeType, owners: set[str]) -> None:
-        if not objects.is_own_file(code.co_filename):
+        if not is_own(code.co_filename):
             return
         self._pace()
         owners = {*owners, code.co_name}
@@ -134,9 +135,7 @@ class Lines:
             resets = (at for other, at in stores.items() if other not in loads)
             carries = line in stores and not any(at in (loop or range(offset)) for at in resets)
             is_setup = code.co_name == "__init__" or (code.co_name == "<module>" and not loop)
-            where = describe(
-                ((getattr(code, "co_qualname", code.co_name), code.co_filename, line),)
-            )
+            where = describe(((function_name(code), code.co_filename, line),))
             yield _Use(
                 where,
                 is_in_owner,

@@ -19,7 +19,7 @@ from itertools import chain, islice
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
-from profd.agent._shared.paths import AGENT_FILES, is_library
+from profd.agent._shared.paths import is_own
 
 CONTAINERS = (list, dict, deque, set, tuple, frozenset)
 BUFFERS = (bytes, str, bytearray, io.BytesIO, io.StringIO)
@@ -64,7 +64,7 @@ def is_own_module(module: object) -> bool:
         return False
     names = namespace(module)
     file, name = names.get("__file__"), names.get("__name__")
-    return is_own_file(file) if type(file) is str else type(name) is str and name == "__main__"
+    return is_own(file) if type(file) is str else type(name) is str and name == "__main__"
 
 
 def own_modules(pace: Callable[[], None]) -> Iterator[tuple[str, object]]:
@@ -76,10 +76,6 @@ def own_modules(pace: Callable[[], None]) -> Iterator[tuple[str, object]]:
 
 def named(pairs: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
     return (pair for pair in pairs if type(pair[0]) is str)
-
-
-def is_own_file(path: str) -> bool:
-    return not (is_library(path) or path.startswith(AGENT_FILES))
 
 
 def namespace(value: object) -> dict[Any, Any]:

@@ -9,7 +9,7 @@ from profd.agent._memory import objects, sizes, variables
 from profd.agent._memory.objects import BUFFERS, CACHE, CONTAINERS, base_of
 from profd.agent._memory.skipping import Skippable
 from profd.agent._process import stacks
-from profd.agent._shared.paths import AGENT_FILES, is_library
+from profd.agent._shared.paths import AGENT_FILES, is_library, is_own
 
 _MAX_OBJECTS = 60_000
 _MAX_DEPTH = 14
@@ -148,7 +148,7 @@ def _key_text(key: object) -> str:
 def _kept_by_function(function: FunctionType) -> list[tuple[str, Any]]:
     """Its attributes, its closure and its default arguments."""
     code, found = function.__code__, list(objects.attributes(function))
-    if not objects.is_own_file(code.co_filename):
+    if not is_own(code.co_filename):
         return [pair for pair in found if pair[0] == "__wrapped__"]
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
         try:

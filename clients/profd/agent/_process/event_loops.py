@@ -57,7 +57,7 @@ def running_tasks() -> list[tuple[Any, tuple[str, str]]]:
     for loop, task in dict(tasks).items():
         with suppress(AttributeError):
             code = task._coro.cr_code  # before 3.12.5, `get_coro` crashes on an ended eager task
-            found.append((loop, (getattr(code, "co_qualname", code.co_name), code.co_filename)))
+            found.append((loop, (stacks.function_name(code), code.co_filename)))
     return found
 
 

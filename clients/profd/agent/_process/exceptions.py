@@ -34,7 +34,7 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 def frames(place: Iterable[tuple[FrameType, int]], more: Stack = ()) -> list[dict[str, Any]]:
     codes = ((frame.f_code, line or 0) for frame, line in place)
-    stack = ((getattr(c, "co_qualname", c.co_name), c.co_filename, line) for c, line in codes)
+    stack = ((stacks.function_name(c), c.co_filename, line) for c, line in codes)
     return stacks.frames(tuple(f for f in (*stack, *more) if not f[1].startswith(AGENT_FILES)))
 
 

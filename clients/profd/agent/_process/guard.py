@@ -98,6 +98,17 @@ def run_even_if_off(function: Callable[[], object]) -> None:
         _set_eval_frame(compiler)
 
 
+def attempt(function: Callable[[], object]) -> bool:
+    """For a look at the job's objects, which may fail with the agent still on. False if it did."""
+    try:
+        function()
+    except Exception as error:
+        if raised_by_signal_handler(error):
+            raise
+        return False
+    return True
+
+
 def fail(error: BaseException) -> None:
     """Switch the agent off."""
     global failure

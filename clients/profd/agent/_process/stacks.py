@@ -28,6 +28,10 @@ _MAX_THREADS = 400
 _MAX_TEXT = 200
 _HUBS = ("/gevent/hub.py", "/eventlet/hubs/hub.py")
 
+function_name: Callable[[CodeType], str] = attrgetter(
+    "co_qualname" if sys.version_info >= (3, 11) else "co_name"
+)
+
 current_greenlet: Any = None
 """`greenlet.getcurrent`, once the job has imported gevent or eventlet."""
 _training_greenlet: tuple[int, Callable[[], Any]] = (0, type(None))
@@ -80,13 +84,13 @@ def frames_of(ident: int, code: CodeType) -> list[FrameType]:
 def generators(ident: int) -> list[str]:
     """The names of the generators on a thread's stack."""
     codes = (code for code, _ in _positions(ident) if code.co_flags & _GENERATOR)
-    return [getattr(code, "co_qualname", code.co_name) for code in codes]
+    return [function_name(code) for code in codes]
 
 
 def names_used(ident: int, function: str, file: str) -> tuple[str, ...] | None:
     """The globals and attributes that a function's code names. None if the thread has left it."""
     for code, _ in _positions(ident):
-        if (getattr(code, "co_qualname", code.co_name), code.co_filename) == (function, file):
+        if (function_name(code), code.co_filename) == (function, file):
             return code.co_names
     return None
 
@@ -122,7 +126,7 @@ def frames(stack: Stack) -> list[dict[str, Any]]:
 
 def _to_stack(positions: list[tuple[CodeType, int | None]]) -> Stack:
     return tuple(
-        (getattr(code, "co_qualname", code.co_name), code.co_filename, line or code.co_firstlineno)
+        (function_name(code), code.co_filename, line or code.co_firstlineno)
         for code, line in reversed(positions)
         if not code.co_filename.startswith(AGENT_FILES)
     )

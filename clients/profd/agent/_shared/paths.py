@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 AGENT_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 """How the path of each of this agent's files begins."""
@@ -19,6 +20,7 @@ LOADER_FETCH = "/data/_utils/fetch.py"
 GO_BETWEEN = r"<|(^|\.)(_|on_)\w*$"
 """A library's private functions, hooks and wrappers mostly pass a call on, and say little."""
 
+_MAX_TEXT = 1000
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = r"-packages/|/lib/python[0-9.]+t?/|^<frozen"
 # Where `guard.spawn` is in this agent, and where it was for the oldest stored captures.
@@ -29,6 +31,11 @@ _THREAD_ENTRIES = ("/profd/agent/_process/guard.py", "/profd/agent/_guard.py")
 def is_library(path: str) -> bool:
     """Whether a file belongs to Python or to an installed package, and not to the job."""
     return path.startswith(_STANDARD_LIBRARY) or re.search(_INSTALLED, path) is not None
+
+
+def is_own(path: str) -> bool:
+    """Whether a file is the job's own code."""
+    return not (is_library(path) or path.startswith(AGENT_FILES))
 
 
 def starts_agent_threads(path: str) -> bool:
@@ -43,3 +50,10 @@ def describe(stack: Sequence[tuple[str, str, int]]) -> str:
         return ""
     function, file, line = (own or stack)[-1]
     return f"{function.partition('.<locals>.<')[0]} ({file}:{line})"  # a comprehension's owner
+
+
+def describe_torch_stack(frames: Sequence[Mapping[str, Any]]) -> str:
+    """The same for the frames of a dump or a snapshot, which come innermost first."""
+    stack = ((each["name"], each["filename"], each["line"]) for each in reversed(frames))
+    # C++ frames have no line of the job's. A notebook's cell is named like "<cell-3>".
+    return describe([frame for frame in stack if frame[1].endswith((".py", ">"))])[:_MAX_TEXT]

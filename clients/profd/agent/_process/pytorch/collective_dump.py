@@ -18,7 +18,8 @@ from functools import partial
 from time import time
 from typing import Any
 
-from profd.agent._process import guard, identity, limits, threads
+from profd.agent._process import identity, limits, threads
+from profd.agent._process.errand import Errand
 from profd.agent._process.pytorch import cxx, event_queries, features, symbols
 from profd.agent._process.pytorch.collectives import condense
 
@@ -35,39 +36,13 @@ _NO_RECORDER = "this torch has no flight recorder of collectives, or it is switc
 _TOO_LARGE = "its flight recorder of collectives is too large to read safely"
 
 
-class CollectiveReader:
-    """The link thread asks it for a reading, and fetches that on a later tick."""
-
+class CollectiveReader(Errand):
     def __init__(self) -> None:
-        self.requests: list[object] = []
-        """The ids of the requests that wait for the reading."""
-        self._reading = threads.allocate_lock()
-        self._result: dict[str, Any] = {}
+        super().__init__("collectives")
 
     def request(self, request_id: object) -> None:
-        self.requests = [*self.requests[-16:], request_id]
-        if self._reading.acquire(blocking=False):
-            try:
-                guard.spawn(partial(guard.run_untraced, self._read))
-            except RuntimeError:
-                self._result = {"problem": "its agent could not start a thread"}
-                self._reading.release()
-
-    def answers(self) -> list[dict[str, Any]]:
-        if not self.requests or self._reading.locked():
-            return []
-        requests, self.requests = self.requests, []
-        return [{"request_id": each, "collectives": self._result} for each in requests]
-
-    def on_exit(self) -> bool:
-        """Returns whether the reading has ended. torch must not be destroyed under it."""
-        return self._reading.acquire(timeout=1)
-
-    def _read(self) -> None:
-        try:
-            self._result = read(_QUIET_S)
-        finally:
-            self._reading.release()
+        if self._join(request_id):
+            self._start(partial(read, _QUIET_S))
 
 
 def read_at_exit() -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from profd.agent._shared.paths import describe
+from profd.agent._shared.paths import describe_torch_stack
 
 Entry = Mapping[str, Any]
 
@@ -121,9 +121,7 @@ def _call(entry: Entry, finished: bool, members: Mapping[str, Sequence[int]]) ->
     if (peer := re.search(_PEER, name)) and int(peer[1]) < len(members.get(group, ())):
         call["peer"] = members[group][int(peer[1])]
     if frames := entry.get("frames"):
-        # C++ frames, if they were recorded, have no line of the job's.
-        stack = [(f["name"], f["filename"], f["line"]) for f in reversed(frames)]
-        call["where"] = describe(tuple(f for f in stack if f[1].endswith((".py", ">"))))[:1000]
+        call["where"] = describe_torch_stack(frames)
     return call
 
 

@@ -10,12 +10,11 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from profd.agent._shared.paths import describe
+from profd.agent._shared.paths import describe_torch_stack
 
 Entry = Mapping[str, Any]
 
 _MAX_SITES = 200
-_MAX_TEXT = 1000
 _PARTS = 4
 
 
@@ -81,8 +80,5 @@ class _Lines:
         if not (frames := entry.get("frames")):
             return ""
         if id(frames) not in self._known:
-            stack = ((each["name"], each["filename"], each["line"]) for each in reversed(frames))
-            # C++ frames have no line of the job's. A notebook's cell is named like "<cell-3>".
-            python = tuple(frame for frame in stack if frame[1].endswith((".py", ">")))
-            self._known[id(frames)] = describe(python)[:_MAX_TEXT]
+            self._known[id(frames)] = describe_torch_stack(frames)
         return self._known[id(frames)]

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from profd.agent._process import stacks, threads
-from profd.agent._shared.paths import AGENT_FILES, is_library
+from profd.agent._shared.paths import AGENT_FILES, is_own
 
 _SETTINGS = frozenset(
     """set_detect_anomaly detect_anomaly double float64 set_default_dtype half float16 bfloat16
@@ -39,7 +39,7 @@ class Code:
     def note_running(self, ident: int) -> None:
         if len(self._running) < _MAX_RUNNING:
             codes = stacks.codes_of(ident)
-            self._running.update((id(code), code) for code in codes if _is_own(code.co_filename))
+            self._running.update((id(code), code) for code in codes if is_own(code.co_filename))
 
     def facts(self) -> dict[str, Any]:
         """The functions that were seen to run come first, in case the budget runs out."""
@@ -53,16 +53,12 @@ class Code:
             if id(code) in done or len(code.co_code) > _MAX_CODE_BYTES:
                 continue
             done.add(id(code))
-            place = (getattr(code, "co_qualname", code.co_name), code.co_filename)
+            place = (stacks.function_name(code), code.co_filename)
             if id(code) in running:
                 read.append(place)
                 loops += [(*place, *lines) for lines in _loops(code)]
             mentions += [(*place, line, name) for name, line in _mentions(code)]
         return {"read": read, "loops": loops[:_MAX_FOUND], "mentions": mentions[:_MAX_FOUND]}
-
-
-def _is_own(path: str) -> bool:
-    return not (path.startswith(AGENT_FILES) or is_library(path))
 
 
 def _all() -> Iterator[CodeType]:
@@ -72,12 +68,12 @@ def _all() -> Iterator[CodeType]:
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         folder = file[: file.rfind("/") + 1] if type(file) is str else AGENT_FILES
         if folder not in own:
-            own[folder] = _is_own(folder)
+            own[folder] = is_own(folder)
         if own[folder]:
             values = list(vars(module).values())
             values += [v for c in values if type(c) is type for v in list(vars(c).values())]
             codes = (value.__code__ for value in values if type(value) is FunctionType)
-            yield from _nested(code for code in codes if _is_own(code.co_filename))
+            yield from _nested(code for code in codes if is_own(code.co_filename))
 
 
 def _nested(codes: Iterable[CodeType]) -> Iterator[CodeType]:

@@ -150,13 +150,13 @@ def _emulated_type(calls: list[dict[str, Any]]) -> str:
 
 def _attempt(read: Callable[[], object]) -> None:
     """A tracer would record the questions, and a torch function mode would see them."""
-    try:
+
+    def unseen() -> None:
         if not torch._C._is_tracing():
             with torch._C.DisableTorchFunction():
                 read()
-    except Exception as error:
-        if guard.raised_by_signal_handler(error):
-            raise
+
+    guard.attempt(unseen)
 
 
 def _settings() -> dict[str, Any]:
@@ -194,7 +194,7 @@ def _function_name(hook: Any) -> str:
     if type(hook) is not FunctionType:
         hook = vars(type(hook)).get("__call__")
     code = hook.__code__ if type(hook) is FunctionType else None
-    return getattr(code, "co_qualname", code.co_name) if code else ""
+    return stacks.function_name(code) if code else ""
 
 
 def _describe_optimizer(optimizer: Any) -> dict[str, Any]:

@@ -4,8 +4,6 @@ The agent and the daemon both use this. The job owns the memory, so no number in
 each is only ever used modulo a fixed size, and no loop runs for longer than the memory is large.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
