@@ -1,7 +1,5 @@
 """Finds the line that adds to a holder, in the bytecode of the job's own functions."""
 
-from __future__ import annotations
-
 import dis
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +9,10 @@ from typing import Any, NamedTuple
 from profd.agent._memory import objects
 from profd.agent._memory.objects import CACHE, base_of
 from profd.agent._memory.skipping import Skippable
-from profd.agent._shared.paths import describe
+from profd.agent._process.stacks import function_name
+from profd.agent._shared.paths import describe, is_own
 
-_ADDS = re.compile(r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_")
+_ADDS = r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_"
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _MAX_CODE_BYTES = 40_000
 
@@ -89,7 +88,7 @@ class Lines:
                     self._add(member, {*owners, name}, depth - 1)
 
     def _add_code(self, code: CodeType, owners: set[str]) -> None:
-        if not objects.is_own_file(code.co_filename):
+        if not is_own(code.co_filename):
             return
         self._pace()
         owners = {*owners, code.co_name}
@@ -125,7 +124,7 @@ class Lines:
                     (loads if verb == "LOAD" else stores).setdefault(line, each.offset)
             if each.opname == "STORE_SUBSCR":
                 assigning.add(line)
-            elif each.opname in _ATTRIBUTES and _ADDS.match(each.argval):
+            elif each.opname in _ATTRIBUTES and re.match(_ADDS, each.argval):
                 adding.add(line)
             elif each.opname.startswith("INPLACE_") or (
                 each.opname == "BINARY_OP" and "=" in each.argrepr
@@ -136,9 +135,7 @@ class Lines:
             resets = (at for other, at in stores.items() if other not in loads)
             carries = line in stores and not any(at in (loop or range(offset)) for at in resets)
             is_setup = code.co_name == "__init__" or (code.co_name == "<module>" and not loop)
-            where = describe(
-                ((getattr(code, "co_qualname", code.co_name), code.co_filename, line),)
-            )
+            where = describe(((function_name(code), code.co_filename, line),))
             yield _Use(
                 where,
                 is_in_owner,
