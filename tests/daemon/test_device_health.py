@@ -23,7 +23,9 @@ def health(site, job):
 def test_a_throttled_device_is_named_by_a_window_and_by_past_steps(site):
     job = site.job("device_events.with_stray_tensor")
     site.machine.set(0, clock=300, throttle_reasons=THERMAL_SLOWDOWN)  # it only holds a tensor
-    eventually(lambda: "device_idle_ratio" in health(site, job) and devices.HEAT in health(site, job))
+    eventually(
+        lambda: "device_idle_ratio" in health(site, job) and devices.HEAT in health(site, job)
+    )
     assert [health(site, job)[name] for name in (devices.CLOCK, devices.HEAT)] == [1, 0]
     assert "Too hot" not in site.profctl("steps", "--pid", job.pid).stdout
 

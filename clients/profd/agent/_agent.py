@@ -93,9 +93,9 @@ class Agent:
         from profd.agent._recorders.ring.backend import RingBackend
 
         self.history.memory.restart()  # a slow import would pass for a leak
-        self._collectives = collective_dump.CollectiveReader()
-        self._inspector = Inspector(self.history)
         self._device = DeviceFollower(self.history, self.log, self.link)
+        self._collectives = collective_dump.CollectiveReader(self._device.backlog)
+        self._inspector = Inspector(self.history)
         self.exit_note.read_collectives = collective_dump.read_at_exit
         self._backend = backend = RingBackend(kineto, self.history)
         self._startup = Startup(backend, self.log, is_child)

@@ -18,7 +18,9 @@ from typing import Any, NoReturn
 from profd.agent._link.link import encode
 from profd.agent._process import exceptions, guard, import_hooks, stacks, threads
 from profd.agent._process.descriptors import Descriptor
+from profd.agent._process.pytorch import allocator
 from profd.agent._shared.protocol import MAX_LINE, NO_STATUS_YET, STATUS_AT
+from profd.agent._steps import gauges
 from profd.agent._steps.history import History
 
 _STATUS_BYTES = 8
@@ -80,6 +82,11 @@ class ExitNote:
             self._begin(0, {})
         self._fields["exited"] = True
         self._write()
+        if "CUDA out of memory" in self._fields.get("exception", "") and self.file is not None:
+            allocator.read()  # this thread has just had its lock
+            self._history.memory.add(self._history.count, gauges.read_all())
+            self._fields["curve"] = self._history.memory.columns()
+            self._write()
         if self._fields["status"] and self.file is not None:
             self._fields["collectives"] = self.read_collectives()
             self._write()

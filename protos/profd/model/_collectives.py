@@ -36,6 +36,16 @@ class GroupCount(Struct, frozen=True, kw_only=True, gc=False):
     finished: int = 0
 
 
+class Backlog(Struct, frozen=True, kw_only=True):
+    """The oldest work that a device does not get through."""
+
+    step: int = 0
+    time: float = 0.0
+    waited_s: float = 0.0
+    after: str = ""
+    until: str = ""
+
+
 class Collectives(Struct, frozen=True, kw_only=True):
     time: float = 0.0
     groups: tuple[GroupRanks, ...] = ()
@@ -45,3 +55,4 @@ class Collectives(Struct, frozen=True, kw_only=True):
     first_index: int = 0
     moving: bool = False
     problem: str = ""
+    backlog: Backlog | None = None

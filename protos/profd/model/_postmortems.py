@@ -63,6 +63,7 @@ class Death(Struct, frozen=True, kw_only=True):
     threads: tuple[SampledThread, ...] = ()
     steps: tuple[Step, ...] = ()
     memory: tuple[MemoryReading, ...] = ()
+    device_memory: tuple[MemoryReading, ...] = ()
     gauges: tuple[Gauge, ...] = ()
     memory_limit_bytes: int | None = None
     collectives: Collectives | None = None

@@ -788,6 +788,7 @@ class ExitNote(google.protobuf.message.Message):
     FRAMES_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     FIRST_FRAMES_FIELD_NUMBER: builtins.int
+    CURVE_FIELD_NUMBER: builtins.int
     time: builtins.float
     """The Unix time of the exception or of `sys.exit`, or else of the exit."""
     step: builtins.int
@@ -807,6 +808,10 @@ class ExitNote(google.protobuf.message.Message):
     def collectives(self) -> profd.v1.collectives_pb2.Collectives: ...
     @property
     def first_frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Frame]: ...
+    @property
+    def curve(self) -> global___MemoryCurve:
+        """Up to the end, if a GPU ran out of memory."""
+
     def __init__(
         self,
         *,
@@ -818,9 +823,10 @@ class ExitNote(google.protobuf.message.Message):
         frames: collections.abc.Iterable[profd.v1.watch_pb2.Frame] | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
         first_frames: collections.abc.Iterable[profd.v1.watch_pb2.Frame] | None = ...,
+        curve: global___MemoryCurve | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["collectives", b"collectives"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "exception", b"exception", "first_exception", b"first_exception", "first_frames", b"first_frames", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["collectives", b"collectives", "curve", b"curve"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "curve", b"curve", "exception", b"exception", "first_exception", b"first_exception", "first_frames", b"first_frames", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
 
 global___ExitNote = ExitNote
 

@@ -137,6 +137,7 @@ class Collectives(google.protobuf.message.Message):
     FIRST_INDEX_FIELD_NUMBER: builtins.int
     MOVING_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
+    BACKLOG_FIELD_NUMBER: builtins.int
     time: builtins.float
     """When they were read, in Unix time. Zero for a dump file."""
     first_index: builtins.int
@@ -161,6 +162,10 @@ class Collectives(google.protobuf.message.Message):
         equal for equal calls, with "|" before its size.
         """
 
+    @property
+    def backlog(self) -> global___Backlog:
+        """Set if the process's device has work that it does not get through."""
+
     def __init__(
         self,
         *,
@@ -172,7 +177,42 @@ class Collectives(google.protobuf.message.Message):
         first_index: builtins.int = ...,
         moving: builtins.bool = ...,
         problem: builtins.str = ...,
+        backlog: global___Backlog | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "counts", b"counts", "first_index", b"first_index", "groups", b"groups", "history", b"history", "moving", b"moving", "problem", b"problem", "time", b"time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["backlog", b"backlog"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backlog", b"backlog", "calls", b"calls", "counts", b"counts", "first_index", b"first_index", "groups", b"groups", "history", b"history", "moving", b"moving", "problem", b"problem", "time", b"time"]) -> None: ...
 
 global___Collectives = Collectives
+
+@typing.final
+class Backlog(google.protobuf.message.Message):
+    """The oldest such work, by the events that the agent records among it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    WAITED_S_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    time: builtins.float
+    """When it had all been queued, in Unix time, and how long before the reading that was."""
+    waited_s: builtins.float
+    after: builtins.str
+    """It was queued after the first of these operators, and by the end of the second. An empty name
+    stands for an edge of the step.
+    """
+    until: builtins.str
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        time: builtins.float = ...,
+        waited_s: builtins.float = ...,
+        after: builtins.str = ...,
+        until: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "step", b"step", "time", b"time", "until", b"until", "waited_s", b"waited_s"]) -> None: ...
+
+global___Backlog = Backlog

@@ -93,6 +93,7 @@ class Death(google.protobuf.message.Message):
     THREADS_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
+    DEVICE_MEMORY_FIELD_NUMBER: builtins.int
     GAUGES_FIELD_NUMBER: builtins.int
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
@@ -164,6 +165,10 @@ class Death(google.protobuf.message.Message):
         """Oldest first. Older readings lie further apart."""
 
     @property
+    def device_memory(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MemoryReading]:
+        """The same for its tensors on a GPU, if it ran out of memory there."""
+
+    @property
     def gauges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.capture_pb2.Gauge]:
         """The last readings of its workers' memory, shared memory and CUDA's allocator, if it had any."""
 
@@ -207,6 +212,7 @@ class Death(google.protobuf.message.Message):
         threads: collections.abc.Iterable[global___SampledThread] | None = ...,
         steps: collections.abc.Iterable[profd.v1.watch_pb2.Step] | None = ...,
         memory: collections.abc.Iterable[global___MemoryReading] | None = ...,
+        device_memory: collections.abc.Iterable[global___MemoryReading] | None = ...,
         gauges: collections.abc.Iterable[profd.v1.capture_pb2.Gauge] | None = ...,
         memory_limit_bytes: builtins.int | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
@@ -214,7 +220,7 @@ class Death(google.protobuf.message.Message):
         notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "collectives", b"collectives", "exit_status", b"exit_status", "memory_limit_bytes", b"memory_limit_bytes", "rank", b"rank", "restart", b"restart", "signal", b"signal", "since_step_s", b"since_step_s", "step", b"step", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "job", b"job", "job_ids", b"job_ids", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "device_memory", b"device_memory", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "job", b"job", "job_ids", b"job_ids", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
     @typing.overload

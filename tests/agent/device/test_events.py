@@ -75,6 +75,7 @@ def test_past_steps_and_goodput_count_what_the_device_waits_for(site):
 def test_a_job_with_no_steps_is_followed_on_its_main_thread(site):
     site.client.info()
     job = site.job("device_events.generates")
+    take_steps(job, 30)
     eventually(lambda: "from events" in " ".join(past(site, job)["verdict"]["evidence"]))
     assert past(site, job)["findings"][0]["where"].startswith("post_metrics")
 

@@ -11,6 +11,7 @@
 #include "events.h"
 
 #include <stddef.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -72,9 +73,9 @@ struct Shared {
 
 struct Mark {
   Ns time;
-  uint64_t step;  // the one that begins here, if any
-  uint64_t devices;
-  float tail;  // the chance that the next operator gets no mark
+  uint64_t step, devices;
+  char after[64];  // an operator's name. Empty at a step's start
+  float tail;      // the chance that the next operator gets no mark
   bool is_first;
 };
 
@@ -91,7 +92,7 @@ bool locked, is_blind = true;
 float unmarked;
 long process;
 Mark marks[POOL];
-uint64_t recorded, read;
+uint64_t recorded, resolved, running_step;
 Ns last_step, due, still_pending_at, quiet_marks;
 struct { Ns time, busy_until, tail; bool was_busy; } previous;
 Ns usual_interval = MARK_SPACING, total_idle;
@@ -130,7 +131,7 @@ void account(const Mark& mark, Ns stamp) {
   }
   Ns busy_until = most(previous.busy_until, is_busy ? stamp : mark.time);
   previous = {mark.time, busy_until, is_busy ? Ns(most(work, 0) * mark.tail) : 0, is_busy};
-  if (mark.step) {
+  if (!*mark.after) {
     shared.steps[shared.step_count % STEPS] = {Ns(mark.step), mark.time, busy_until, total_idle,
                                                shared.since};
     store(shared.step_count, shared.step_count + 1);
@@ -155,17 +156,17 @@ Ns on_host_clock(Device& device, Ns not_before, Ns time) {
     if ((mask) >> index & 1)
 
 int read_oldest(int& current) {
-  const Mark& mark = marks[read % POOL];
+  const Mark& mark = marks[resolved % POOL];
   Ns asked = now(), latest = 0;
   FOR_EACH_DEVICE(index, mark.devices) {
     if (index != current) TRY(cuda.set_device(current = index));
-    int status = cuda.query(devices[index].events[read % POOL]);
+    int status = cuda.query(devices[index].events[resolved % POOL]);
     if (status == NOT_READY && mark.devices == uint64_t(1) << index) still_pending_at = asked;
     TRY(status);
   }
   FOR_EACH_DEVICE(index, mark.devices) {
     Device& device = devices[index];
-    void* event = device.events[read % POOL];
+    void* event = device.events[resolved % POOL];
     float ms = 0;
     if (index != current) TRY(cuda.set_device(current = index));
     if (device.last_read) TRY(cuda.elapsed(&ms, device.last_read, event));
@@ -175,7 +176,7 @@ int read_oldest(int& current) {
   }
   still_pending_at = 0;
   account(mark, latest);
-  read++;
+  store(resolved, resolved + 1);
   return 0;
 }
 
@@ -197,15 +198,15 @@ int read_and_record(Mark mark, int& current) {
     if (index != current) TRY(cuda.set_device(current = index));
     TRY(check(index, streams[index]));
   }
-  for (uint64_t end = read + READS_AT_ONCE; read < recorded && read < end;) {
+  for (uint64_t end = resolved + READS_AT_ONCE; resolved < recorded && resolved < end;) {
     int status = read_oldest(current);
     if (status == NOT_READY) break;
     TRY(status);
   }
   // An event takes a place in the queue, and waits if that is full. With the GIL, that would hold
   // up the job's other threads. The pool keeps its second half for steps, and one for `last_read`.
-  uint64_t room = cuda.holds_gil() ? 1 : mark.step ? POOL - 1 : POOL / 2;
-  if (recorded - read >= room) return 0;
+  uint64_t room = cuda.holds_gil() ? 1 : *mark.after ? POOL / 2 : POOL - 1;
+  if (recorded - resolved >= room) return 0;
   FOR_EACH_DEVICE(index, mark.devices) {
     void*& event = devices[index].events[recorded % POOL];
     if (index != current) TRY(cuda.set_device(current = index));
@@ -215,11 +216,12 @@ int read_and_record(Mark mark, int& current) {
   }
   mark.is_first = is_blind;
   is_blind = false;
-  marks[recorded++ % POOL] = mark;
+  marks[recorded % POOL] = mark;
+  store(recorded, recorded + 1);
   return 0;
 }
 
-void make_mark(uint64_t step, float tail) {
+void make_mark(const char* after, float tail) {
   uint64_t used = load(shared.devices);
   if (!used || shared.error || cuda.profiler_type()) {  // the events would be in a profiler's trace
     is_blind = true;
@@ -232,7 +234,9 @@ void make_mark(uint64_t step, float tail) {
     // In the usual mode, a query would spoil a graph that any thread is capturing.
     int mode = RELAXED, current = own;
     if (!cuda.exchange_capture_mode(&mode)) {
-      int error = read_and_record({0, step, used, tail, false}, current);
+      Mark mark = {0, load(running_step), used, {}, tail, false};
+      memcpy(mark.after, after, strnlen(after, sizeof mark.after - 1));
+      int error = read_and_record(mark, current);
       if (error != NOT_READY) store(shared.error, Ns(error));
       if (current != own) cuda.set_device(own);
       cuda.exchange_capture_mode(&mode);
@@ -256,22 +260,22 @@ bool makes_marks() {
 
 // An event makes the device switch from any other process that shares it. So they come ever more
 // rarely while the job has no work there.
-void mark_if_due(float tail) {
+void mark_if_due(const char* after, float tail) {
   Turn turn;
   Ns time = now();
   if (!turn.is_ours || time < due) return;
   Ns doublings = least(quiet_marks / QUIET_MARKS, MOST_DOUBLINGS);
   due = most(due, time - BURST) + (MARK_SPACING << doublings);
-  make_mark(0, tail);
+  make_mark(after, tail);
 }
 
 }  // namespace
 
-void device_after_operator(bool in_backward) {
+void device_after_operator(const char* name, bool in_backward) {
   launches |= in_backward;
-  if (!makes_marks()) return;
+  if (!makes_marks() || !*name) return;
   __atomic_fetch_add(&shared.operators, 1, __ATOMIC_RELAXED);
-  mark_if_due(unmarked);
+  mark_if_due(name, unmarked);
 }
 
 void device_set_share(double share) {
@@ -287,19 +291,40 @@ EXPORT Shared* device_bind(const Functions* functions, size_t shared_size) {
   return shared_size == sizeof shared ? &shared : nullptr;
 }
 
-// These two are called without the GIL.
+// These are called without the GIL.
 
 // Step `number` begins now.
 EXPORT void device_step(uint64_t number) {
   launches = true;
+  store(running_step, number);
   Turn turn;
   if (Ns time = now(); turn.is_ours && time - last_step >= STEP_SPACING) {
     last_step = time;
-    make_mark(number, 0);
+    make_mark("", 0);
   }
 }
 
 // For work, or a wait, that is no operator.
-EXPORT void device_mark() {
-  if (makes_marks()) mark_if_due(0);
+EXPORT void device_mark(const char* name) {
+  if (makes_marks()) mark_if_due(name, 0);
+}
+
+// Copies the last mark that the device has passed, and the first that it has not. Returns whether
+// there is such a pair. It is for a thread of its own, whose device and capture mode it changes.
+// It takes no turn, since the training thread may be stuck in one.
+EXPORT bool device_backlog(Mark* pair) {
+  int mode = RELAXED;
+  for (uint64_t at = load(resolved); at < load(recorded); at++) {
+    Mark mark = marks[at % POOL];
+    FOR_EACH_DEVICE(index, mark.devices) {
+      uint64_t context = 0;
+      if (cuda.set_device(index) || cuda.exchange_capture_mode(&(mode = RELAXED))) return false;
+      if (cuda.context_id) cuda.context_id(nullptr, &context);
+      if (context != devices[index].context) return false;
+      if (cuda.query(devices[index].events[at % POOL]) != NOT_READY) continue;
+      pair[0] = marks[(at - 1) % POOL], pair[1] = mark;
+      return at > 0;
+    }
+  }
+  return false;
 }

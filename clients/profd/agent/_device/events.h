@@ -5,6 +5,6 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-void device_after_operator(bool in_backward);
+void device_after_operator(const char* name, bool in_backward);
 void device_set_share(double share);
 void device_stop();

@@ -4,11 +4,11 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from ctypes import c_int64, c_size_t, c_uint64, c_void_p
-from time import monotonic_ns
-from typing import NamedTuple
+from ctypes import c_bool, c_char, c_float, c_int64, c_size_t, c_uint64, c_void_p
+from time import monotonic_ns, time
+from typing import Any, NamedTuple
 
-from profd.agent._process import guard
+from profd.agent._process import guard, threads
 from profd.agent._process.pytorch import symbols
 from profd.agent._process.pytorch.cxx import as_torch_finds
 from profd.agent._process.pytorch.probes import Probe
@@ -24,6 +24,7 @@ _RUNTIME = (
 _MAX_DEVICES, _IDLES, _STEPS = 16, 4096, 1024
 _MARKS_A_SECOND = 1000
 _FIRST_SHARE, _LEAST_SHARE = 1 / 64, 1 / 8192
+_QUIET_S = 0.1
 _ADAPT_EVERY_NS = 500_000_000
 _RATE_DECAY = 0.9
 """The share follows a rise of the operators' rate at once. A pause must not raise it much."""
@@ -48,6 +49,13 @@ class _Shared(ctypes.Structure):
     )
 
 
+class _Mark(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("time", "step", "devices")),
+        *(("after", c_char * 64), ("tail", c_float), ("is_first", c_bool)),
+    )
+
+
 class DeviceEvents:
     """The link thread owns it. Raises OSError or AttributeError if it cannot be bound."""
 
@@ -66,7 +74,8 @@ class DeviceEvents:
         self._counted = (0, monotonic_ns())
         self._next_idle = self._next_step = self._until = 0
         self._replayed = False
-        self._mark = library.device_mark
+        self._mark, self._backlog = library.device_mark, library.device_backlog
+        self._backlog.restype = c_bool
         # A replay, and a wait for kernels that Triton has launched, involve no operator.
         cuda = sys.modules["torch.cuda"]
         waits = (cuda.synchronize, cuda.Stream.synchronize, cuda.Event.synchronize)
@@ -103,17 +112,30 @@ class DeviceEvents:
         self._next_idle, self._next_step, self._until = max(idle_count - 2, 0), step_count, until
         return Reading(since, until, idle, boundaries)
 
+    def backlog(self) -> dict[str, Any] | None:
+        """A `Backlog` message, unless the device moves. It may never return: use a new thread."""
+        first, (passed, pending) = (_Mark * 2)(), (second := (_Mark * 2)())
+        if not self._backlog(first):
+            return None
+        threads.sleep(_QUIET_S)
+        if not self._backlog(second) or first[1].time != pending.time:
+            return None
+        waited_s = (monotonic_ns() - pending.time) / 1e9
+        names = (mark.after.decode(errors="replace") for mark in (passed, pending))
+        edges = dict(zip(("after", "until"), names, strict=True))
+        return {"step": passed.step, "time": time() - waited_s, "waited_s": waited_s, **edges}
+
     def has_replayed(self) -> bool:
         """Whether the job has replayed a graph since this was last asked."""
         found, self._replayed = self._replayed, False
         return found
 
     def _before_wait(self) -> None:
-        self._mark()
+        self._mark(b"synchronize()")
 
     def _after_replay(self, succeeded: bool) -> None:
         self._replayed = True
-        self._mark()
+        self._mark(b"a graph's replay")
 
     def _wanted_share(self) -> float:
         (before, then), now = self._counted, monotonic_ns()
@@ -134,4 +156,4 @@ def _functions() -> "ctypes.Array[c_void_p]":
         LIBRARY.bind(symbols.PROFILER_TYPE),
         getattr(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD), "cuCtxGetId", None),
     ]
-    return (c_void_p * len(found))(*(each and ctypes.cast(each, c_void_p) for each in found))
+    return (c_void_p * len(found))(*(ctypes.cast(each or 0, c_void_p) for each in found))

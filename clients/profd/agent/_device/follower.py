@@ -51,6 +51,9 @@ class DeviceFollower:
         if ring is not None and self._events is not None:
             self._follow(self._events, ring)
 
+    def backlog(self) -> dict[str, Any] | None:
+        return self._events.backlog() if self._events else None
+
     def _follow(self, events: DeviceEvents, ring: AlwaysOn) -> None:
         events.follow(self._devices, has_no_steps=not self._history.count)
         if reading := events.read():

@@ -19,7 +19,7 @@ from profd.cli._terminal.output import safe, styled
 from profd.cli._terminal.table import print_table
 from profd.client import DeathDiagnosis
 from profd.model import Death, Postmortem
-from profd.model._postmortems import CLEAN, LAUNCHER
+from profd.model._postmortems import CLEAN, LAUNCHER, MemoryReading
 from profd.model._text import duration, plural, size, without_folders
 
 _FRAMES = 6
@@ -105,8 +105,12 @@ def _print_death(death: Death, whole_stacks: bool) -> None:
         text = f"{numbers} took {duration(median(times))}, the last {duration(times[-1])}"
         print_paragraph(f"{_curve(times)}  {text}", "  Steps:  ")
     if death.memory:
-        print_paragraph(_memory(death), "  Memory: ")
-    if gauges := [g for g in death.gauges if g.name != MEMORY]:
+        limit = death.memory_limit_bytes
+        text = _memory(death.memory) + (f", with a limit of {size(limit)}" if limit else "")
+        print_paragraph(text, "  Memory: ")
+    if death.device_memory:
+        print_paragraph(_memory(death.device_memory), "  Device: ")
+    if gauges := [g for g in death.gauges if g.name != MEMORY and g.value]:
         print_paragraph(
             ", ".join(f"{g.name} {format_gauge(g.name, g.value)}" for g in gauges), " " * 10
         )
@@ -157,16 +161,13 @@ def _end(death: Death) -> str:
     return "status unknown" if death.exit_status is None else f"exit status {death.exit_status}"
 
 
-def _memory(death: Death) -> str:
+def _memory(readings: Sequence[MemoryReading]) -> str:
     """Older readings lie further apart, so the curve is drawn from even times."""
-    readings, span = death.memory, death.memory[0].age_s - death.memory[-1].age_s
+    span = readings[0].age_s - readings[-1].age_s
     ages = (readings[0].age_s - span * at / (_CURVE_WIDTH - 1) for at in range(_CURVE_WIDTH))
     values = [min(readings, key=lambda reading: abs(reading.age_s - age)).bytes for age in ages]
-    limit = (
-        f", with a limit of {size(death.memory_limit_bytes)}" if death.memory_limit_bytes else ""
-    )
     growth = f"{size(readings[0].bytes)} to {size(readings[-1].bytes)} over {span:,.0f} s"
-    return f"{_curve(values)}  {growth}{limit}"
+    return f"{_curve(values)}  {growth}"
 
 
 def _curve(values: Sequence[float]) -> str:

@@ -74,13 +74,13 @@ def diagnose(
     ranked = {pair[0].rank: pair for pair in pairs if pair[0].rank is not None}
     if ranked and len(ranked) == sum(process.rank is not None for process in processes):
         numbered = {number: process for number, (process, _) in ranked.items()}
-        ranks = (_rank(n, process, each.collectives) for n, (process, each) in ranked.items())
+        ranks = (_rank(n, process, each) for n, (process, each) in ranked.items())
         hang = explain_hang(with_the_dead(ranks, found, deaths))
         culprits = hang.culprits
     else:  # they are not the ranks of one job
         numbered = dict(enumerate(processes))
         hang = explain_hang(
-            (_rank(number, process, None) for number, process in numbered.items()),
+            (_rank(number, *pair, is_alone=True) for number, pair in enumerate(pairs)),
             lambda numbers: name_processes([processes[number] for number in numbers]),
         )
         culprits = tuple(sorted(r for n in hang.culprits if (r := processes[n].rank) is not None))
@@ -108,7 +108,12 @@ def name_processes(processes: Sequence[ProcessSnapshot]) -> str:
     return f"pids {', '.join(str(process.pid) for process in processes)}"
 
 
-def _rank(number: int, process: ProcessSnapshot, record: Collectives | None) -> Rank:
+def _rank(
+    number: int, process: ProcessSnapshot, found: ProcessStacks, is_alone: bool = False
+) -> Rank:
+    record = found.collectives
+    if record and is_alone:  # its collectives are not with these others
+        record = Collectives(problem="it is no rank of theirs", backlog=record.backlog)
     if not process.pid:
         return Rank(number, None, (), MISSING, _NOT_HERE)
     return Rank(
@@ -118,6 +123,7 @@ def _rank(number: int, process: ProcessSnapshot, record: Collectives | None) -> 
         process.unresponsive,
         step=process.step,
         is_stepping=process.stepping,
+        gauges=found.process.gauges,
     )
 
 

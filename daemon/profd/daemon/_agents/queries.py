@@ -61,10 +61,11 @@ async def stacks(agent: Agent) -> ProcessStacks:
 async def _collectives(agent: Agent) -> Collectives | None:
     """A rank that is taking steps is not asked."""
     process = agent.process
-    if (process.world_size or 0) < 2:
+    is_rank = (process.world_size or 0) > 1
+    if not (is_rank or agent.uses_device):
         return None
     if process.step and not (process.stalled or process.stale):
-        return Collectives(moving=True)
+        return Collectives(moving=True) if is_rank else None
     if (answer := await agent.connection.ask(ANSWER_TIMEOUT_S, get_collectives={})) is None:
         return Collectives(problem="reading its collectives takes too long, as when CUDA is stuck")
     return sanitize_collectives(answer.collectives) if answer.HasField("collectives") else None

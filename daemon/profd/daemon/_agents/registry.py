@@ -64,6 +64,7 @@ class Agent:
         """By kind of activity, the highest figure that the metrics have shown."""
         self.ended: float | None = None
         """The Unix time of its death, once its last steps are wanted."""
+        self.uses_device = False
         self.health: dict[str, float] = {}
         """The gauges of its GPU. They are among the process's too."""
         self._asked_for_ring = False
@@ -84,6 +85,14 @@ class Agent:
         elif not self._asked_for_ring:
             self._asked_for_ring = True
             self.connection.send(get_ring={})
+
+    async def refresh(self) -> None:
+        asked = time.time()
+        answer = await self.connection.ask(STATUS_TIMEOUT_S, get_status={})
+        if answer is not None and answer.HasField("status"):
+            self.update(answer.status, asked)
+        else:
+            self.process = replace(self.process, stale=True)
 
     def set_health(self, health: dict[str, float]) -> None:
         self.health = health
@@ -148,16 +157,7 @@ class Registry:
 
     async def refresh(self, agents: Iterable[Agent]) -> None:
         """Ask these agents for their status, and mark those that do not answer as stale."""
-
-        async def ask(agent: Agent) -> None:
-            asked = time.time()
-            answer = await agent.connection.ask(STATUS_TIMEOUT_S, get_status={})
-            if answer is not None and answer.HasField("status"):
-                agent.update(answer.status, asked)
-            else:
-                agent.process = replace(agent.process, stale=True)
-
-        await asyncio.gather(*map(ask, agents))
+        await asyncio.gather(*(agent.refresh() for agent in agents))
 
     async def processes(self) -> list[Process]:
         await self.wait_for_reconnects()

@@ -15,7 +15,7 @@ from msgspec.structs import asdict, replace
 
 from profd.agent._shared import reasons
 from profd.model import Frame, Gauge, wire
-from profd.model._collectives import Collectives
+from profd.model._collectives import Backlog, Collectives
 from profd.model._memory_report import Holder, MemoryReport
 from profd.v1 import agent_pb2, collectives_pb2
 
@@ -51,9 +51,10 @@ def sanitize_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
 def sanitize_collectives(message: collectives_pb2.Collectives) -> Collectives:
     record = wire.value(message, Collectives)
     calls = tuple(replace(call, time=sanitize(call.time)) for call in record.calls)
-    return replace(
-        record, time=sanitize(record.time), calls=calls, problem=sanitize(record.problem)
-    )
+    if (backlog := record.backlog) is not None:
+        backlog = Backlog(**{name: sanitize(value) for name, value in asdict(backlog).items()})
+    time, problem = sanitize(record.time), sanitize(record.problem)
+    return replace(record, time=time, calls=calls, problem=problem, backlog=backlog)
 
 
 def sanitize_memory(message: agent_pb2.MemoryReport) -> MemoryReport:

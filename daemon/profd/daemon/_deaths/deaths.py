@@ -231,9 +231,16 @@ class Deaths:
             )
             await self._read(everyone := list(self._observed.values()))
             for observed in everyone:
+                if observed.stall.is_due(observed.agent):
+                    self._tasks.spawn(self._read_stuck(observed.agent))
                 silent_s = time.time() - (observed.disconnected or float("inf"))
                 if silent_s > _EXIT_AFTER_DISCONNECT_S and not observed.has_exited:
                     self._forget(observed)
+
+    async def _read_stuck(self, agent: Agent) -> None:
+        """NCCL's watchdog ends a rank with a signal, which leaves no record of its collectives."""
+        await agent.refresh()
+        await self.stacks(agent)
 
     async def _read(self, processes: list[Observed]) -> None:
         with suppress(OSError):  # out of descriptors

@@ -20,10 +20,11 @@ from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._shared.protocol import MAX_LINE, MAX_VALUES, NO_STATUS_YET, STATUS_AT
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.rings import GET_SEALS
-from profd.daemon._agents.sanitizing import sanitize_collectives, sanitize_frames
+from profd.daemon._agents.sanitizing import sanitize, sanitize_collectives, sanitize_frames
 from profd.daemon._deaths import last_moments
+from profd.daemon._deaths.stall import Stall
 from profd.daemon._deaths.vitals import Monitor, Vitals
-from profd.model import Death, Frame, ProcessStacks, Role, _postmortems, jobs, wire
+from profd.model import Death, Frame, Gauge, ProcessStacks, Role, _postmortems, jobs, wire
 from profd.model._collectives import Collectives
 from profd.model._postmortems import MemoryReading
 from profd.model._secrets import mask_json
@@ -43,6 +44,7 @@ _NO_OPERATORS = (
 )
 _MAX_EXCEPTION = 1200
 _SAME_FRAMES = 20
+_MAX_READINGS = 200
 
 
 class Observed:
@@ -53,6 +55,7 @@ class Observed:
         self.parent = parent
         """Its nearest ancestor that has an agent."""
         self.vitals = Vitals(agent.pid)
+        self.stall = Stall()
         self.restart = identity.env_number(
             "TORCHELASTIC_RESTART_COUNT", host.environment(agent.pid)
         )
@@ -144,7 +147,7 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
         where=describe_stack(death.frames),
         collectives=death.collectives or _unchanged_collectives(death, observed.last_read),
         memory=tuple(MemoryReading(age_s=round(moment - at, 2), bytes=n) for at, n in readings),
-        gauges=observed.agent.with_health(death.gauges),
+        gauges=observed.agent.with_health(_still_true(death)),
         memory_limit_bytes=observed.vitals.limit,
         notes=(*death.notes, *notes),
     )
@@ -199,8 +202,12 @@ def _with_note(death: Death, note: ExitNote) -> Death:
         text = f"After that it failed in a collective, in {describe_stack(frames)}."
         death = replace(death, notes=(*death.notes, text))
         last, frames, first, first_frames = first, first_frames, "", ()
+    curve = zip(
+        note.curve.age_s[-_MAX_READINGS:], note.curve.device_bytes[-_MAX_READINGS:], strict=False
+    )
     death = replace(
         death,
+        device_memory=tuple(MemoryReading(age_s=sanitize(age), bytes=n) for age, n in curve if n),
         step=note.step,
         exception=last,
         first_exception=first,
@@ -208,6 +215,12 @@ def _with_note(death: Death, note: ExitNote) -> Death:
         collectives=sanitize_collectives(note.collectives) if note.collectives.calls else None,
     )
     return replace(death, frames=frames, where_age_s=None) if frames else death
+
+
+def _still_true(death: Death) -> tuple[Gauge, ...]:
+    """The allocator's gauges are up to a second older than the end of its curve."""
+    stale = ("device_allocated_bytes", "device_reserved_bytes", "device_peak_bytes")
+    return tuple(g for g in death.gauges if not (death.device_memory and g.name in stale))
 
 
 def _unchanged_collectives(death: Death, read: ProcessStacks | None) -> Collectives | None:

@@ -65,7 +65,7 @@ class Health:
 
     def on_message(self, agent: Agent, message: AgentMessage, files: list[int]) -> None:
         if message.HasField("devices"):
-            known = self._records.get(agent, {})
+            known, agent.uses_device = self._records.get(agent, {}), True
             uuids = (f"GPU-{u}" for u in message.devices.uuids[:_MAX_DEVICES] if _UUID.fullmatch(u))
             self._records[agent] = {uuid: known.get(uuid) or _Record() for uuid in uuids}
             self._wanted = frozenset().union(*self._records.values())

@@ -56,4 +56,5 @@ def _rank(stacks: ProcessStacks) -> Rank:
         condition,
         step=process.step if stacks.threads else None,
         is_stepping=bool(stacks.threads and process.step and not process.stalled),
+        gauges=process.gauges,
     )

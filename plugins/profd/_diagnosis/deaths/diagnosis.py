@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from profd._diagnosis import devices
 from profd._diagnosis.deaths.order import (
     dead_ranks,
     describe_end,
@@ -17,6 +18,7 @@ from profd._diagnosis.deaths.order import (
     one_line,
     signal_name,
     typical_step_s,
+    uses_device,
     was_stalled,
 )
 from profd._diagnosis.hangs import roots
@@ -40,9 +42,10 @@ from profd.model._text import duration, size
 
 _DESCRIBED = 3
 _NO_MEMORY = re.compile(r"MemoryError|out of memory|allocate memory|bad_alloc", re.IGNORECASE)
+_NO_DEVICE_MEMORY = "CUDA out of memory"
 _NO_DEATH = "it has no post-mortem here, so it may still run, or be on another host (see --hosts)"
 _USE_DUMPS = (
-    "If torch has dumped its flight recorder (TORCH_NCCL_DUMP_ON_TIMEOUT=1), give that folder to "
+    "If torch has dumped its flight recorder, by default into ~/.cache/torch, give that folder to "
     "`profctl postmortem`."
 )
 _MISMATCHES = (roots.DIFFERENT_SIZES, roots.DIFFERENT_COLLECTIVE)
@@ -120,7 +123,11 @@ def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]
         where = f", in {death.first_where}" if death.first_where else ""
         yield f"Behind that is {one_line(death.first_exception).rstrip('.')}{where}."
     yield from _advice(death)
-    yield from _about_memory(death)
+    yield from (
+        _about_device(death) if _NO_DEVICE_MEMORY in death.exception else _about_memory(death)
+    )
+    if faults := devices.faults(devices.readings(death.gauges)):
+        yield f"Its GPU {faults}."
 
 
 def _place(death: Death) -> Iterator[str]:
@@ -151,10 +158,17 @@ def _advice(death: Death) -> Iterator[str]:
         yield "The kernel counted no OOM kill, so a person, a scheduler or a watchdog sent that."
     elif death.signal in (signal.SIGABRT, signal.SIGSEGV) and not death.exception:
         is_rank = death.signal == signal.SIGABRT and (death.world_size or 0) > 1
-        if is_rank:
+        if is_rank and uses_device(death):
+            yield "NCCL's watchdog aborts a rank whose device has failed: see its stderr."
+        elif is_rank:
             yield "gloo also aborts a rank that is sent more than it expects: see its stderr."
         else:
             yield "PYTHONFAULTHANDLER=1 prints the exact line next time."
+    elif "CUDA error" in death.exception:
+        yield (
+            "CUDA reports a kernel's fault in some later call, so the cause may be on an earlier "
+            "line. CUDA_LAUNCH_BLOCKING=1 gives the exact one next time."
+        )
     elif death.may_be_clean:
         yield "It showed no error, so it may have exited cleanly."
     elif death.cause == UNKNOWN:
@@ -176,6 +190,26 @@ def _about_memory(death: Death) -> Iterator[str]:
         )
     elif ran_out:
         yield "In the next run, `profctl trigger --memory` gives a step's peak by line."
+
+
+def _about_device(death: Death) -> Iterator[str]:
+    """A reading in mid-step has that step's activations too, so only a lasting rise counts."""
+    if len(readings := death.device_memory) < 2:
+        return
+    *earlier, last = readings
+    start = max(earlier, key=lambda each: (each.bytes <= 1.1 * earlier[0].bytes, -each.age_s))
+    yield f"Its tensors on the device took {size(last.bytes)} at the end."
+    if earlier[-1].bytes > 1.5 * start.bytes:
+        yield (
+            f"They had grown from {size(start.bytes)} in the last {start.age_s:,.0f} s. In the "
+            "next run, `profctl memory` names what holds them."
+        )
+    else:
+        yield (
+            f"After a step {duration(earlier[-1].age_s * 1e3)} earlier, they took "
+            f"{size(earlier[-1].bytes)}. In the next run, `profctl trigger --memory` gives a "
+            "step's peak by line."
+        )
 
 
 def _step_at(death: Death, age_s: float) -> int:
@@ -201,7 +235,9 @@ def _followers(first: list[Death], rest: list[Death]) -> Iterator[str]:
 def _fates(deaths: Sequence[Death]) -> str:
     alike: dict[str, list[int]] = defaultdict(list)
     for death in deaths:
-        if lost_its_peers(death):
+        if lost_its_peers(death) and uses_device(death) and not death.exception:
+            fate = "timed out, and NCCL's watchdog aborted the process"
+        elif lost_its_peers(death):
             fate = "failed in a collective"
         elif death.signal is not None and not death.exception:
             fate = f"got {signal_name(death.signal)}"

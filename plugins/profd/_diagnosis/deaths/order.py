@@ -34,6 +34,10 @@ _PEER_ERROR = re.compile(
     r"/gloo/transport/|Dist(Backend|Network|Store)Error|monitoredBarrier|NCCL (error|communicator)"
     r"|Watchdog caught collective|timeout caused pair closure"
 )
+_OWN_ERROR = re.compile(
+    r"CUDA (error|out of memory)|[Uu]nhandled cuda error|Cuda failure|ncclInvalid(Usage|Argument)"
+)
+"""NCCL reports these in the same way as a lost peer."""
 _RULE = re.compile("[-=]{8,}")
 _MAX_LINE = 240
 _UNRECORDED = ("send", "recv", "monitored_barrier")
@@ -92,16 +96,22 @@ def with_deaths(postmortem: Postmortem, deaths: Iterable[Death]) -> Postmortem:
 
 
 def is_peer_error(exception: str) -> bool:
-    return bool(_PEER_ERROR.search(exception))
+    return bool(_PEER_ERROR.search(exception)) and not _OWN_ERROR.search(exception)
 
 
 def lost_its_peers(death: Death) -> bool:
     """Whether it failed in talking to other ranks, or was aborted while it waited for them."""
     if death.exception:
-        return is_peer_error(f"{death.exception} {death.first_exception}")
+        return any(map(is_peer_error, (death.exception, death.first_exception)))
     waited = death.since_step_s or 0
     is_waiting = waited > _STALLED_S or (waited > _TOGETHER_S and may_wait_for_ranks(death.frames))
+    if uses_device(death) and death.collectives:  # it may wait on any line
+        is_waiting = any(not call.finished for call in death.collectives.calls)
     return death.signal == signal.SIGABRT and (death.world_size or 0) > 1 and is_waiting
+
+
+def uses_device(death: Death) -> bool:
+    return any(gauge.name.startswith("device_") for gauge in death.gauges)
 
 
 def was_stalled(death: Death) -> bool:
@@ -166,6 +176,7 @@ def dead_ranks(deaths: Sequence[Death]) -> list[Rank]:
                 is_stepping=death.cause == CLEAN or not was_stalled(death),
                 has_ended=True,
                 lost_its_peers=lost_its_peers(death),
+                gauges=death.gauges,
             )
         )
     return found
@@ -190,6 +201,8 @@ def one_line(exception: str) -> str:
     first, *rest = exception.splitlines()
     if rest and "Traceback" in exception:
         return f"{first.rstrip('= ')} … {rest[-1].strip()}"
+    if "CUDA error" in first and rest:  # the same hints follow each one
+        return first
     text = " ".join(_RULE.sub("", exception).split())
     return text if len(text) <= _MAX_LINE else f"{text[:_MAX_LINE]}…"
 

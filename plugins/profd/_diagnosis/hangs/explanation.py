@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from profd._diagnosis.hangs import departures, roots
 from profd._diagnosis.hangs.frames import collective_in, in_backward, may_wait_for_ranks
@@ -13,6 +14,7 @@ from profd._diagnosis.hangs.graph import DEFAULT_GROUP, Graph, Wait
 from profd._diagnosis.hangs.outliers import Group, group_by_place, outliers
 from profd._diagnosis.hangs.ranks import ABORTED, GIL_HELD, LEFT, STOPPED, Rank
 from profd._diagnosis.hangs.roots import Root, aborted_in, find_roots
+from profd.model._collectives import Backlog
 from profd.model._ranks import format_ranks
 
 _DESCRIBED = 3
@@ -64,6 +66,13 @@ def explain_hang(ranks: Iterable[Rank], name: Namer = name_ranks) -> Hang:
     `name` is for processes that are not one job's ranks, and so have only their stacks.
     """
     graph = Graph(ranks)
+    hang = _explain(graph, name)
+    faulty = [rank for rank in graph.ranks.values() if rank.device_faults][:_DESCRIBED]
+    said = [f"The GPU of {name([rank.number])} {rank.device_faults}." for rank in faulty]
+    return replace(hang, finding=" ".join(filter(None, (hang.finding, *said))))
+
+
+def _explain(graph: Graph, name: Namer) -> Hang:
     hang = _by_collectives(graph)
     if hang.culprits and hang.kind != roots.UNREAD:
         return hang
@@ -113,6 +122,10 @@ def _compare_places(groups: list[Group], culprits: Collection[int], name: Namer)
         one, many = ("was last seen", "were last seen") if rank.has_ended else ("is", "are")
         subject = name([each.number for each in group]).capitalize()
         yield f"{subject} {many if group[1:] else one} {_doing(rank)}."
+    if len(placed) == 1 and (backlog := placed[0][0].backlog):
+        yield _describe_backlog(
+            backlog, "Their devices have" if placed[0][1:] else "Its device has"
+        )
     if all(g[0].is_waiting for g in placed) and any(collective_in(g[0].frames) for g in placed):
         if placed[1:]:
             yield "They all wait, in different places, so their collectives may not match."
@@ -121,6 +134,14 @@ def _compare_places(groups: list[Group], culprits: Collection[int], name: Namer)
                 "No rank differs. They may be waiting for one that is not shown here, or for the "
                 "network, or have called it with different arguments."
             )
+
+
+def _describe_backlog(backlog: Backlog, subject: str) -> str:
+    after, until = backlog.after or "the step's start", backlog.until or "the step's end"
+    return (
+        f"{subject} not got through work that was queued {backlog.waited_s:,.0f} s ago, in step "
+        f"{backlog.step}, between {after} and {until}."
+    )
 
 
 def _doing(rank: Rank) -> str:
@@ -262,6 +283,8 @@ class _Words:
                 f"{_subject(others, 'has', 'have')} {'finished' if wait.finished else 'begun'} "
                 f"{_call(wait)}, which {name_ranks(stuck)} only enqueued{self._at(wait, stuck[0])}."
             )
+        if backlog := self._graph.ranks[self._culprits[0]].backlog:
+            yield _describe_backlog(backlog, f"The device of rank {self._culprits[0]} has")
         yield "Look there for a CUDA error or an Xid (`dmesg`), or for a kernel that never ends."
 
     def _unread(self) -> Iterator[str]:
@@ -283,7 +306,9 @@ class _Words:
             "Every rank has arrived, and no difference is recorded. They may have given different "
             "roots or splits, or the network may be down."
         )
-        if wait.call.backend != "gloo" and not any(call.started for call in wait.calls.values()):
+        ranks = (self._graph.ranks[number] for number in wait.calls)
+        is_timed = any(c.started for c in wait.calls.values()) or all(r.backlog for r in ranks)
+        if wait.call.backend != "gloo" and not is_timed:
             yield (
                 "A device may also have stopped: look for a CUDA error or an Xid (`dmesg`). "
                 "Before torch 2.15, TORCH_NCCL_ENABLE_TIMING=1 shows which."

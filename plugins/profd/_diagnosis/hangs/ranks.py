@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from enum import Enum, auto
 
+from profd._diagnosis import devices
 from profd._diagnosis.hangs.frames import describe_stack, may_wait_for_ranks
+from profd.model import Gauge
 from profd.model._checks import MAX_RANKS
 from profd.model._collectives import Collective, Collectives
 from profd.model._watching import Frame
@@ -41,6 +44,7 @@ class Rank:
         is_stepping: bool = False,
         has_ended: bool = False,
         lost_its_peers: bool = False,
+        gauges: Iterable[Gauge] = (),
     ) -> None:
         """`frames` are the training thread's. `detail` says how it died, or why it is missing."""
         self.number = number
@@ -52,6 +56,9 @@ class Rank:
         """Whether it has kept its usual pace, or had until it ended."""
         self.has_ended = has_ended
         self.lost_its_peers = lost_its_peers
+        self.device_faults = devices.faults(devices.readings(gauges))
+        backlog = record and record.backlog
+        self.backlog = backlog if backlog and backlog.waited_s >= _MIN_WAIT_S else None
         self.is_moving = record is not None and record.moving
         self.is_read = record is not None and not (record.moving or record.problem)
         self.record = record if record is not None and self.is_read else Collectives()
@@ -71,8 +78,10 @@ class Rank:
 
     @property
     def is_waiting(self) -> bool:
-        """For other ranks, as far as its stack or its end shows."""
-        return self.lost_its_peers or (not self.is_silent and may_wait_for_ranks(self.frames))
+        """For other ranks, as far as its stack, its device or its end shows."""
+        if self.lost_its_peers or self.backlog:  # on NCCL, it waits wherever it next needs a result
+            return True
+        return not self.is_silent and may_wait_for_ranks(self.frames)
 
     @property
     def is_unknown(self) -> bool:

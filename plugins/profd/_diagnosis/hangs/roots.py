@@ -18,7 +18,8 @@ from profd._diagnosis.hangs.departures import (
 )
 from profd._diagnosis.hangs.frames import collective_in
 from profd._diagnosis.hangs.graph import Graph, Wait
-from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
+from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED, Rank
+from profd.model._collectives import Collective
 
 # The values of `Root.kind`. docs/hangs.md describes each.
 ABSENT = "absent"
@@ -124,13 +125,20 @@ def _stopped_in(graph: Graph, wait: Wait) -> set[int]:
     if wait.absent or wait.is_mismatched:
         return set()
     if not wait.finished:
-        begun = {number for number, call in wait.calls.items() if call.started}
-        return set(wait.waiters) - begun if begun else set()
+        begun = {n for n, call in wait.calls.items() if _has_reached(graph.ranks[n], call)}
+        behind = {number for number in wait.waiters if graph.ranks[number].backlog} - begun
+        is_timed = any(call.started for call in wait.calls.values())
+        return (set(wait.waiters) - begun if is_timed else behind) if begun else set()
     if not wait.needs_every_rank and (wait.unknown or set(wait.pending) - set(wait.waiters)):
         return set()
     # A rank whose tensor is too small may finish alone, and leave all the others waiting.
     is_sure = len(wait.pending) <= len(wait.finished) or graph.has_finished_later(wait)
     return set(wait.pending) if is_sure else set()
+
+
+def _has_reached(rank: Rank, call: Collective) -> bool:
+    """A device has come as far as the call if it has passed every event from before it."""
+    return rank.backlog.time > call.time if rank.backlog and not call.started else call.started
 
 
 def _is_in_unrecorded_call(graph: Graph, number: int) -> bool:

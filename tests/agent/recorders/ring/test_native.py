@@ -23,6 +23,7 @@ def test_many_threads_write_whole_records_through_switches_laps_and_a_fork(sanit
     program, dump = tmp_path / "stress", tmp_path / "memory"
     flags = [*FLAGS, f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-pthread", "-g"]
     source = [f"-I{Path(build.SOURCE).parent}", ROOT / "tests/support/ring_stress.cpp"]
+    source += [path for path in build.SOURCES if path.endswith("events.cpp")]
     subprocess.run(["g++", *flags, *source, "-o", program], check=True)
     # An older sanitizer cannot run where the kernel randomises many bits of an address.
     command = ["setarch", "-R", program, dump, str(ROUNDS)]

@@ -37,12 +37,18 @@ _TOO_LARGE = "its flight recorder of collectives is too large to read safely"
 
 
 class CollectiveReader(Errand):
-    def __init__(self) -> None:
+    def __init__(self, read_backlog: Callable[[], object]) -> None:
         super().__init__("collectives")
+        self._read_backlog = read_backlog
 
     def request(self, request_id: object) -> None:
         if self._join(request_id):
-            self._start(partial(read, _QUIET_S))
+            self._start(self._read_all)
+
+    def _read_all(self) -> dict[str, Any]:
+        result = read(_QUIET_S)
+        backlog = None if result.get("moving") else self._read_backlog()
+        return {**result, "backlog": backlog} if backlog else result
 
 
 def read_at_exit() -> dict[str, Any]:

@@ -27,6 +27,8 @@ def condense(snapshot: Any) -> dict[str, Any]:
         device = devices.setdefault(segment.get("device", 0), Counter())
         free = [block["size"] for block in segment["blocks"] if block["state"] == "inactive"]
         device.update(reserved_bytes=segment["total_size"], segments=1)
+        if any(segment.get("segment_pool_id", ())):  # a graph's pool serves no other allocation
+            free = []
         device["largest_free_bytes"] = max([device["largest_free_bytes"], *free])
         # A wholly free segment can be given back, and so can the free pages of an expandable one.
         if len(free) < len(segment["blocks"]) and not segment.get("is_expandable"):

@@ -65,6 +65,10 @@ class SharedMemory:
         at, size = first % MARKS * MARK.size, max(stop - first, 0) * MARK.size
         return list(map(Mark._make, MARK.iter_unpack((data[at:] + data[:at])[:size])))
 
+    def last_step(self) -> int:
+        at = layout.MARKS_AT + (self.word(layout.NEXT_MARK_AT) - 1) % MARKS * MARK.size
+        return Mark._make(MARK.unpack(self._read(MARK.size, at))).step
+
     def journal(self, since: int) -> tuple[list[bytes], bool]:
         """The lines of each page that reaches past this time, and whether they go back to it."""
         pages: list[bytes] = []

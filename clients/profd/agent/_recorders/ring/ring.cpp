@@ -226,7 +226,8 @@ void set_callback(RingId ring, bool wanted) {
 }
 
 void after_sampled_operator(const char* function, void*) {
-  device_after_operator(field<uint8_t>(function, torch.scope_at) == BACKWARD_SCOPE);
+  bool backward = field<uint8_t>(function, torch.scope_at) == BACKWARD_SCOPE;
+  device_after_operator(torch.name(function), backward);
 }
 
 // torch draws the sample with a generator of its own, and the other operators cost nothing more.
