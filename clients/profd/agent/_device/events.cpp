@@ -38,7 +38,7 @@ constexpr Ns STEP_SPACING = 2000000;
 constexpr Ns MARK_SPACING = 400000, BURST = 256 * MARK_SPACING;  // until the share has adapted
 constexpr int QUIET_MARKS = 64, MOST_DOUBLINGS = 7;
 constexpr Ns LATENCY = 8000;  // an idle device stamps an event within this time
-constexpr Ns SHORTEST_WORK = 20000;
+constexpr Ns SHORTEST_WORK = 20000, LONG_WAIT = 500000;
 constexpr Ns DRIFT = 10000;  // the two clocks part by less than one in this many
 constexpr int NOT_READY = 600, RELAXED = 2;
 
@@ -73,6 +73,7 @@ struct Shared {
 
 struct Mark {
   Ns time;
+  Ns waiting_since;  // if the operator may have waited for the device
   uint64_t step, devices;
   char after[64];  // an operator's name. Empty at a step's start
   float tail;      // the chance that the next operator gets no mark
@@ -97,6 +98,7 @@ Ns last_step, due, still_pending_at, quiet_marks;
 struct { Ns time, busy_until, tail; bool was_busy; } previous;
 Ns usual_interval = MARK_SPACING, total_idle;
 thread_local bool launches;
+thread_local struct { const void* call; Ns since; } waiting;
 thread_local long this_thread;  // a forked child's is stale until it takes a step
 
 void add_idle(Ns start, Ns end) {
@@ -115,6 +117,7 @@ void add_idle(Ns start, Ns end) {
 // in between. That is an estimate, and the larger of two:
 // - If the host went on launching, the two marks are samples of whether the device is busy then.
 // - If it stopped, the unmarked operators have made about as much work as those before the mark.
+// But an operator that began to wait for a busy device has returned only once that was done.
 void account(const Mark& mark, Ns stamp) {
   bool is_busy = stamp - mark.time > LATENCY;
   Ns work = stamp - most(previous.busy_until, mark.time);
@@ -126,7 +129,8 @@ void account(const Mark& mark, Ns stamp) {
     usual_interval += (interval > usual_interval ? 1 : -1) * (usual_interval / 32 + 1);
     Ns room = mark.time - previous.busy_until;
     Ns launching = least(room, 6 * usual_interval) * (previous.was_busy + is_busy) / 2;
-    if (Ns busy = most(launching, previous.tail); busy < room)
+    bool has_waited = mark.waiting_since && mark.waiting_since < previous.busy_until + previous.tail;
+    if (Ns busy = most(launching, previous.tail); busy < room && !has_waited)
       add_idle(previous.busy_until + busy, mark.time);
   }
   Ns busy_until = most(previous.busy_until, is_busy ? stamp : mark.time);
@@ -221,7 +225,7 @@ int read_and_record(Mark mark, int& current) {
   return 0;
 }
 
-void make_mark(const char* after, float tail) {
+void make_mark(const char* after, float tail, Ns waiting_since = 0) {
   uint64_t used = load(shared.devices);
   if (!used || shared.error || cuda.profiler_type()) {  // the events would be in a profiler's trace
     is_blind = true;
@@ -234,7 +238,7 @@ void make_mark(const char* after, float tail) {
     // In the usual mode, a query would spoil a graph that any thread is capturing.
     int mode = RELAXED, current = own;
     if (!cuda.exchange_capture_mode(&mode)) {
-      Mark mark = {0, load(running_step), used, {}, tail, false};
+      Mark mark = {0, waiting_since, load(running_step), used, {}, tail, false};
       memcpy(mark.after, after, strnlen(after, sizeof mark.after - 1));
       int error = read_and_record(mark, current);
       if (error != NOT_READY) store(shared.error, Ns(error));
@@ -276,6 +280,21 @@ void device_after_operator(const char* name, bool in_backward) {
   if (!makes_marks() || !*name) return;
   __atomic_fetch_add(&shared.operators, 1, __ATOMIC_RELAXED);
   mark_if_due(name, unmarked);
+}
+
+// These two see every operator, but only in the steps that the ring records.
+void device_on_start(const char* name, const void* call) {
+  if (!load(shared.devices) || waiting.call || !makes_marks()) return;
+  const char* reads[] = {"aten::copy_", "aten::_local_scalar_dense", "aten::nonzero"};
+  for (const char* each : reads)
+    if (!strcmp(name, each)) waiting = {call, now()};
+}
+
+void device_on_end(const void* call) {
+  if (call != waiting.call) return;
+  waiting.call = nullptr;
+  if (now() - waiting.since < LONG_WAIT) return;
+  if (Turn turn; turn.is_ours && quiet_marks < QUIET_MARKS) make_mark("a wait", 0, waiting.since);
 }
 
 void device_set_share(double share) {

@@ -1,4 +1,4 @@
-// What ring.cpp tells events.cpp. Only the first may be called without the GIL.
+// What ring.cpp tells events.cpp. Only the first three may be called without the GIL.
 #pragma once
 
 #include <stdint.h>
@@ -6,5 +6,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 void device_after_operator(const char* name, bool in_backward);
+void device_on_start(const char* name, const void* call);
+void device_on_end(const void* call);
 void device_set_share(double share);
 void device_stop();

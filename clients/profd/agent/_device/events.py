@@ -51,7 +51,7 @@ class _Shared(ctypes.Structure):
 
 class _Mark(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("time", "step", "devices")),
+        *((name, c_int64) for name in ("time", "waiting_since", "step", "devices")),
         *(("after", c_char * 64), ("tail", c_float), ("is_first", c_bool)),
     )
 

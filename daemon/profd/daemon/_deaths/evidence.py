@@ -25,7 +25,6 @@ from profd.daemon._deaths import last_moments
 from profd.daemon._deaths.stall import Stall
 from profd.daemon._deaths.vitals import Monitor, Vitals
 from profd.model import Death, Frame, Gauge, ProcessStacks, Role, _postmortems, jobs, wire
-from profd.model._collectives import Collectives
 from profd.model._postmortems import MemoryReading
 from profd.model._secrets import mask_json
 from profd.v1.agent_pb2 import ExitNote
@@ -45,6 +44,7 @@ _NO_OPERATORS = (
 _MAX_EXCEPTION = 1200
 _SAME_FRAMES = 20
 _MAX_READINGS = 200
+_STEPS_AFTER_ABORT = 2
 
 
 class Observed:
@@ -142,10 +142,10 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
     notes = [_NO_STATUS] if status is None else []
     if may_be_killed and observed.vitals.is_cgroup_hidden:
         notes.append(_NO_CGROUP)
+    death = _with_last_reading(death, observed)
     return replace(
         death,
         where=describe_stack(death.frames),
-        collectives=death.collectives or _unchanged_collectives(death, observed.last_read),
         memory=tuple(MemoryReading(age_s=round(moment - at, 2), bytes=n) for at, n in readings),
         gauges=observed.agent.with_health(_still_true(death)),
         memory_limit_bytes=observed.vitals.limit,
@@ -219,16 +219,27 @@ def _with_note(death: Death, note: ExitNote) -> Death:
 
 def _still_true(death: Death) -> tuple[Gauge, ...]:
     """The allocator's gauges are up to a second older than the end of its curve."""
-    stale = ("device_allocated_bytes", "device_reserved_bytes", "device_peak_bytes")
+    stale = ("device_allocated_bytes", "device_reserved_bytes")
     return tuple(g for g in death.gauges if not (death.device_memory and g.name in stale))
 
 
-def _unchanged_collectives(death: Death, read: ProcessStacks | None) -> Collectives | None:
-    """A signal leaves none, but a rank that is still where it was read has made no more."""
-    if read is None or read.process.step != (death.step or 0) or not death.frames:
-        return None
+def _with_last_reading(death: Death, observed: Observed) -> Death:
+    """A signal leaves no collectives, but a rank that is still where it was read has made no more.
+
+    NCCL's watchdog frees the device before it ends a rank, which may then stumble a little further.
+    """
+    read = observed.last_read
+    if death.collectives or read is None or read.collectives is None or not death.frames:
+        return death
     frames = next((thread.frames for thread in read.threads if thread.training), ())
-    return read.collectives if frames[-_SAME_FRAMES:] == death.frames[-_SAME_FRAMES:] else None
+    further = (death.step or 0) - read.process.step
+    if not further and frames[-_SAME_FRAMES:] == death.frames[-_SAME_FRAMES:]:
+        return replace(death, collectives=read.collectives)
+    was_waiting = observed.agent.uses_device and not all(c.finished for c in read.collectives.calls)
+    if was_waiting and death.signal == signal.SIGABRT and further <= _STEPS_AFTER_ABORT:
+        age_s = max(death.time - read.collectives.time, 0)
+        return replace(death, collectives=read.collectives, frames=frames, where_age_s=age_s)
+    return death
 
 
 def _read_note(file: int | None) -> ExitNote | None:

@@ -204,11 +204,10 @@ def _about_device(death: Death) -> Iterator[str]:
             f"They had grown from {size(start.bytes)} in the last {start.age_s:,.0f} s. In the "
             "next run, `profctl memory` names what holds them."
         )
-    else:
+    elif peak := devices.readings(death.gauges).get("device_peak_bytes"):
         yield (
-            f"After a step {duration(earlier[-1].age_s * 1e3)} earlier, they took "
-            f"{size(earlier[-1].bytes)}. In the next run, `profctl trigger --memory` gives a "
-            "step's peak by line."
+            f"Until a second or two before that, no step had needed more than {size(peak)}. "
+            "In the next run, `profctl trigger --memory` gives a step's peak by line."
         )
 
 
@@ -236,7 +235,7 @@ def _fates(deaths: Sequence[Death]) -> str:
     alike: dict[str, list[int]] = defaultdict(list)
     for death in deaths:
         if lost_its_peers(death) and uses_device(death) and not death.exception:
-            fate = "timed out, and NCCL's watchdog aborted the process"
+            fate = "got SIGABRT from NCCL's watchdog, when the wait timed out"
         elif lost_its_peers(death):
             fate = "failed in a collective"
         elif death.signal is not None and not death.exception:

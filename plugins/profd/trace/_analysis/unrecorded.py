@@ -29,6 +29,8 @@ def complete(slices: list[Slice], lines: Places, long: Mask, device_unseen: bool
         if each.state in _KNOWN:
             for key in _keys(each, lines):
                 donors[key].append(each)
+        elif each.state is State.DEVICE and each.sampled_stack:
+            donors[each.sampled_stack].append(each)
     weights = {key: list(accumulate(s.ns for s in own)) for key, own in donors.items()}
     chance = Random(0)
     for each in unknown:
@@ -36,6 +38,9 @@ def complete(slices: list[Slice], lines: Places, long: Mask, device_unseen: bool
         if key is not None:
             [donor] = chance.choices(donors[key], cum_weights=weights[key])
             each.state, each.in_graph = donor.state, donor.in_graph
+            if donor.state is State.DEVICE and not donor.exposed_ns and each.exposed_ns:
+                each.state = State.BUSY  # the events have missed the kernels that it waits for
+                continue
             if key == each.phase:
                 each.in_graph &= each.phase == "backward_ms" or not long[each.step]
             else:
