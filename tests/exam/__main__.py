@@ -7,11 +7,12 @@ import statistics
 from pathlib import Path
 
 from profd.trace import load, summarize
-from tests.exam.sitting import count_gpus, flaw, load_cases, mark, run
+from profd.trace._analysis.slices import State
+from tests.exam.sitting import MIN_BUSY, count_gpus, flaw, load_cases, mark, run
 from tests.simulator import environment
 from tests.support.site import Site
 
-MIN_RIGHT, MAX_MEDIAN_ERROR = 0.9, 0.1
+MIN_RIGHT, MAX_MEDIAN_ERROR, MAX_IDLE_ERROR = 0.9, 0.1, 0.05
 
 
 def choose_device():
@@ -25,7 +26,7 @@ def choose_device():
 
 def sit(site, name, case, folder, device_env):
     """Keeps the capture, with the job's own times beside it."""
-    slow_ms, capture_id, busy, past_id = run(site, name, device_env=device_env, past=not device_env)
+    slow_ms, capture_id, busy, past_id = run(site, name, device_env=device_env, past=True)
     fixed_ms = None if case.healthy else run(site, name, fixed=True, device_env=device_env).step_ms
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(site.settings.store / capture_id, folder)
@@ -49,9 +50,17 @@ def judge(name, case, folder):
         function = (first.where or "").partition(" (")[0].rpartition(".")[2]
         said = f"said {first.saves_ms / slow_ms:4.0%}  {first.cause} {function}"
     print(f"{'ok  ' if result.right else 'MISS'} {name:30} {slow_ms:7.1f} ms  {real:9}  {said}")
-    if findings and not (case.healthy or case.on_device or case.ranks > 1):
-        causes = [each.cause for each in summarize(load(folder / "past")).findings[:1]]
+    past = summarize(load(folder / "past"))
+    causes = [each.cause for each in past.findings[:1]]
+    if case.healthy:
+        result = result._replace(past_agrees=not causes)
+    elif findings and case.ranks == 1 and (busy is None or busy < MIN_BUSY):
         result = result._replace(past_agrees=causes == [findings[0].cause])
+    if result.past_agrees is False:
+        print(f"     `--last` said {causes[0] if causes else past.verdict.headline}")
+    if busy is not None and case.ranks == 1:
+        seen = sum(line.states.get(State.BUSY.value, 0) for line in past.lines)
+        result = result._replace(idle_error=busy - seen / sum(line.step_ms for line in past.lines))
     return result._replace(flaw=flaw(case, slow_ms, fixed_ms, busy))
 
 
@@ -93,12 +102,20 @@ def main():
     print(f"Where it was right, the gain was off by {error:.1%} of the step in the median.")
     agreed = [each.past_agrees for each in slow if each.past_agrees is not None]
     if agreed:
-        print(f"`--last` named the window's cause on {sum(agreed)} of {len(agreed)} lone jobs.")
+        where = " whose device waits" if options.device else ""
+        print(
+            f"`--last` named the window's cause on {sum(agreed)} of {len(agreed)} lone jobs{where}."
+        )
+    in_past = [name for name in marks if cases[name].healthy and not marks[name].past_agrees]
+    print(f"`--last` blamed {len(in_past)} healthy jobs.")
+    if errors := [each.idle_error for each in marks.values() if each.idle_error is not None]:
+        near, worst = sum(abs(each) <= MAX_IDLE_ERROR for each in errors), max(errors, key=abs)
+        print(f"Its idle share was right on {near} of {len(errors)} ({worst:+.0%} at worst).")
     flawed = [name for name in marks if marks[name].flaw]
     for name in flawed:
         print(f"FLAWED {name}: {marks[name].flaw}.")
     too_few = right < MIN_RIGHT * len(slow) or sum(agreed) < MIN_RIGHT * len(agreed)
-    return too_few or bool(blamed or flawed) or error > MAX_MEDIAN_ERROR
+    return too_few or bool(blamed or in_past or flawed) or error > MAX_MEDIAN_ERROR
 
 
 if __name__ == "__main__":

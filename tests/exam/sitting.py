@@ -35,7 +35,9 @@ class Mark(NamedTuple):
     flaw: str = ""
     """What is wrong with the job itself."""
     past_agrees: bool | None = None
-    """Whether its past steps give the same first cause as the window."""
+    """Whether its past steps give the same first cause as the window, or none if it is healthy."""
+    idle_error: float | None = None
+    """The device's idle share in those steps, less the true one."""
 
 
 def load_cases(on_device=False):

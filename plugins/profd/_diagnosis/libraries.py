@@ -40,6 +40,7 @@ DDP = r"/torch/nn/parallel/distributed\.py:"
 SYNCS_BUFFERS = r":_sync_buffers$"
 
 # Waits and servers.
+SYNCHRONIZES = r"/torch/.*:synchronize$"
 WAITS_FOR_THREAD = r"/(threading|queue|selectors|futures/(_base|thread))\.py:"
 WAITS_FOR_PROCESS = r"/(subprocess|connection|popen_fork)\.py:"
 SOCKET = r"/(socket|ssl)\.py:"
@@ -86,6 +87,7 @@ GENERATES = (
 BUILDS_MODEL = rf"/torch/nn/(init\.py:|.*:__init__$)|from_pretrained$|{SCRIPTS}"
 READS_FILE = r":(load|load_file|loadtxt|genfromtxt|read_(csv|parquet|json|array))$"
 COPIES = r"/copy\.py:"
+EMPTIES_CACHE = r"/torch/\w+/memory\.py:empty_cache$"
 PANDAS = r"/pandas/"
 INSPECTS_STACK = r"/(inspect|traceback)\.py:"
 COMPILES_PATTERN = r"/(re/_compiler|sre_compile)\.py:"

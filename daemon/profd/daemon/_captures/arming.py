@@ -39,7 +39,7 @@ from profd.model._records import INCIDENT_CALLER, POSTMORTEM_CALLER
 from profd.v1.agent_pb2 import Armed
 
 ARM_TIMEOUT_S = 2.0
-_SURVEY_TIMEOUT_S = 0.2
+_SURVEY_TIMEOUT_S = 0.5
 
 
 class _Refusal(NamedTuple):

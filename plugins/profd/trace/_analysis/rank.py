@@ -28,6 +28,8 @@ _MAX_COST_PER_EVENT_NS = 10_000
 _STEPS_BEFORE = 30
 _PROBES, _MAX_INDEX_GAP = 40, 4
 _STEPS_WITH_WAITS = 200
+_HANDED_OVER = 0.05
+"""A server's main thread may run so many of the operators, to prepare its pool's requests."""
 
 
 class RankTime:
@@ -112,7 +114,8 @@ class RankTime:
             threads[track] |= tracks[track].tid in step_threads
         operators = self.host.track[self.host.role == Role.OPERATOR]
         # The thread that ends the steps has no work.
-        hands_over = bool(len(operators)) and not threads[operators].any()
+        most_own = _HANDED_OVER if self.by_clock else 0
+        hands_over = bool(len(operators)) and bool(threads[operators].mean() <= most_own)
         threads[operators] |= hands_over
         self.has_pool = hands_over or bool(step_threads)
         self.on_training_threads = threads[self.host.track]

@@ -110,6 +110,12 @@ IN_FUNCTIONS = (
         "copies",
     ),
     _in_library(
+        libraries.EMPTIES_CACHE,
+        "{} empties the device's cache of memory, which must then be allocated again.",
+        "Take empty_cache() out of the loop.",
+        "allocator",
+    ),
+    _in_library(
         libraries.PANDAS,
         "{} spends its time in pandas, where each call is slow.",
         "Convert the columns once with to_numpy(), and index those. Collect new rows in a list.",

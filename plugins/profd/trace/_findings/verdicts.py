@@ -167,7 +167,8 @@ def _on_host(judged: Judgement) -> Verdict:
             evidence=(f"{count_text(account, len(account.operators), 'operators')}.", *evidence),
             advice=fewer_calls(rank),
         )
-    operator, time = next(iter(totals((each.operator, each.exposed_ns) for each in large).items()))
+    by_operator = totals((each.operator, each.exposed_ns) for each in large if each.operator)
+    operator, time = next(iter(by_operator.items()), ("unknown", 0))
     headline = "Nothing holds the job up: its time goes to arithmetic."
     return Verdict(
         kind="compute-bound",

@@ -92,8 +92,10 @@ def time_text(nanoseconds: float) -> str:
 
 def share_text(account: Account, time: float) -> str:
     """A part of the mean step, as in "50.0 ms of the 62.5 ms step (80%)"."""
-    whole = f"{time_text(account.step)} {'step' if account.rank.numbers else 'trace'}"
-    return f"{time_text(time)} of the {whole} ({time / account.step:.0%})"
+    whole = f"the {time_text(account.step)} {'step' if account.rank.numbers else 'trace'}"
+    if account.rank.by_clock:
+        whole = f"every {time_text(account.step)}"
+    return f"{time_text(time)} of {whole} ({time / account.step:.0%})"
 
 
 def count_text(account: Account, count: int, noun: str) -> str:

@@ -36,6 +36,8 @@ class Model:
     def __init__(self) -> None:
         self.done = False
         self.thread = 0
+        self.has_no_steps = False
+        """If so, the first module call stands for a step's start, on whichever thread."""
         self._settings: dict[str, Any] = {}
         self._optimizers: list[dict[str, Any]] = []
         self._inputs: dict[int, dict[str, Any]] = {}
@@ -84,6 +86,8 @@ class Model:
                     self._hooks[name] = max(self._hooks.get(name, 0), len(hooks))
 
     def before_call(self, module: Any, frame: FrameType, arguments: tuple[Any, Any]) -> None:
+        if self.has_no_steps and not self.thread:
+            self.on_boundary()
         if self.done or get_ident() != self.thread:
             return
         self._seen += 1

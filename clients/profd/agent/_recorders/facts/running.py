@@ -55,7 +55,7 @@ class RunningFacts:
     def ask(self, answer: Callable[[], None], may_probe: bool) -> None:
         """Survey the next step, and call `answer` once the journal has what there is."""
         since, typical = self._history.since_s(), self._history.typical_s()
-        is_stepping = since is not None and since < stall_threshold_s(typical)
+        is_stepping = since is None or since < stall_threshold_s(typical)  # or it takes no steps
         if may_probe and not self._is_probing:
             self._begin(probe=is_stepping)
         is_near = is_stepping and self._is_probing and (typical or 0) - (since or 0) < _ANSWER_S
@@ -77,6 +77,7 @@ class RunningFacts:
             survey.poll()
             is_done = survey.model.done if self._is_probing else self._has_seen_step
         is_asked = bool(self._answers) and (is_done or now >= self._answers[0][0])
+        is_done |= is_asked and survey is not None and survey.model.has_no_steps
         if is_asked or now >= self._usage_due:
             self._note_usage(tid)
         if is_done or is_asked:
@@ -91,6 +92,7 @@ class RunningFacts:
         self.stop()
         survey, self._began, self._is_probing = Survey(), monotonic(), probe
         if probe:
+            survey.model.has_no_steps = not self._history.count
             survey.install(self._patches)
         self._survey = survey
 

@@ -7,10 +7,11 @@ from itertools import compress
 
 import numpy as np
 
+from profd._diagnosis import libraries
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.device.launches import calls_around
 from profd.trace._analysis.intervals import EMPTY, Intervals
-from profd.trace._analysis.slices import ON_CORE, Slice, Stack, State, times_of
+from profd.trace._analysis.slices import ON_CORE, Slice, State, times_of
 from profd.trace._findings import known_costs
 from profd.trace._findings.rule import Claim, Need, Tier, rule
 from profd.trace._findings.wording import count_text, time_text
@@ -68,7 +69,11 @@ def _sampled_waits(
     stacks, busy = {each.sampled_stack for each in waits}, account.rank.device_busy
     sampled = account.select(
         test=lambda s: (
-            not s.exposed_ns and (s.sampled_stack in stacks or _is_synchronising(s.sampled_stack))
+            not s.exposed_ns
+            and (
+                s.sampled_stack in stacks
+                or libraries.shows(s.sampled_stack, libraries.SYNCHRONIZES)
+            )
         )
     )
     holding = np.isin(np.arange(len(busy)), busy.find(times_of(sampled)))
@@ -101,10 +106,6 @@ def allocator(account: Account) -> Iterator[Claim]:
         ],
         exact=True,
     )
-
-
-def _is_synchronising(stack: Stack) -> bool:
-    return any(f.function.endswith("synchronize") and "torch/" in f.file for f in stack[-1:])
 
 
 def _idle_after(account: Account, blocked: Intervals, wraps: bool) -> list[Slice]:
