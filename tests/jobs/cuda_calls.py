@@ -16,6 +16,7 @@ from types import ModuleType
 import kit
 import torch
 
+from profd.agent._device.follower import DeviceFollower
 from profd.agent._recorders.kineto import profiler
 from tests.simulator import device
 
@@ -52,6 +53,7 @@ def take_calls():
 
 
 def train(build):
+    DeviceFollower.tick = lambda *_: None  # so that the calls are a capture's alone
     total, graph_capture = torch.zeros(1, device=f"cuda:{GPU}"), ExitStack()
 
     def capture_graph(on):
