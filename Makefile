@@ -52,8 +52,9 @@ exam: .venv/installed bytecode
 device-exam: .venv-sim/installed bytecode
 	$(SIM)/python -m tests.exam --device $(ARGS)
 
-faults: .venv/installed bytecode
-	$(BIN)/python -m tests.faults $(ARGS)
+FAULTS_ENV := $(if $(filter --nccl,$(ARGS)),.venv-sim,.venv)
+faults: $(FAULTS_ENV)/installed bytecode
+	$(FAULTS_ENV)/bin/python -m tests.faults $(ARGS)
 
 kills: .venv/installed bytecode
 	$(BIN)/python -m tests.faults.kills $(ARGS)

@@ -6,6 +6,7 @@ from collections import Counter
 from statistics import median
 
 from tests.faults import peer, scoring
+from tests.simulator.site import SimulatedSite
 from tests.support.site import Site
 
 TARGET = 0.95
@@ -15,9 +16,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, help="seeds to run [0 to 99]")
     parser.add_argument("--first", type=int, default=0, help="the first of 100 seeds")
+    parser.add_argument("--nccl", action="store_true", help="on the simulator, and not on gloo")
     options = parser.parse_args()
     seeds = options.seeds or range(options.first, options.first + 100)
-    site, scores, times = Site(), Counter(), []
+    site, scores, times = (SimulatedSite if options.nccl else Site)(), Counter(), []
     try:
         server = scoring.start_server(site)
         for seed in seeds:

@@ -1,4 +1,7 @@
-"""Forks four-rank gloo jobs with one seeded fault. Reads `start SEED`, `dump DIR` and `stop`."""
+"""Forks four-rank jobs with one seeded fault. Reads `start SEED`, `dump DIR` and `stop`.
+
+They run on gloo, or with `--nccl` on the simulator.
+"""
 
 import ctypes
 import gc
@@ -12,6 +15,7 @@ import resource
 import select
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -20,13 +24,18 @@ from datetime import timedelta
 from functools import partial
 from itertools import count, pairwise
 from pathlib import Path
+from types import MappingProxyType
 
 import torch._dynamo  # the first optimizer would import it again in every rank
 import torch.distributed as dist
 
+NCCL = "--nccl" in sys.argv
+DEVICE = "cuda" if NCCL else "cpu"
 WORLD = (0, 1, 2, 3)
 KINDS = ("absent", "different_collective", "different_sizes", "cycle", "dead")
 TIMEOUT, QUIET_S, LIFETIME_S = timedelta(seconds=120), 1.5, 170
+HANGS = (*KINDS[:-1], "device_stopped")
+SHORT_TIMEOUT = timedelta(seconds=8)
 FIRED = len(WORLD)  # the shared memory holds a progress counter for each rank, then this flag
 # One exchange of a step, run every `period` steps. A `background` one is awaited as the step ends.
 Phase = namedtuple("Phase", "function ranks background period", defaults=(False, 1))
@@ -43,29 +52,42 @@ DEATHS = {
     "uncaught exception": partial(int, "corrupt label"),
     "os._exit": partial(os._exit, 3),
 }
+STOPS = {}
+if NCCL:
+    from tests.simulator import device
+
+    KINDS += ("device_stopped", "timeout")
+    DEATHS["device assert"] = device.fail_next_kernel
+    DEATHS["CUDA OOM"] = partial(torch.empty, 1 << 40, device=DEVICE)
+    STOPS["endless kernel"] = partial(torch.cuda._sleep, int(1.41e9 * LIFETIME_S))
+    STOPS["frozen device"] = device.hold
+
+
+def values(size):
+    return torch.ones(size, device=DEVICE)
 
 
 def reduce_values(size, **options):
-    return dist.all_reduce(torch.ones(size), **options)
+    return dist.all_reduce(values(size), **options)
 
 
 def gather_shards(size, **options):
-    shards = [torch.empty(size) for _ in range(options["group"].size())]
-    return dist.all_gather(shards, torch.ones(size), **options)
+    shards = [values(size) for _ in range(options["group"].size())]
+    return dist.all_gather(shards, values(size), **options)
 
 
 def scatter_gradients(size, **options):
-    shards = [torch.ones(size) for _ in range(options["group"].size())]
-    return dist.reduce_scatter(torch.empty(size), shards, **options)
+    shards = [values(size) for _ in range(options["group"].size())]
+    return dist.reduce_scatter(values(size), shards, **options)
 
 
 def route_tokens(size, **options):
-    tokens = torch.ones(size * options["group"].size())
+    tokens = values(size * options["group"].size())
     return dist.all_to_all_single(torch.empty_like(tokens), tokens, **options)
 
 
 def share_state(size, **options):
-    return dist.broadcast(torch.ones(size), group_src=0, **options)
+    return dist.broadcast(values(size), group_src=0, **options)
 
 
 def await_checkpoint(size, **options):
@@ -75,18 +97,17 @@ def await_checkpoint(size, **options):
 def run_pipeline(size, **options):
     for direction in (1, -1):  # activations go up the ranks, and gradients come back down
         if (source := dist.get_rank() - direction) in WORLD:
-            dist.recv(torch.empty(size), source)
+            dist.recv(values(size), source)
         if (target := dist.get_rank() + direction) in WORLD:
-            dist.send(torch.ones(size), target)
+            dist.send(values(size), target)
 
 
 def forward_backward(model):
-    model(torch.randn(16, 64)).square().mean().backward()
+    model(torch.randn(16, 64, device=DEVICE)).square().mean().backward()
 
 
 def load_batch(fault):
-    while True:
-        fault()
+    fault()
 
 
 def program(rng):
@@ -111,10 +132,14 @@ class Plan:
     """All that a seed decides. The fault comes at phase number `at` of `rank`'s step `step`."""
 
     SIZED = (reduce_values, gather_shards, scatter_gradients, route_tokens)
+    CALLED = MappingProxyType({"absent": ABSENCES, "dead": DEATHS, "device_stopped": STOPS})
 
     def __init__(self, seed):
         rng = random.Random(seed)
         self.seed, self.kind, variant = seed, KINDS[seed % len(KINDS)], seed // len(KINDS)
+        if times_out := self.kind == "timeout":  # NCCL's watchdog ends one of the hangs
+            self.kind, variant = HANGS[variant % len(HANGS)], variant // len(HANGS)
+        self.timeout = SHORT_TIMEOUT if times_out else TIMEOUT
         name, self.program = program(rng)
         self.varying, self.catching = rng.random() < 0.4, rng.random() < 0.5
         places = []
@@ -123,8 +148,8 @@ class Plan:
             phases = self.phases(self.rank, self.step)
             places = [i for i, pair in enumerate(pairwise([*phases, None])) if self.suits(*pair)]
         self.at, phase = rng.choice([(at, phases[at]) for at in places])
-        if self.kind in ("absent", "dead"):
-            faults = list((ABSENCES if self.kind == "absent" else DEATHS).items())
+        if self.kind in self.CALLED:
+            faults = list(self.CALLED[self.kind].items())
             how, self.fault = faults[variant % len(faults)]
             self.function, how = load_batch, f"{how} before"
         elif self.kind == "different_collective":
@@ -141,6 +166,12 @@ class Plan:
             how = "skips" if self.skips else f"{self.function.__name__} ahead of"
         self.detail = f"{name}, step {self.step}: {how} {phase.function.__name__}{phase.ranks}"
         self.detail += ", errors caught" if self.catching else ", errors fatal"
+        if NCCL:
+            # The host runs ahead until it reads a loss. Only a network tells of a dead peer.
+            self.reads_every, self.network = rng.choice((1, 1, 4)), rng.random() < 0.5
+            self.catching &= self.kind != "dead"
+            self.detail += f", reads every {self.reads_every}" + ", network" * self.network
+            self.detail += ", times out" * times_out
 
     def phases(self, rank, step):
         return [p for p in self.program if rank in p.ranks and (step + 1) % p.period == 0]
@@ -163,8 +194,9 @@ class Plan:
                 yield phase, size
                 continue
             progress[FIRED] = 1
-            if self.kind in ("absent", "dead"):
+            if self.kind in self.CALLED:
                 load_batch(self.fault)
+                yield phase, size  # the host of a faulty device goes on
             elif self.kind == "different_collective":
                 yield phase._replace(function=self.function), size
             elif self.kind == "different_sizes":
@@ -178,15 +210,17 @@ def serve_dumps(job, rank, groups):
     own = {ranks: g for ranks, g in groups.items() if rank in ranks}
     config = {g.group_name: {"desc": g.group_desc, "ranks": str([*r])} for r, g in own.items()}
     while folder := os.read(job.pipes[rank][0], 4096).decode():
-        trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, True, False))
+        backend = ["nccl2"] * NCCL
+        trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, True, False, *backend))
         Path(folder, f"partial_{rank}").write_bytes(pickle.dumps(trace | {"pg_config": config}))
         Path(folder, f"partial_{rank}").rename(Path(folder, f"trace_{rank}"))
 
 
 def train(plan, rank, groups, progress):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 8))
+    model.to(DEVICE)
     if ddp := plan.program[0].function is forward_backward:
-        model = torch.nn.parallel.DistributedDataParallel(model)
+        model = torch.nn.parallel.DistributedDataParallel(model, init_sync=not NCCL)
     optimizer = torch.optim.AdamW(model.parameters())
     progress[rank] = 1
     while not all(progress[:FIRED]):  # a fault in the first step must not break a peer's set-up
@@ -205,6 +239,8 @@ def train(plan, rank, groups, progress):
         for work in pending:
             work.wait()
         optimizer.step()
+        if NCCL and step % plan.reads_every == 0:
+            values(1).item()
 
 
 def run_rank(job, rank):
@@ -215,9 +251,14 @@ def run_rank(job, rank):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(2, 1)  # stdout carries the server's answers
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{job.folder}/store", TIMEOUT, len(WORLD), rank)
+    backend, options, timeout = "gloo", {}, job.plan.timeout
+    if NCCL:
+        os.environ["SIMCUDA_NETWORK"] = str(int(job.plan.network))
+        torch.cuda.set_device(rank)
+        backend, options = "nccl", {"device_id": torch.device("cuda", rank)}
+    dist.init_process_group(backend, f"file://{job.folder}/store", timeout, 4, rank, **options)
     subgroups = sorted({phase.ranks for phase in job.plan.program} - {WORLD})
-    groups = {WORLD: dist.group.WORLD} | {r: dist.new_group(list(r), TIMEOUT) for r in subgroups}
+    groups = {WORLD: dist.group.WORLD} | {r: dist.new_group(list(r), timeout) for r in subgroups}
     threading.Thread(target=serve_dumps, args=(job, rank, groups), daemon=True).start()
     try:
         train(job.plan, rank, groups, job.progress)
@@ -245,11 +286,18 @@ class Job:
             if (state := (self.progress.tolist(), self.living())) != seen:
                 seen, since = state, now
             dying = plan.kind == "dead" and plan.rank in self.unreaped
+            if plan.timeout is SHORT_TIMEOUT and (dying := bool(self.unreaped)):
+                self.end_like_torchrun()
             if self.progress[FIRED] and not dying and now - since > QUIET_S:
                 fault = {"rank": plan.rank, "kind": plan.kind, "detail": plan.detail}
                 return {"pids": self.pids, **fault, "function": plan.function.__name__}
             time.sleep(0.02)
         raise TimeoutError(f"seed {plan.seed} did not halt as planned: {plan.detail}")
+
+    def end_like_torchrun(self):
+        for rank in self.unreaped if len(self.unreaped) < len(WORLD) else ():
+            os.kill(self.pids[rank], signal.SIGTERM)
+            os.kill(self.pids[rank], signal.SIGCONT)
 
     def living(self):
         self.unreaped = {r for r in self.unreaped if not os.waitpid(self.pids[r], os.WNOHANG)[0]}

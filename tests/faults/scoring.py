@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from profd.client import diagnose_dumps
 from profd.model import ProfdError
+from tests.simulator.site import PROMPT_WATCHDOG, SimulatedSite
 
 
 class Result(NamedTuple):
@@ -24,8 +25,12 @@ class Result(NamedTuple):
 
 
 def start_server(site):
+    """Its jobs use NCCL if the site is simulated."""
     site.client.info()
-    server = site.start([sys.executable, Path(__file__).with_name("job.py")])
+    command, env = [sys.executable, Path(__file__).with_name("job.py")], {}
+    if isinstance(site, SimulatedSite):
+        command, env = [*command, "--nccl"], site.job_env | PROMPT_WATCHDOG
+    server = site.start(command, env=env)
     server.expect("ready")
     return server
 

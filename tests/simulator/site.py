@@ -6,6 +6,8 @@ from tests.simulator.machine import Machine
 from tests.support.site import ROOT, Site
 
 DEVICES = 4
+PROMPT_WATCHDOG = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1"}
+"""By default NCCL's watchdog writes its record to the home folder, and lingers for a minute."""
 
 
 def job_variables():

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.sim
+from tests.simulator.site import PROMPT_WATCHDOG
 
-# By default the watchdog writes its record to the home folder, and lingers for a minute.
-PROMPT = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1"}
+pytestmark = pytest.mark.sim
 
 
 @pytest.fixture
@@ -61,7 +60,7 @@ def test_each_launch_of_a_graph_meets_the_peers_anew(ask):
     ids=["in one machine, at the timeout", "over a network, at once"],
 )
 def test_a_lost_peer_ends_the_rank_that_waits(sim_site, network, timeout_s, words):
-    env = {"SIMCUDA_NETWORK": network, **PROMPT}
+    env = {"SIMCUDA_NETWORK": network, **PROMPT_WATCHDOG}
     waiting, lost = sim_site.ranks("nccl_model.waits_for_rank_one", timeout_s, env=env)
     lost.kill()
     assert waiting.process.wait(60) == -signal.SIGABRT, waiting.stderr
