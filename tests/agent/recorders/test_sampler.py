@@ -61,11 +61,13 @@ def test_past_steps_have_the_states_the_facts_and_enough_samples(shared_site, jo
 
     def past():
         trace = shared_site.trace(shared_site.capture(job, last_steps=3))
-        return trace.sample_states.count("sleep") >= 50 and trace
+        lent = trace.ranks[0].metadata["profdFacts"]["borrowed"]["samples"]
+        return [state for *_, state in lent].count("sleep") >= 50 and trace
 
     trace = eventually(past)
     facts = trace.ranks[0].metadata["profdFacts"]
-    assert facts["threads"] and facts["timed_samples"] and facts["borrowed_samples"] >= 40
+    assert facts["threads"] and facts["timed_samples"]
+    assert len(trace.samples) < 40, "the timeline has only those that were taken in these steps"
     assert 0 < facts["usage"]["running_s"] < facts["usage"]["seconds"] < 10
     assert facts["history"]["last_step"] == trace.steps[0].number - 1
     assert len(facts["history"]["duration_us"]) >= len(facts["history"]["gc_us"]) > 10

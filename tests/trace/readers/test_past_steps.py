@@ -8,7 +8,7 @@ MS = 10**6
 
 def spans(*lengths_ms):
     """Steps of these lengths, after 1,000 of 10 ms, each with one sample 3 ms into it."""
-    found = Spans(earlier_starts=list(range(0, 10_001 * MS, 10 * MS)))
+    found = Spans(earlier_starts=list(range(0, 10_001 * MS, 10 * MS)), stacks={1: (), 2: ()})
     found.samples = [SampleLine(1, 7, start + 3 * MS, "sleep") for start in found.earlier_starts]
     start = found.earlier_starts[-1]
     for number, length in enumerate(lengths_ms, 1001):
@@ -17,14 +17,16 @@ def spans(*lengths_ms):
 
 
 def offsets(found, step):
-    return [s.time - step.start for s in found.samples if step.start <= s.time < step.end]
+    times = [found.steps[0].start + row[1] for row in found.facts["borrowed"]["samples"]]
+    return [time - step.start for time in times if step.start <= time < step.end]
 
 
 def test_a_usual_step_borrows_samples_at_the_same_point_and_a_slow_one_does_not():
     past_steps.complete(found := spans(10, 100, 11))
     usual, slow, longer = (offsets(found, step) for step in found.steps)
     assert (set(usual), slow, set(longer)) == ({3 * MS}, [], {3.3 * MS})
-    assert len(usual + longer) == 200 and found.facts["borrowed_samples"] == 199
+    assert len(usual + longer) == 199  # and one of its own
+    assert len(found.samples) == len(spans().samples)
 
 
 def test_usage_and_history_are_of_the_time_of_the_steps():

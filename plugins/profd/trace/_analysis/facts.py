@@ -171,6 +171,14 @@ class MemoryCurve(Struct, frozen=True):
     device_bytes: tuple[Count, ...] = ()
 
 
+class Borrowed(Struct, frozen=True):
+    """Stack samples from earlier steps of about the same length."""
+
+    stacks: tuple[tuple[int, tuple[tuple[str, str, Count], ...]], ...] = ()
+    samples: tuple[tuple[int, Annotated[int, Meta(ge=0, le=10**15)], int, str], ...] = ()
+    """The thread, the nanoseconds since the first step began, the stack's id, and the state."""
+
+
 class Facts(Struct, frozen=True):
     threads: Count = 0
     """torch's intra-op threads. Zero if the job was not surveyed."""
@@ -189,8 +197,7 @@ class Facts(Struct, frozen=True):
     """Of the parameters that get gradients, those that no optimizer holds."""
     timed_samples: bool = False
     """Whether samples were taken when due, and not when the job next released the GIL."""
-    borrowed_samples: Count = 0
-    """How many of a thread's samples were taken in earlier steps of about the same length."""
+    borrowed: Borrowed = Borrowed()
     optimizers: tuple[Optimizer, ...] = ()
     calls: tuple[ModuleCall, ...] = ()
     """The first module calls of a step."""

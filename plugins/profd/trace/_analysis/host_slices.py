@@ -57,7 +57,7 @@ def working_samples(rank: RankTime) -> list[Stated]:
         found = sorted([*rank.serving.working, *rank.serving.idle], key=lambda pair: pair[0].time)
     times = sample_times([sample for sample, _ in found])
     kept = rank.steps.holding(times) >= 0
-    if rank.facts.borrowed_samples:  # one from another step may have fallen into another phase
+    if rank.facts.borrowed.samples:  # one from another step may have fallen into another phase
         pairs = zip(rank.phases_at(times), (phase_of(s.stack) for s, _ in found), strict=True)
         differs = [
             a != b and a not in _IN_ANY_PHASE and not _SURE_PHASES.isdisjoint((a, b))

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from itertools import chain, pairwise, repeat
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, pairwise, repeat, starmap
 
 import numpy as np
 
 from profd.trace._analysis.calls import Callee, Calls
 from profd.trace._analysis.device.unseen import unseen_devices
+from profd.trace._analysis.facts import read_facts
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK, Role
 from profd.trace._analysis.sampled import activity
-from profd.trace._model import STEP_ENDED, STEP_OPERATORS, STEP_THREAD, Kind, Step, Trace
+from profd.trace._model import (
+    STEP_ENDED,
+    STEP_OPERATORS,
+    STEP_THREAD,
+    Frame,
+    Kind,
+    Sample,
+    Step,
+    Trace,
+)
 
 # A last step under this share of the shortest other one may be torch.profiler's empty step.
 _EMPTY_STEP_SHARE = 0.05
@@ -30,6 +40,9 @@ def rank_times(
             steps[step.rank].append(step)
     for sample, state in zip(trace.samples, chain(trace.sample_states, repeat("")), strict=False):
         samples[trace.tracks[sample.track].rank].append((sample, state))
+    for index in {step.rank for step in trace.steps}:
+        if borrowed := list(_borrowed(trace, index)):
+            samples[index] = sorted([*samples[index], *borrowed], key=lambda pair: pair[0].time)
     unseen, (marked, threads) = unseen_devices(trace), step_details(trace)
     # Ranks are compared with each other, so a step's operators count only if all have them.
     lacking = {rank: [s for s in steps[rank] if s.start in own] for rank, own in marked.items()}
@@ -48,6 +61,19 @@ def rank_times(
         rest = samples[index], unseen[index], threads.get(index, ())
         found.append(RankTime(trace, index, callees, own, steps[index], recorded, *rest))
     return found
+
+
+def _borrowed(trace: Trace, index: int) -> Iterator[tuple[Sample, str]]:
+    rank = trace.ranks[index]
+    borrowed = read_facts(rank.metadata).borrowed
+    origin = min(step.start for step in trace.steps if step.rank == index)
+    stacks = {key: tuple(starmap(Frame, frames)) for key, frames in borrowed.stacks}
+    tracks = {
+        t.tid: at for at, t in enumerate(trace.tracks) if (t.rank, t.pid) == (index, rank.pid)
+    }
+    for tid, offset, stack, state in borrowed.samples:
+        if tid in tracks and stack in stacks:
+            yield Sample(tracks[tid], origin + offset, stacks[stack]), state
 
 
 def active_ranks(ranks: Sequence[RankTime]) -> list[RankTime]:

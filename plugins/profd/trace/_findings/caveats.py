@@ -68,7 +68,7 @@ def _of_steps(judged: Judgement) -> Iterator[str]:
             f"The evidence is thin: {' and '.join(counts)}. "
             f"{how_to_record(rank, 'longer')} to be sure."
         )
-    if account.facts.borrowed_samples:
+    if account.facts.borrowed.samples:
         yield "Some stack samples are from earlier steps that were as long, so lines are less sure."
     if rank.only_sampled:
         yield "A line's time includes any operator, or wait for a device, that it calls directly."

@@ -22,13 +22,17 @@ _LEVELS = ("cores", "quota")
 """The figures of usage that are no changes."""
 
 
-def complete(spans: Spans) -> None:
+def complete(spans: Spans) -> set[int]:
+    """Adds to its facts. Returns the threads that have borrowed samples."""
     borrowed = _borrow_samples(spans)
-    spans.samples = sorted([*spans.samples, *borrowed], key=lambda sample: sample.time)
     if spans.facts or spans.usage or borrowed:
         spans.facts["usage"] = _usage(spans)
         spans.facts["history"] = _history(spans)
-        spans.facts["borrowed_samples"] = max(Counter(s.tid for s in borrowed).values(), default=0)
+        # They were not taken in these steps, so they stay off the trace's timeline.
+        stacks, origin = {s.stack: spans.stacks[s.stack] for s in borrowed}, spans.steps[0].start
+        rows = [(s.tid, s.time - origin, s.stack, s.state) for s in borrowed]
+        spans.facts["borrowed"] = {"stacks": list(stacks.items()), "samples": rows}
+    return {sample.tid for sample in borrowed}
 
 
 def device_idle(spans: Spans, origin: int) -> dict[str, list[int]]:
@@ -58,7 +62,8 @@ def _borrow_samples(spans: Spans) -> list[SampleLine]:
     moments = {sample.time for sample in spans.samples if first <= sample.time < last}
     usual = median([end - start for start, end in pairwise(starts)] or [0])
     borrowed = []
-    for sample in sorted(spans.samples, key=lambda sample: -sample.time):
+    named = (sample for sample in spans.samples if sample.stack in spans.stacks)
+    for sample in sorted(named, key=lambda sample: -sample.time):
         at = bisect_right(starts, sample.time)
         if not 0 < at < len(starts) or not (length := starts[at] - starts[at - 1]) > 0:
             continue

@@ -73,8 +73,7 @@ class TargetMerger:
         if own.sample_interval is not None:
             self._add_sampled_rank(processes, own.sample_interval, options)
             return
-        if own.ring is not None and own.ring.past and own.steps:
-            past_steps.complete(own)
+        lenders = past_steps.complete(own) if own.ring and own.ring.past and own.steps else ()
         recorded = recording.take_events()
         pid_in_job = own.process.pid if own.process else host_pid(recorded, builder)
         self._use_daemons_pid(recorded, pid_in_job)
@@ -103,7 +102,8 @@ class TargetMerger:
 
         found = [s for pid in processes for s in self._samples(processes[pid], pid, window)]
         samples = [sample for sample, _ in found]
-        events = self._name_tracks(events, processes, {sample.track for sample in samples})
+        sampled = {s.track for s in samples} | {builder.track(target.pid, tid) for tid in lenders}
+        events = self._name_tracks(events, processes, sampled)
         events.start[:] += target.clock_offset_ns
         builder.samples += [s._replace(time=s.time + target.clock_offset_ns) for s in samples]
         builder.sample_states += [state for _, state in found]
