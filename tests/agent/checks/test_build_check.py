@@ -89,8 +89,9 @@ def test_a_changed_layout_costs_only_the_flight_recorder(site, newer, tmp_path):
     agent = shutil.copytree(Path(profd.agent.__file__).parent, clients / "profd/agent")
     source = agent / "_recorders/ring/ring.cpp"
     text = re.sub(r"(  NoContext \(\*start.*\n.*\n)(.*probability;\n)", r"\2\1", source.read_text())
-    source.write_text(re.sub(r"(on_start<\w+>, on_end<\w+>), 1.0", r"1.0, \1", text))
-    runpy.run_path(shutil.copy(ROOT / "clients/compile_ring.py", clients))["compile_ring"]()
+    source.write_text(re.sub(r"(?<=callback = \{)([^,]+, [^,]+), ([^,]+)", r"\2, \1", text))
+    built = runpy.run_path(shutil.copy(ROOT / "clients/compile_ring.py", clients))["compile_ring"]()
+    assert built.suffix == ".so", built.read_text()
     boot = str(agent / "_boot")
     program = [sys.executable, JOBS / "watchful.py", "train"]
     unchecked = site.start(program, agent=False, env={"PYTHONPATH": boot})
