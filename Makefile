@@ -58,7 +58,7 @@ faults: .venv/installed bytecode
 kills: .venv/installed bytecode
 	$(BIN)/python -m tests.faults.kills $(ARGS)
 
-bench: .venv-long/installed bytecode
+bench: .venv-long/installed .venv-sim/installed bytecode
 	$(LONG)/python -m benchmarks $(ONLY)
 
 soak: .venv/installed bytecode

@@ -9,21 +9,21 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import mean, median
 
-import torch
-
 from benchmarks.bench_trigger import command_seconds
 from benchmarks.harness import average_step_ms, median_pair, running, step_ends, step_times
 from benchmarks.rows import Row
 from tests.support.site import ROOT, Job, Site
 
 
-def always_on(model: str, groups: int, size: int) -> Iterator[Row]:
+def always_on(
+    model: str, groups: int, size: int, python: str = sys.executable, **env: str
+) -> Iterator[Row]:
     """Each group of rounds is long enough to have some steps with operators."""
     site = Site()
     try:
         site.client.info()
-        command = [sys.executable, "-m", "benchmarks.always_on_job", model, str(groups * size)]
-        figures = site.start(command, agent=False, cwd=ROOT).expect("figures", 900)
+        command = [python, "-m", "benchmarks.always_on_job", model, str(groups * size)]
+        figures = site.start(command, agent=False, env=env, cwd=ROOT).expect("figures", 900)
     finally:
         site.close()
     sides = list(zip(*figures["pairs"], strict=True))
@@ -106,6 +106,4 @@ def measure() -> Iterator[Row]:
         yield Row(title, median(excess), "normal steps", 2)
         yield Row("The job's peak growth in that window", max(growth), "MB", 64)
     yield from always_on("dense", 61, 5)
-    if torch.cuda.is_available():
-        yield from always_on("cuda", 21, 5)
     yield from always_on("distilgpt2", 41, 1)
