@@ -59,7 +59,7 @@ faults: $(FAULTS_ENV)/installed bytecode
 kills: .venv/installed bytecode
 	$(BIN)/python -m tests.faults.kills $(ARGS)
 
-bench: .venv-long/installed bytecode
+bench: .venv-long/installed .venv-sim/installed bytecode
 	$(LONG)/python -m benchmarks $(ONLY)
 
 soak: .venv/installed bytecode
