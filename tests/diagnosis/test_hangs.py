@@ -3,11 +3,12 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from profd._diagnosis.hangs.explanation import explain_hang
 from profd._diagnosis.hangs.ranks import ABORTED, GIL_HELD, MISSING, Rank
 from profd.model import Frame
-from profd.model._collectives import Collective, Collectives, GroupRanks
+from profd.model._collectives import Backlog, Collective, Collectives, GroupRanks
 from tests.support.dumps import Call, as_ranks, grid_step, run
 
 KINDS = ("absent", "different_collective", "different_sizes", "cycle", "device_stopped")
@@ -130,3 +131,56 @@ def test_a_new_size_counts_against_a_rank_only_if_no_living_peer_is_behind(last_
     groups = (GroupRanks(name="1", ranks=last_group), GroupRanks(name="2", ranks="0:2:2"))
     ranks = [Rank(0, condition=ABORTED), rank(1, ("3", 8), ("1", 12)), rank(2, ("2", 8))]
     assert explain_hang(ranks).culprits == (culprit,)
+
+
+def with_backlog(ranks, number, call, waited_s=30.0):
+    """That rank's device does not get through the work ahead of its call with this index."""
+    record = ranks[number].record
+    time = 10**9 + (call - 0.5) / 1e3
+    backlog = Backlog(step=7, time=time, waited_s=waited_s, after="aten::mm", until="aten::add")
+    ranks[number] = Rank(number, replace(record, backlog=backlog))
+    return ranks
+
+
+@pytest.mark.parametrize(
+    ("call", "waited_s", "culprits"),
+    [(1, 30, (2,)), (2, 30, ()), (1, 0.5, ())],
+    ids=["ahead of the collective", "behind it, and so waiting", "only for a moment"],
+)
+def test_a_devices_events_show_whether_it_has_come_to_a_collective(call, waited_s, culprits):
+    ranks = as_ranks(run([[Call(WORLD)] * 3 for _ in WORLD], stopped={2: 1}))
+    hang = explain_hang(with_backlog(ranks, 2, call, waited_s))
+    assert hang.culprits == culprits
+    assert ("between aten::mm and aten::add, in step 7" in hang.finding) == bool(culprits)
+
+
+def test_a_device_that_is_held_while_a_rank_is_absent_is_not_blamed():
+    """It may wait for that rank in a collective that torch does not record."""
+    ranks = as_ranks(run([[Call(WORLD)] * (2 - (rank == 1)) for rank in WORLD]))
+    assert explain_hang(with_backlog(ranks, 2, call=1)).culprits == (1,)
+
+
+def test_a_rank_that_is_absent_because_it_waits_for_its_device_is_said_to():
+    ranks = as_ranks(run([[Call(WORLD)] * (2 - (rank == 1)) for rank in WORLD]))
+    hang = explain_hang(with_backlog(ranks, 1, call=1))
+    assert hang.culprits == (1,) and "the device of rank 1 has not got through" in hang.finding
+
+
+def test_a_call_that_is_queued_behind_many_sends_has_not_finished():
+    """The record keeps only the first few calls that wait, and the last."""
+    send = Collective(backend="nccl2", group="0", name="send", point_to_point=True, sequence=1)
+    reduce = Collective(backend="nccl2", group="0", name="all_reduce", sequence=2)
+    behind = Collectives(calls=(send, replace(reduce, sequence=3)))
+    hang = explain_hang([Rank(0, Collectives(calls=(reduce,))), Rank(1, behind)])
+    assert 0 not in hang.culprits and "finished" not in hang.finding
+
+
+def test_a_rank_that_waits_in_a_later_collective_is_not_said_to_have_made_the_first_there():
+    file = "/env/site-packages/torch/distributed/distributed_c10d.py"
+    barrier = Frame(function="barrier", file=file, line=1)
+    frames = (Frame(function="save", file="train.py", line=9), barrier)
+    first = Collective(backend="nccl2", group="0", name="all_reduce", sequence=2)
+    later = Collectives(calls=(first, replace(first, name="barrier", sequence=3)))
+    absent = Collectives(calls=(replace(first, sequence=1, finished=True),))
+    finding = explain_hang([Rank(0, later, frames), Rank(1, absent)]).finding
+    assert "in all_reduce #2" in finding and "now in save (train.py:9)" in finding

@@ -36,6 +36,7 @@ KINDS = ("absent", "different_collective", "different_sizes", "cycle", "dead")
 TIMEOUT, QUIET_S, LIFETIME_S = timedelta(seconds=120), 1.5, 170
 HANGS = (*KINDS[:-1], "device_stopped")
 SHORT_TIMEOUT = timedelta(seconds=8)
+WARM_UP_STEPS = 50  # a forked rank's CUDA events begin within a second of its first step
 FIRED = len(WORLD)  # the shared memory holds a progress counter for each rank, then this flag
 # One exchange of a step, run every `period` steps. A `background` one is awaited as the step ends.
 Phase = namedtuple("Phase", "function ranks background period", defaults=(False, 1))
@@ -60,7 +61,7 @@ if NCCL:
     DEATHS["device assert"] = device.fail_next_kernel
     DEATHS["CUDA OOM"] = partial(torch.empty, 1 << 40, device=DEVICE)
     STOPS["endless kernel"] = partial(torch.cuda._sleep, int(1.41e9 * LIFETIME_S))
-    STOPS["frozen device"] = device.hold
+    STOPS["frozen device"] = lambda: (torch.cuda.synchronize(), device.hold())
 
 
 def values(size):
@@ -108,6 +109,8 @@ def forward_backward(model):
 
 def load_batch(fault):
     fault()
+    while fault in ABSENCES.values():
+        fault()
 
 
 def program(rng):
@@ -222,6 +225,8 @@ def train(plan, rank, groups, progress):
     if ddp := plan.program[0].function is forward_backward:
         model = torch.nn.parallel.DistributedDataParallel(model, init_sync=not NCCL)
     optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(WARM_UP_STEPS if plan.kind == "device_stopped" else 0):
+        values(1).item(), optimizer.step(), time.sleep(0.02)
     progress[rank] = 1
     while not all(progress[:FIRED]):  # a fault in the first step must not break a peer's set-up
         time.sleep(0.005)

@@ -197,8 +197,9 @@ class Backlog(google.protobuf.message.Message):
     UNTIL_FIELD_NUMBER: builtins.int
     step: builtins.int
     time: builtins.float
-    """When it had all been queued, in Unix time, and how long before the reading that was."""
+    """A Unix time after the collectives that were queued before its end, and before all later ones."""
     waited_s: builtins.float
+    """For how long the device had been at it."""
     after: builtins.str
     """It was queued after the first of these operators, and by the end of the second. An empty name
     stands for an edge of the step.

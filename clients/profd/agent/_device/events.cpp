@@ -5,8 +5,11 @@
 // queued before it, so it was busy from the mark's recording until that stamp. docs/gpu.md has the
 // method. events.py mirrors the structures, and passes the addresses of CUDA's functions.
 //
-// Only the training thread and autograd's threads make marks, and only they call CUDA. In a job that
-// takes no steps, the main thread stands in for the first.
+// There is also one ahead of each of NCCL's collectives. It only shows whether a device that no
+// longer moves has come to that collective, and is left out of the idle time.
+//
+// Only the training thread and autograd's threads make marks, and only they call CUDA. In a job
+// that takes no steps, the main thread stands in for the first.
 
 #include "events.h"
 
@@ -25,9 +28,9 @@ using Ns = int64_t;
 Ns least(Ns a, Ns b) { return a < b ? a : b; }
 Ns most(Ns a, Ns b) { return a > b ? a : b; }
 
-Ns now() {
+Ns now(clockid_t clock = CLOCK_MONOTONIC) {
   timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(clock, &time);
   return Ns(time.tv_sec) * 1000000000 + time.tv_nsec;
 }
 
@@ -74,10 +77,11 @@ struct Shared {
 struct Mark {
   Ns time;
   Ns waiting_since;  // if the operator may have waited for the device
+  Ns among_calls;    // a Unix time that gives its place among those of torch's collectives
   uint64_t step, devices;
   char after[64];  // an operator's name. Empty at a step's start
   float tail;      // the chance that the next operator gets no mark
-  bool is_first;
+  bool is_first, is_for_collective;
 };
 
 struct Device {
@@ -94,7 +98,8 @@ float unmarked;
 long process;
 Mark marks[POOL];
 uint64_t recorded, resolved, running_step;
-Ns last_step, due, still_pending_at, quiet_marks;
+Ns last_step, due, collective_due, still_pending_at, quiet_marks;
+Ns collective_ended = 1;  // in Unix time, and 0 during one
 struct { Ns time, busy_until, tail; bool was_busy; } previous;
 Ns usual_interval = MARK_SPACING, total_idle;
 thread_local bool launches;
@@ -179,7 +184,7 @@ int read_oldest(int& current) {
     latest = most(latest, on_host_clock(device, most(mark.time, still_pending_at), now()));
   }
   still_pending_at = 0;
-  account(mark, latest);
+  if (!mark.is_for_collective) account(mark, latest);
   store(resolved, resolved + 1);
   return 0;
 }
@@ -208,9 +213,9 @@ int read_and_record(Mark mark, int& current) {
     TRY(status);
   }
   // An event takes a place in the queue, and waits if that is full. With the GIL, that would hold
-  // up the job's other threads. The pool keeps its second half for steps, and one for `last_read`.
-  uint64_t room = cuda.holds_gil() ? 1 : *mark.after ? POOL / 2 : POOL - 1;
-  if (recorded - resolved >= room) return 0;
+  // up the job's other threads. The pool keeps a part for the rarer marks, and one for `last_read`.
+  uint64_t room = mark.is_for_collective ? POOL * 3 / 4 : *mark.after ? POOL / 2 : POOL - 1;
+  if (recorded - resolved >= (cuda.holds_gil() ? 1 : room)) return 0;
   FOR_EACH_DEVICE(index, mark.devices) {
     void*& event = devices[index].events[recorded % POOL];
     if (index != current) TRY(cuda.set_device(current = index));
@@ -218,14 +223,15 @@ int read_and_record(Mark mark, int& current) {
     mark.time = now();
     TRY(cuda.record(event, streams[index]));
   }
+  if (!mark.among_calls) mark.among_calls = now(CLOCK_REALTIME);
   mark.is_first = is_blind;
-  is_blind = false;
+  is_blind &= mark.is_for_collective;
   marks[recorded % POOL] = mark;
   store(recorded, recorded + 1);
   return 0;
 }
 
-void make_mark(const char* after, float tail, Ns waiting_since = 0) {
+void make_mark(const char* after, Mark mark = {}) {
   uint64_t used = load(shared.devices);
   if (!used || shared.error || cuda.profiler_type()) {  // the events would be in a profiler's trace
     is_blind = true;
@@ -238,7 +244,7 @@ void make_mark(const char* after, float tail, Ns waiting_since = 0) {
     // In the usual mode, a query would spoil a graph that any thread is capturing.
     int mode = RELAXED, current = own;
     if (!cuda.exchange_capture_mode(&mode)) {
-      Mark mark = {0, waiting_since, load(running_step), used, {}, tail, false};
+      mark.step = load(running_step), mark.devices = used;
       memcpy(mark.after, after, strnlen(after, sizeof mark.after - 1));
       int error = read_and_record(mark, current);
       if (error != NOT_READY) store(shared.error, Ns(error));
@@ -270,8 +276,12 @@ void mark_if_due(const char* after, float tail) {
   if (!turn.is_ours || time < due) return;
   Ns doublings = least(quiet_marks / QUIET_MARKS, MOST_DOUBLINGS);
   due = most(due, time - BURST) + (MARK_SPACING << doublings);
-  make_mark(after, tail);
+  Mark mark = {};
+  mark.tail = tail;
+  make_mark(after, mark);
 }
+
+bool is_collective(const char* scope) { return !strncmp(scope, "nccl:", 5); }
 
 }  // namespace
 
@@ -294,7 +304,28 @@ void device_on_end(const void* call) {
   if (call != waiting.call) return;
   waiting.call = nullptr;
   if (now() - waiting.since < LONG_WAIT) return;
-  if (Turn turn; turn.is_ours && quiet_marks < QUIET_MARKS) make_mark("a wait", 0, waiting.since);
+  Mark mark = {};
+  mark.waiting_since = waiting.since;
+  if (Turn turn; turn.is_ours && quiet_marks < QUIET_MARKS) make_mark("a copy or .item()", mark);
+}
+
+// One back end records a collective just before its scope, and the other within it. So the mark
+// takes its place among the calls from the end of the previous one.
+void device_on_scope_start(const char* name) {
+  if (!is_collective(name)) return;
+  Mark mark = {};
+  mark.is_for_collective = true;
+  mark.among_calls = __atomic_exchange_n(&collective_ended, 0, __ATOMIC_RELAXED);
+  if (!makes_marks()) return;
+  Turn turn;
+  if (Ns time = now(); turn.is_ours && time >= collective_due) {
+    collective_due = most(collective_due, time - BURST) + MARK_SPACING;
+    make_mark(name, mark);
+  }
+}
+
+void device_on_scope_end(const char* name) {
+  if (is_collective(name)) store(collective_ended, now(CLOCK_REALTIME));
 }
 
 void device_set_share(double share) {
@@ -319,7 +350,7 @@ EXPORT void device_step(uint64_t number) {
   Turn turn;
   if (Ns time = now(); turn.is_ours && time - last_step >= STEP_SPACING) {
     last_step = time;
-    make_mark("", 0);
+    make_mark("");
   }
 }
 
@@ -329,20 +360,26 @@ EXPORT void device_mark(const char* name) {
 }
 
 // Copies the last mark that the device has passed, and the first that it has not. Returns whether
-// there is such a pair. It is for a thread of its own, whose device and capture mode it changes.
-// It takes no turn, since the training thread may be stuck in one.
+// there is such a pair. The first gets the time at which it was passed. This is for a thread of its
+// own, whose device and capture mode it changes. It takes no turn, since the training thread may be
+// stuck in one. If that thread moves on meanwhile, the answer is of no use, so ask twice.
 EXPORT bool device_backlog(Mark* pair) {
   int mode = RELAXED;
   for (uint64_t at = load(resolved); at < load(recorded); at++) {
     Mark mark = marks[at % POOL];
     FOR_EACH_DEVICE(index, mark.devices) {
+      Device device = devices[index];
       uint64_t context = 0;
       if (cuda.set_device(index) || cuda.exchange_capture_mode(&(mode = RELAXED))) return false;
       if (cuda.context_id) cuda.context_id(nullptr, &context);
-      if (context != devices[index].context) return false;
-      if (cuda.query(devices[index].events[at % POOL]) != NOT_READY) continue;
+      if (context != device.context) return false;
+      if (cuda.query(device.events[at % POOL]) != NOT_READY) continue;
       pair[0] = marks[(at - 1) % POOL], pair[1] = mark;
-      return at > 0;
+      float ms = 0;
+      if (!at || !device.last_read || !(pair[0].devices >> index & 1)) return false;
+      if (cuda.elapsed(&ms, device.last_read, device.events[(at - 1) % POOL])) return false;
+      pair[0].time = device.stamp + device.offset + Ns(double(ms) * 1e6);
+      return true;
     }
   }
   return false;

@@ -1,4 +1,4 @@
-// What ring.cpp tells events.cpp. Only the first three may be called without the GIL.
+// What ring.cpp tells events.cpp. Only the last two need the GIL.
 #pragma once
 
 #include <stdint.h>
@@ -8,5 +8,7 @@
 void device_after_operator(const char* name, bool in_backward);
 void device_on_start(const char* name, const void* call);
 void device_on_end(const void* call);
+void device_on_scope_start(const char* name);
+void device_on_scope_end(const char* name);
 void device_set_share(double share);
 void device_stop();

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from ctypes import c_bool, c_char, c_float, c_int64, c_size_t, c_uint64, c_void_p
-from time import monotonic_ns, time
+from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from profd.agent._process import guard, threads
@@ -51,8 +51,9 @@ class _Shared(ctypes.Structure):
 
 class _Mark(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("time", "waiting_since", "step", "devices")),
-        *(("after", c_char * 64), ("tail", c_float), ("is_first", c_bool)),
+        *((name, c_int64) for name in ("time", "waiting_since", "among_calls", "step", "devices")),
+        *(("after", c_char * 64), ("tail", c_float)),
+        *((name, c_bool) for name in ("is_first", "is_for_collective")),
     )
 
 
@@ -120,10 +121,12 @@ class DeviceEvents:
         threads.sleep(_QUIET_S)
         if not self._backlog(second) or first[1].time != pending.time:
             return None
-        waited_s = (monotonic_ns() - pending.time) / 1e9
+        # A device that is only far behind has work from long ago too, but came to it just now.
+        waited_s = (monotonic_ns() - max(passed.time, pending.time)) / 1e9
         names = (mark.after.decode(errors="replace") for mark in (passed, pending))
         edges = dict(zip(("after", "until"), names, strict=True))
-        return {"step": passed.step, "time": time() - waited_s, "waited_s": waited_s, **edges}
+        step = pending.step if pending.after else passed.step
+        return {"step": step, "time": pending.among_calls / 1e9, "waited_s": waited_s, **edges}
 
     def has_replayed(self) -> bool:
         """Whether the job has replayed a graph since this was last asked."""

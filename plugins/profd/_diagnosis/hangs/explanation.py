@@ -23,6 +23,9 @@ _DISPUTED = (
     "The ranks disagree on the members of group {}, so their records are probably not all from one "
     "run, and nothing can be told from them. Give those of one run alone."
 )
+_STOPPED_ADVICE = (
+    "Unless that work is so long, look for a kernel that never ends, or for an Xid (`dmesg`)."
+)
 _BASES = {
     departures.PEERS: "did not do what the other ranks did at that point",
     departures.HABIT: "had not made such a call at that point before",
@@ -123,9 +126,8 @@ def _compare_places(groups: list[Group], culprits: Collection[int], name: Namer)
         subject = name([each.number for each in group]).capitalize()
         yield f"{subject} {many if group[1:] else one} {_doing(rank)}."
     if len(placed) == 1 and (backlog := placed[0][0].backlog):
-        yield _describe_backlog(
-            backlog, "Their devices have" if placed[0][1:] else "Its device has"
-        )
+        yield _describe_backlog(backlog, name([placed[0][0].number]))
+        yield _STOPPED_ADVICE
     if all(g[0].is_waiting for g in placed) and any(collective_in(g[0].frames) for g in placed):
         if placed[1:]:
             yield "They all wait, in different places, so their collectives may not match."
@@ -136,11 +138,12 @@ def _compare_places(groups: list[Group], culprits: Collection[int], name: Namer)
             )
 
 
-def _describe_backlog(backlog: Backlog, subject: str) -> str:
+def _describe_backlog(backlog: Backlog, owner: str) -> str:
     after, until = backlog.after or "the step's start", backlog.until or "the step's end"
+    step = f"in step {backlog.step}" if backlog.step else "before any step had ended"
     return (
-        f"{subject} not got through work that was queued {backlog.waited_s:,.0f} s ago, in step "
-        f"{backlog.step}, between {after} and {until}."
+        f"For {backlog.waited_s:,.0f} s, the device of {owner} has not got through the work that "
+        f"was queued between {after} and {until}, {step}."
     )
 
 
@@ -206,6 +209,7 @@ class _Words:
             yield f"{_subject(rest, 'is', 'are')} absent too."
         yield from self._waits()
         ranks = [self._graph.ranks[number] for number in self._culprits]
+        yield from self._backlog()
         if not ranks:
             yield "Those wait in a send or a receive, probably for a rank that was not read."
         elif any(wait.call.backend == "gloo" for wait in self._root.waits):
@@ -231,7 +235,9 @@ class _Words:
         elif not state:
             last = next((call for call in reversed(rank.record.calls) if call.where), None)
             state = "in no collective" + (f", after {last.name} in {last.where}" if last else "")
-        return f"never arrived: it is {state}", f"never arrived: they are {state}"
+        is_past = rank.has_ended and rank.frames
+        one, many = ("was last seen", "were last seen") if is_past else ("is", "are")
+        return f"never arrived: it {one} {state}", f"never arrived: they {many} {state}"
 
     def _mismatch(self) -> Iterator[str]:
         [wait], by_size = self._root.waits, self._root.kind == roots.DIFFERENT_SIZES
@@ -277,15 +283,30 @@ class _Words:
         devices = "device" if len(self._culprits) == 1 else "devices"
         yield f"The {devices} of {name_ranks(self._culprits)} stopped, while the host went on."
         for wait in self._root.waits[:_DESCRIBED]:
-            stuck = sorted(set(wait.pending) & set(self._culprits))
-            others = wait.finished or sorted(set(wait.pending) - set(stuck))
-            yield (
-                f"{_subject(others, 'has', 'have')} {'finished' if wait.finished else 'begun'} "
-                f"{_call(wait)}, which {name_ranks(stuck)} only enqueued{self._at(wait, stuck[0])}."
+            stuck = sorted({*wait.pending, *wait.waiters} & set(self._culprits))
+            at = self._at(wait, stuck[0])
+            if not (others := wait.finished or sorted(set(wait.pending) - set(stuck))):
+                yield f"{_subject(stuck)} only enqueued {_call(wait)}{at}."
+                continue
+            verbs = (
+                ("has finished", "have finished")
+                if wait.finished
+                else ("has called", "have called")
             )
-        if backlog := self._graph.ranks[self._culprits[0]].backlog:
-            yield _describe_backlog(backlog, f"The device of rank {self._culprits[0]} has")
-        yield "Look there for a CUDA error or an Xid (`dmesg`), or for a kernel that never ends."
+            yield (
+                f"{_subject(others, *verbs)} {_call(wait)}, "
+                f"which {name_ranks(stuck)} only enqueued{at}."
+            )
+        yield from list(self._backlog()) or [
+            "Look there for a CUDA error or an Xid (`dmesg`), or for a kernel that never ends."
+        ]
+
+    def _backlog(self) -> Iterator[str]:
+        for rank in (self._graph.ranks[number] for number in self._culprits):
+            if rank.backlog and rank.is_held_before_its_call:
+                yield _describe_backlog(rank.backlog, name_ranks([rank.number]))
+                yield _STOPPED_ADVICE
+                return
 
     def _unread(self) -> Iterator[str]:
         yield from self._waits()
@@ -306,13 +327,10 @@ class _Words:
             "Every rank has arrived, and no difference is recorded. They may have given different "
             "roots or splits, or the network may be down."
         )
-        ranks = (self._graph.ranks[number] for number in wait.calls)
-        is_timed = any(c.started for c in wait.calls.values()) or all(r.backlog for r in ranks)
-        if wait.call.backend != "gloo" and not is_timed:
-            yield (
-                "A device may also have stopped: look for a CUDA error or an Xid (`dmesg`). "
-                "Before torch 2.15, TORCH_NCCL_ENABLE_TIMING=1 shows which."
-            )
+        if wait.call.backend != "gloo" and not any(call.started for call in wait.calls.values()):
+            yield "A device may also have stopped: look for a CUDA error or an Xid (`dmesg`)."
+            if wait.call.backend == "nccl":  # the back end before torch 2.15
+                yield "TORCH_NCCL_ENABLE_TIMING=1 shows which."
 
     def _waits(self) -> Iterator[str]:
         # In a cycle the culprit waits too, and its line is the one to mend.
@@ -333,7 +351,10 @@ class _Words:
     def _at(self, wait: Wait, number: int) -> str:
         """A rank may have gone on from an asynchronous call, or from one that failed."""
         rank, line = self._graph.ranks[number], _line(self._graph, wait, number)
-        has_left = rank.frames and line == rank.where and not may_wait_for_ranks(rank.frames)
+        call = wait.calls.get(number)
+        is_queued = call and call.backend != "gloo" and call is not rank.record.calls[-1]
+        is_elsewhere = is_queued or not may_wait_for_ranks(rank.frames)
+        has_left = rank.frames and line == rank.where and is_elsewhere
         return f", {'now in' if has_left else 'at'} {line}" if line else ""
 
 

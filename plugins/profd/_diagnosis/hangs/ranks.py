@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from enum import Enum, auto
+from math import inf
 
 from profd._diagnosis import devices
 from profd._diagnosis.hangs.frames import describe_stack, may_wait_for_ranks
@@ -84,6 +85,12 @@ class Rank:
         return not self.is_silent and may_wait_for_ranks(self.frames)
 
     @property
+    def is_held_before_its_call(self) -> bool:
+        """Whether its device does not get through work that no unfinished collective precedes."""
+        unfinished = (call.time for call in self.record.calls if not call.finished)
+        return self.backlog is not None and self.backlog.time < min(unfinished, default=inf)
+
+    @property
     def is_unknown(self) -> bool:
         """Whether nothing tells if this rank waits for others, or they for it."""
         if self.is_read or self.is_moving or self.condition not in ("", MISSING):
@@ -103,7 +110,7 @@ class Rank:
         if same := [call for call in collectives if call.sequence == wanted]:
             return Progress.FINISHED if same[-1].finished else Progress.PENDING, same[-1]
         if calls and calls[-1].sequence >= wanted:
-            waits = any(not call.finished and call.sequence < wanted for call in collectives)
+            waits = any(not call.finished and call.sequence < wanted for call in calls)
             return Progress.PENDING if waits else Progress.FINISHED, None
         # A dump of active calls alone still counts the finished ones, but by this rank's own
         # number for the group. That is usually the other rank's too.

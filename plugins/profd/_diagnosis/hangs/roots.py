@@ -18,8 +18,7 @@ from profd._diagnosis.hangs.departures import (
 )
 from profd._diagnosis.hangs.frames import collective_in
 from profd._diagnosis.hangs.graph import Graph, Wait
-from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED, Rank
-from profd.model._collectives import Collective
+from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
 
 # The values of `Root.kind`. docs/hangs.md describes each.
 ABSENT = "absent"
@@ -109,7 +108,11 @@ def _stopped_devices(graph: Graph) -> Iterator[Root]:
     found: dict[int, Wait] = {}
     stopped_in: dict[Wait, set[int]] = {}
     for number in graph.wait_of:
-        rank = graph.ranks[number]
+        rank, own = graph.ranks[number], graph.wait_of[number]
+        # Behind an absent rank, it may be held by a collective that torch does not record.
+        is_explained = own.is_mismatched or not graph.wait_of.keys() >= set(own.absent)
+        if rank.is_held_before_its_call and not is_explained:
+            found[number] = own
         for (backend, _), calls in rank.calls.items():
             waiting = (c for c in calls if rank.is_overdue(c) and not c.point_to_point)
             if backend != "gloo" and (call := next(waiting, None)):
@@ -125,20 +128,13 @@ def _stopped_in(graph: Graph, wait: Wait) -> set[int]:
     if wait.absent or wait.is_mismatched:
         return set()
     if not wait.finished:
-        begun = {n for n, call in wait.calls.items() if _has_reached(graph.ranks[n], call)}
-        behind = {number for number in wait.waiters if graph.ranks[number].backlog} - begun
-        is_timed = any(call.started for call in wait.calls.values())
-        return (set(wait.waiters) - begun if is_timed else behind) if begun else set()
+        begun = {number for number, call in wait.calls.items() if call.started}
+        return set(wait.waiters) - begun if begun else set()
     if not wait.needs_every_rank and (wait.unknown or set(wait.pending) - set(wait.waiters)):
         return set()
     # A rank whose tensor is too small may finish alone, and leave all the others waiting.
     is_sure = len(wait.pending) <= len(wait.finished) or graph.has_finished_later(wait)
     return set(wait.pending) if is_sure else set()
-
-
-def _has_reached(rank: Rank, call: Collective) -> bool:
-    """A device has come as far as the call if it has passed every event from before it."""
-    return rank.backlog.time > call.time if rank.backlog and not call.started else call.started
 
 
 def _is_in_unrecorded_call(graph: Graph, number: int) -> bool:

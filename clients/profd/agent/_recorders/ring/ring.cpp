@@ -194,13 +194,13 @@ template <RingId ring> NoContext on_start(const char* function) {
   bool backward = field<uint8_t>(function, torch.scope_at) == BACKWARD_SCOPE;
   Kind kind = ring == SCOPES ? USER : backward ? BACKWARD : FUNCTION;
   begin(ring, kind, name, strlen(name), uintptr_t(function), sequence_word(function));
-  if (ring == OPERATORS) device_on_start(name, function);
+  ring == OPERATORS ? device_on_start(name, function) : device_on_scope_start(name);
   return {};
 }
 
 template <RingId ring> void on_end(const char* function, void*) {
   end(ring, uintptr_t(function), false);
-  if (ring == OPERATORS) device_on_end(function);
+  ring == OPERATORS ? device_on_end(function) : device_on_scope_end(torch.name(function));
 }
 
 uint64_t add_callback(RingId ring) {
