@@ -6,7 +6,7 @@ SIM := .venv-sim/bin
 SIM_TORCH := $(shell grep -ow 'torch==[0-9.]*' pyproject.toml)
 RING := clients/profd/agent/_recorders/ring
 
-.PHONY: bytecode demo test lint protos baseline docs api programs long exam device-exam faults kills bench soak exits attaches symbols aarch64 matrix gpu sim
+.PHONY: bytecode demo test lint protos baseline docs api programs long exam device-exam faults kills bench soak device-soak exits attaches symbols aarch64 matrix gpu sim
 
 demo: .venv/installed
 	$(BIN)/profctl demo
@@ -64,6 +64,9 @@ bench: .venv-long/installed .venv-sim/installed bytecode
 
 soak: .venv/installed bytecode
 	$(BIN)/python -m tests.soak $(ARGS)
+
+device-soak: .venv-sim/installed bytecode
+	$(SIM)/python -m tests.device_soak $(ARGS)
 
 exits: .venv/installed bytecode
 	$(BIN)/python -m tests.exits $(ARGS)
