@@ -74,6 +74,14 @@ def test_it_gives_lines_fragmentation_growth_and_the_failure(site, tmp_path):
     assert not site.settings.directory.exists()
 
 
+@pytest.mark.parametrize(("pool", "fragmented", "largest"), [((0, 0), 12, 30), ((1, 0), 0, 0)])
+def test_free_blocks_in_a_graphs_pool_are_no_fragmentation(tmp_path, pool, fragmented, largest):
+    segments = [{**each, "segment_pool_id": pool} for each in made_up()["segments"]]
+    [device] = read_snapshot(write(tmp_path, segments)).devices
+    assert (device.fragmented_bytes, device.largest_free_bytes) == (fragmented * MB, largest * MB)
+    assert (device.reserved_bytes, device.allocated_bytes) == (70 * MB, 28 * MB)
+
+
 def test_the_oldest_is_a_list_of_segments(tmp_path):
     assert (
         read_snapshot(write(tmp_path, made_up()["segments"])).devices[0].allocated_bytes == 28 * MB

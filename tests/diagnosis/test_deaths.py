@@ -1,5 +1,6 @@
 """Which deaths belong together, and which came first."""
 
+import shutil
 import signal
 
 import pytest
@@ -7,8 +8,10 @@ from msgspec.structs import replace
 
 from profd._diagnosis.deaths.order import belongs, merged
 from profd.client import diagnose_death
-from profd.model import Death, Frame, Postmortem, Step
+from profd.model import Death, Frame, Gauge, Postmortem, Step
+from profd.model._collectives import Collective, Collectives
 from profd.model._postmortems import MemoryReading
+from tests.support.site import ROOT
 
 LOST = "RuntimeError: [/src/third_party/gloo/gloo/transport/tcp/pair.cc:553] Connection closed"
 REDUCE = (Frame(function="all_reduce", file="/torch/distributed/distributed_c10d.py", line=1),)
@@ -157,3 +160,72 @@ def test_a_job_that_was_stopped_while_it_took_steps_had_no_hang():
     stepping = tuple(replace(each, since_step_s=0.05, step=9) for each in ranks)
     diagnosis = diagnose_death(Postmortem(id="a", processes=stepping))
     assert diagnosis.culprits == () and "hung" not in diagnosis.finding
+
+
+ON_GPU = {"gauges": (Gauge(name="device_peak_bytes", value=33 << 30),)}
+NCCL_ERROR = "DistBackendError: NCCL error in: NCCLUtils.cpp:94, "
+NO_DEVICE_MEMORY = "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+
+
+def diagnosed(*deaths):
+    return diagnose_death(Postmortem(id="0", processes=deaths))
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        "unhandled cuda error\nncclUnhandledCudaError: Call to CUDA function failed.",
+        "invalid usage\nncclInvalidUsage: This usually reflects invalid usage of NCCL library.",
+        "NCCL version 2.28\nLast error:\nCuda failure 'an illegal memory access was encountered'",
+    ],
+    ids=["CUDA", "usage", "memory access"],
+)
+def test_a_ranks_own_error_of_nccls_is_no_lost_peer(own):
+    lost = death(0, 10, exception=NCCL_ERROR + "remote process exited or there was a network error")
+    diagnosis = diagnosed(lost, death(1, 10.2, exception=NCCL_ERROR + own))
+    assert diagnosis.culprits == (1,) and "rank 0 failed in a collective" in diagnosis.finding
+
+
+@pytest.mark.parametrize(
+    ("backend", "named", "unnamed"),
+    [(None, "NCCL", "gloo"), ("nccl2", "NCCL", "gloo"), ("gloo", "gloo", "NCCL")],
+)
+def test_an_aborted_rank_on_a_gpu_gets_the_advice_of_its_back_end(backend, named, unnamed):
+    record = backend and Collectives(calls=(Collective(group="0", backend=backend, finished=True),))
+    aborted = death(1, 10, signal=signal.SIGABRT, collectives=record, **ON_GPU)
+    finding = diagnosed(aborted, death(0, 11, **TERM)).finding
+    assert "Rank 1 (pid 101) failed first" in finding
+    assert named in finding and unnamed not in finding
+
+
+def test_a_rank_that_is_aborted_after_its_peer_died_is_not_said_to_have_timed_out():
+    record = Collectives(calls=(Collective(group="0", backend="nccl2"),))
+    waiting = death(0, 12, signal=signal.SIGABRT, collectives=record, **ON_GPU)
+    finding = diagnosed(death(1, 10, signal=signal.SIGKILL), waiting).finding
+    assert finding.endswith("Then rank 0 got SIGABRT from NCCL's watchdog.")
+
+
+def test_a_timeout_on_an_h100_that_left_no_collectives_is_called_probable(site):
+    shutil.copytree(ROOT / "tests/data/h100/timeout_store", site.settings.store)
+    finding = site.json("postmortem", "last")["finding"]
+    assert "Rank 1 was last seen in read_next_shard" in finding and "gloo" not in finding
+    assert "rank 0 probably timed out and got SIGABRT from NCCL's watchdog" in finding
+
+
+@pytest.mark.parametrize("exception", [NO_DEVICE_MEMORY, "RuntimeError: CUDA error: out of memory"])
+@pytest.mark.parametrize(
+    ("megabytes_a_second", "words"),
+    [(50, "grown by 50 MB a second"), (0, "no step had needed more than 33.0 GB")],
+    ids=["a slow leak", "one large step"],
+)
+def test_a_gpu_that_ran_out_is_judged_by_its_own_curve(exception, megabytes_a_second, words):
+    def curve(start_gb, rate):
+        sizes = ((start_gb << 30) + (at * rate << 20) for at in range(100))
+        return tuple(MemoryReading(age_s=100 - at, bytes=n) for at, n in enumerate(sizes))
+
+    device_memory = (*curve(30, megabytes_a_second), MemoryReading(age_s=0, bytes=38 << 30))
+    fields = {"memory": curve(1, 200), "device_memory": device_memory, **ON_GPU}
+    steps = {"step": 2000, "steps": (Step(step=1999, duration_ms=100),)}
+    finding = diagnosed(death(0, 200, exception=exception, **fields, **steps)).finding
+    assert "took 38.0 GB at the end" in finding and words in finding
+    assert "200 MB" not in finding and "CUDA_LAUNCH_BLOCKING" not in finding

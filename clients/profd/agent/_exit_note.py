@@ -19,7 +19,7 @@ from profd.agent._link.link import encode
 from profd.agent._process import exceptions, guard, import_hooks, stacks, threads
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.pytorch import allocator
-from profd.agent._shared.protocol import MAX_LINE, NO_STATUS_YET, STATUS_AT
+from profd.agent._shared.protocol import DEVICE_OOM, MAX_LINE, NO_STATUS_YET, STATUS_AT
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History
 
@@ -82,7 +82,9 @@ class ExitNote:
             self._begin(0, {})
         self._fields["exited"] = True
         self._write()
-        if "CUDA out of memory" in self._fields.get("exception", "") and self.file is not None:
+        ran_out = any(words in self._fields.get("exception", "") for words in DEVICE_OOM)
+        # A launcher repeats its child's error, and asking its allocator would start CUDA's driver.
+        if ran_out and self.file is not None and allocator.ALLOCATOR.is_in_use():
             allocator.read()  # this thread has just had its lock
             self._history.memory.add(self._history.count, gauges.read_all())
             self._fields["curve"] = self._history.memory.columns()

@@ -47,6 +47,26 @@ def test_each_shape_has_its_rates_its_bound_and_its_share_of_the_peak(tmp_path):
     assert rank.utilization == pytest.approx(work / 989e12 / (rank.median_step_ms / 1e3))
 
 
+@pytest.mark.parametrize(
+    ("name", "tb_per_s", "tflops"),
+    [
+        ("H100 NVL", 3.9, 835),
+        ("H100 PCIe", 2, 756),
+        ("GH200 480GB", 4, 989),
+        ("GH200 144G HBM3e", 4.9, 989),
+        ("H200", 4.8, 989),
+        ("B200", 7.7, 2250),
+        ("B300 SXM6 AC", 7.7, 2250),
+        ("GB200", 8, 2500),
+    ],
+)
+def test_devices_with_similar_names_have_their_own_peaks(tmp_path, name, tb_per_s, tflops):
+    path = gpu(layers).write(tmp_path / "t.json", deviceProperties=[{"name": f"NVIDIA {name}"}])
+    square, row, _ = sorted(summarize(load(path)).shapes, key=lambda each: (each.name, each.calls))
+    assert square.flops_per_s / square.peak_share == pytest.approx(tflops * 1e12)
+    assert row.bytes_per_s / row.peak_share == pytest.approx(tb_per_s * 1e12)
+
+
 def test_an_option_gives_the_peak_of_another_device(tmp_path):
     path = str(gpu(layers).write(tmp_path / "t.json", deviceProperties=[{"name": "Acme 9"}]))
 

@@ -24,3 +24,6 @@ MAX_EXTRA_S = 20.0
 
 MEMORY, WORKERS, SHARED = "memory_bytes", "workers_bytes", "shared_bytes"
 """The gauges that the daemon reads or sets."""
+
+DEVICE_OOM = ("CUDA out of memory", "CUDA error: out of memory")
+"""The exceptions whose exit note has the curve of memory."""

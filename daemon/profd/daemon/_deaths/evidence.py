@@ -233,12 +233,15 @@ def _with_last_reading(death: Death, observed: Observed) -> Death:
         return death
     frames = next((thread.frames for thread in read.threads if thread.training), ())
     further = (death.step or 0) - read.process.step
+    is_aborted = observed.agent.uses_device and death.signal == signal.SIGABRT
+    was_waiting = not all(call.finished for call in read.collectives.calls)
+    age_s = max(death.time - read.collectives.time, 0)
+    # The wait has gone on since the reading.
+    record = replace(read.collectives, time=death.time) if was_waiting else read.collectives
     if not further and frames[-_SAME_FRAMES:] == death.frames[-_SAME_FRAMES:]:
-        return replace(death, collectives=read.collectives)
-    was_waiting = observed.agent.uses_device and not all(c.finished for c in read.collectives.calls)
-    if was_waiting and death.signal == signal.SIGABRT and further <= _STEPS_AFTER_ABORT:
-        age_s = max(death.time - read.collectives.time, 0)
-        return replace(death, collectives=read.collectives, frames=frames, where_age_s=age_s)
+        return replace(death, collectives=record)
+    if is_aborted and was_waiting and further <= _STEPS_AFTER_ABORT:
+        return replace(death, collectives=record, frames=frames, where_age_s=age_s)
     return death
 
 

@@ -13,17 +13,20 @@ _STILL_S = 3.0
 class Stall:
     def __init__(self) -> None:
         self._progress: object = None
-        self._due = float("inf")
+        self._since, self._wait_s = 0.0, _STILL_S
 
     def is_due(self, agent: Agent) -> bool:
-        """True once for each time that it has taken no step and run no operator for a while."""
+        """True, ever more rarely, while it takes no step and runs no operator.
+
+        Once would not do: a rank whose steps are long is not yet stalled, and so is not read.
+        """
         ring, now = agent.ring, time.monotonic()
         if ring is None or not agent.uses_device or (agent.process.world_size or 0) < 2:
             return False
         progress = [ring.last_step(), *map(ring.next_chunk, layout.RINGS)]
         if progress != self._progress:
-            self._progress, self._due = progress, now + _STILL_S
-        elif now >= self._due:
-            self._due = float("inf")
+            self._progress, self._since, self._wait_s = progress, now, _STILL_S
+        elif now - self._since >= self._wait_s:
+            self._wait_s = 2 * (now - self._since)
             return True
         return False

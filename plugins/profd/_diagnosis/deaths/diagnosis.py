@@ -18,7 +18,7 @@ from profd._diagnosis.deaths.order import (
     one_line,
     signal_name,
     typical_step_s,
-    uses_device,
+    uses_nccl,
     was_stalled,
 )
 from profd._diagnosis.hangs import roots
@@ -26,6 +26,7 @@ from profd._diagnosis.hangs.explanation import Hang, Waiting, explain_hang, name
 from profd._diagnosis.hangs.frames import may_wait_for_ranks
 from profd._diagnosis.hangs.ranks import MISSING, Rank
 from profd._diagnosis.memory.growth import evident_growth
+from profd.agent._shared.protocol import DEVICE_OOM
 from profd.model._checks import MAX_RANKS, as_type
 from profd.model._errors import Invalid
 from profd.model._postmortems import (
@@ -36,18 +37,21 @@ from profd.model._postmortems import (
     UNKNOWN,
     WORKER,
     Death,
+    MemoryReading,
     Postmortem,
 )
 from profd.model._text import duration, size
 
 _DESCRIBED = 3
 _NO_MEMORY = re.compile(r"MemoryError|out of memory|allocate memory|bad_alloc", re.IGNORECASE)
-_NO_DEVICE_MEMORY = "CUDA out of memory"
+_PEAK_BY_LINE = "In the next run, `profctl trigger --memory` gives a step's peak by line."
 _NO_DEATH = "it has no post-mortem here, so it may still run, or be on another host (see --hosts)"
 _USE_DUMPS = (
     "If torch has dumped its flight recorder, by default into ~/.cache/torch, give that folder to "
     "`profctl postmortem`."
 )
+_WATCHDOG = "got SIGABRT from NCCL's watchdog"
+_TIMED_OUT = f"timed out and {_WATCHDOG}"
 _MISMATCHES = (roots.DIFFERENT_SIZES, roots.DIFFERENT_COLLECTIVE)
 
 
@@ -122,10 +126,11 @@ def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]
     if death.first_exception:
         where = f", in {death.first_where}" if death.first_where else ""
         yield f"Behind that is {one_line(death.first_exception).rstrip('.')}{where}."
-    yield from _advice(death)
-    yield from (
-        _about_device(death) if _NO_DEVICE_MEMORY in death.exception else _about_memory(death)
-    )
+    if any(words in death.exception for words in DEVICE_OOM):
+        yield from _about_device(death)
+    else:
+        yield from _advice(death)
+        yield from _about_memory(death)
     if faults := devices.faults(devices.readings(death.gauges)):
         yield f"Its GPU {faults}."
 
@@ -158,8 +163,8 @@ def _advice(death: Death) -> Iterator[str]:
         yield "The kernel counted no OOM kill, so a person, a scheduler or a watchdog sent that."
     elif death.signal in (signal.SIGABRT, signal.SIGSEGV) and not death.exception:
         is_rank = death.signal == signal.SIGABRT and (death.world_size or 0) > 1
-        if is_rank and uses_device(death):
-            yield "NCCL's watchdog aborts a rank whose device has failed: see its stderr."
+        if is_rank and uses_nccl(death):
+            yield "NCCL's watchdog aborts a rank on an error of CUDA's or NCCL's: see its stderr."
         elif is_rank:
             yield "gloo also aborts a rank that is sent more than it expects: see its stderr."
         else:
@@ -180,35 +185,43 @@ def _about_memory(death: Death) -> Iterator[str]:
     ran_out = death.cause == OUT_OF_MEMORY or _NO_MEMORY.search(death.exception)
     if not (ran_out or death.signal == signal.SIGKILL):
         return
-    readings = sorted(death.memory, key=lambda each: -each.age_s)
+    if growth := _growth(death, death.memory):
+        yield f"Its memory {growth}"
+    elif ran_out:
+        yield _PEAK_BY_LINE
+
+
+def _growth(death: Death, curve: Sequence[MemoryReading]) -> str:
+    readings = sorted(curve, key=lambda each: -each.age_s)
     ages = [each.age_s for each in readings]
     steps = [_step_at(death, age_s) for age_s in ages]
-    if growth := evident_growth(ages, steps, [each.bytes for each in readings]):
-        yield (
-            f"Its memory had grown by {size(growth.bytes_per_s)} a second for the last "
-            f"{growth.seconds:,.0f} s. In the next run, `profctl memory` names what holds it."
-        )
-    elif ran_out:
-        yield "In the next run, `profctl trigger --memory` gives a step's peak by line."
+    if not (growth := evident_growth(ages, steps, [each.bytes for each in readings])):
+        return ""
+    return (
+        f"had grown by {size(growth.bytes_per_s)} a second for the last {growth.seconds:,.0f} s. "
+        "In the next run, `profctl memory` names what holds it."
+    )
 
 
 def _about_device(death: Death) -> Iterator[str]:
     """A reading in mid-step has that step's activations too, so only a lasting rise counts."""
     if len(readings := death.device_memory) < 2:
+        yield _PEAK_BY_LINE
         return
     *earlier, last = readings
     start = max(earlier, key=lambda each: (each.bytes <= 1.1 * earlier[0].bytes, -each.age_s))
     yield f"Its tensors on the device took {size(last.bytes)} at the end."
-    if earlier[-1].bytes > 1.5 * start.bytes:
+    if growth := _growth(death, earlier):
+        yield f"That {growth}"
+    elif earlier[-1].bytes > 1.5 * start.bytes:  # too fast to show as a trend
         yield (
-            f"They had grown from {size(start.bytes)} in the last {start.age_s:,.0f} s. In the "
-            "next run, `profctl memory` names what holds them."
+            f"That had grown from {size(start.bytes)} in the last {start.age_s:,.0f} s. In the "
+            "next run, `profctl memory` names what holds it."
         )
-    elif peak := devices.readings(death.gauges).get("device_peak_bytes"):
-        yield (
-            f"Until a second or two before that, no step had needed more than {size(peak)}. "
-            "In the next run, `profctl trigger --memory` gives a step's peak by line."
-        )
+    else:
+        if peak := devices.readings(death.gauges).get("device_peak_bytes"):
+            yield f"Until a second or two before, no step had needed more than {size(peak)}."
+        yield _PEAK_BY_LINE
 
 
 def _step_at(death: Death, age_s: float) -> int:
@@ -228,14 +241,15 @@ def _followers(first: list[Death], rest: list[Death]) -> Iterator[str]:
         yield f"Its trainer, pid {owners.pop()}, is not known to have ended."
     ranks = [d for d in rest if d is not trainer and d.rank is not None and d.role != WORKER]
     if followers := [death for death in ranks if death.cause != CLEAN]:
-        yield f"Then {_fates(followers)}."
+        yield f"Then {_fates(followers, _WATCHDOG)}."
 
 
-def _fates(deaths: Sequence[Death]) -> str:
+def _fates(deaths: Sequence[Death], aborted: str = _TIMED_OUT) -> str:
+    """`aborted` is for NCCL's ranks. Its watchdog also ends one at once whose peer has died."""
     alike: dict[str, list[int]] = defaultdict(list)
     for death in deaths:
-        if lost_its_peers(death) and uses_device(death) and not death.exception:
-            fate = "got SIGABRT from NCCL's watchdog, when the wait timed out"
+        if lost_its_peers(death) and uses_nccl(death) and not death.exception:
+            fate = aborted if death.collectives else f"probably {aborted}"
         elif lost_its_peers(death):
             fate = "failed in a collective"
         elif death.signal is not None and not death.exception:

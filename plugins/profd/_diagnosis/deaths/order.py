@@ -39,6 +39,7 @@ _OWN_ERROR = re.compile(
 )
 """NCCL reports these in the same way as a lost peer."""
 _RULE = re.compile("[-=]{8,}")
+_DEVICE_SIZES = re.compile(r".{0,60}CUDA out of memory\..{0,160}? is free")
 _MAX_LINE = 240
 _UNRECORDED = ("send", "recv", "monitored_barrier")
 _INTERRUPT = re.compile(r"KeyboardInterrupt|SignalException|.* is killed by signal: Terminated")
@@ -105,12 +106,15 @@ def lost_its_peers(death: Death) -> bool:
         return any(map(is_peer_error, (death.exception, death.first_exception)))
     waited = death.since_step_s or 0
     is_waiting = waited > _STALLED_S or (waited > _TOGETHER_S and may_wait_for_ranks(death.frames))
-    if uses_device(death) and death.collectives:  # it may wait on any line
+    if uses_nccl(death) and death.collectives:  # it may wait on any line
         is_waiting = any(not call.finished for call in death.collectives.calls)
     return death.signal == signal.SIGABRT and (death.world_size or 0) > 1 and is_waiting
 
 
-def uses_device(death: Death) -> bool:
+def uses_nccl(death: Death) -> bool:
+    """With no record of its collectives, a rank on a GPU is taken to."""
+    if death.collectives and death.collectives.calls:
+        return any(call.backend != "gloo" for call in death.collectives.calls)
     return any(gauge.name.startswith("device_") for gauge in death.gauges)
 
 
@@ -203,6 +207,8 @@ def one_line(exception: str) -> str:
         return f"{first.rstrip('= ')} … {rest[-1].strip()}"
     if "CUDA error" in first and rest:  # the same hints follow each one
         return first
+    if sizes := _DEVICE_SIZES.match(first):  # general advice follows
+        return sizes[0]
     text = " ".join(_RULE.sub("", exception).split())
     return text if len(text) <= _MAX_LINE else f"{text[:_MAX_LINE]}…"
 
