@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import asdict
 
+from profd._diagnosis.goodput import evidence
 from profd._diagnosis.goodput.account import Account
 from profd._diagnosis.goodput.kinds import KINDS, MAX_ACTIVITIES
 from profd.agent._link import link
@@ -300,3 +301,30 @@ def test_any_job_adds_up_in_bounded_size(job):
         if turn % 20 == 0:
             job.activities()
     assert Counter(each["kind"] for each in job.activities())["training"] == 1
+
+
+FIT = own("<module>") + library("lightning/pytorch/trainer/trainer.py", "Trainer.fit")
+VALIDATE = FIT + library("lightning/pytorch/loops/evaluation_loop.py", "_EvaluationLoop.run")
+TRL = own("<module>") + library("trl/trainer/sft_trainer.py", "SFTTrainer.train") + TRAINER[1:]
+LLAMA = MODEL[:1] + library("transformers/models/llama/modeling_llama.py", "LlamaMLP.forward")
+
+
+@pytest.mark.parametrize(
+    ("stack", "function"),
+    [
+        (VALIDATE + own("validation_step") + MODEL, "validation_step"),
+        (VALIDATE + LOADER, "_EvaluationLoop.run"),
+        (FIT + own("training_step") + library("lightning/core/module.py", "log"), "training_step"),
+        (TRL + library("transformers/trainer.py", "Trainer.evaluate") + LLAMA, "Trainer.evaluate"),
+        (
+            TRAINER + library("transformers/trainer.py", "_save_checkpoint") + SAVE,
+            "_save_checkpoint",
+        ),
+        (own("keep") + SAVE + own("Remote.write"), "keep"),
+        (own("main") + LLAMA, "main"),
+        ((*own("main"), ("call", "/tmp/torchinductor_me/ab/c.py", 9)), "main"),
+        (library("tuner/cli.py", "main") + library("tuner/run.py", "keep") + SAVE, "keep"),
+    ],
+)
+def test_the_place_of_an_activity_is_the_jobs_line_or_its_frameworks(stack, function):
+    assert evidence.read(stack).place.function == function
