@@ -11,6 +11,7 @@
 #include "events.h"
 
 #include <stddef.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -37,7 +38,7 @@ constexpr Ns STEP_SPACING = 2000000;
 constexpr Ns MARK_SPACING = 400000, BURST = 256 * MARK_SPACING;  // until the share has adapted
 constexpr int QUIET_MARKS = 64, MOST_DOUBLINGS = 7;
 constexpr Ns LATENCY = 8000;  // an idle device stamps an event within this time
-constexpr Ns SHORTEST_WORK = 20000;
+constexpr Ns SHORTEST_WORK = 20000, LONG_WAIT = 500000;
 constexpr Ns DRIFT = 10000;  // the two clocks part by less than one in this many
 constexpr int NOT_READY = 600, RELAXED = 2;
 
@@ -72,9 +73,10 @@ struct Shared {
 
 struct Mark {
   Ns time;
-  uint64_t step;  // the one that begins here, if any
-  uint64_t devices;
-  float tail;  // the chance that the next operator gets no mark
+  Ns waiting_since;  // if the operator may have waited for the device
+  uint64_t step, devices;
+  char after[64];  // an operator's name. Empty at a step's start
+  float tail;      // the chance that the next operator gets no mark
   bool is_first;
 };
 
@@ -91,11 +93,12 @@ bool locked, is_blind = true;
 float unmarked;
 long process;
 Mark marks[POOL];
-uint64_t recorded, read;
+uint64_t recorded, resolved, running_step;
 Ns last_step, due, still_pending_at, quiet_marks;
 struct { Ns time, busy_until, tail; bool was_busy; } previous;
 Ns usual_interval = MARK_SPACING, total_idle;
 thread_local bool launches;
+thread_local struct { const void* call; Ns since; } waiting;
 thread_local long this_thread;  // a forked child's is stale until it takes a step
 
 void add_idle(Ns start, Ns end) {
@@ -114,6 +117,7 @@ void add_idle(Ns start, Ns end) {
 // in between. That is an estimate, and the larger of two:
 // - If the host went on launching, the two marks are samples of whether the device is busy then.
 // - If it stopped, the unmarked operators have made about as much work as those before the mark.
+// But an operator that began to wait for a busy device has returned only once that was done.
 void account(const Mark& mark, Ns stamp) {
   bool is_busy = stamp - mark.time > LATENCY;
   Ns work = stamp - most(previous.busy_until, mark.time);
@@ -125,12 +129,13 @@ void account(const Mark& mark, Ns stamp) {
     usual_interval += (interval > usual_interval ? 1 : -1) * (usual_interval / 32 + 1);
     Ns room = mark.time - previous.busy_until;
     Ns launching = least(room, 6 * usual_interval) * (previous.was_busy + is_busy) / 2;
-    if (Ns busy = most(launching, previous.tail); busy < room)
+    bool has_waited = mark.waiting_since && mark.waiting_since < previous.busy_until + previous.tail;
+    if (Ns busy = most(launching, previous.tail); busy < room && !has_waited)
       add_idle(previous.busy_until + busy, mark.time);
   }
   Ns busy_until = most(previous.busy_until, is_busy ? stamp : mark.time);
   previous = {mark.time, busy_until, is_busy ? Ns(most(work, 0) * mark.tail) : 0, is_busy};
-  if (mark.step) {
+  if (!*mark.after) {
     shared.steps[shared.step_count % STEPS] = {Ns(mark.step), mark.time, busy_until, total_idle,
                                                shared.since};
     store(shared.step_count, shared.step_count + 1);
@@ -155,17 +160,17 @@ Ns on_host_clock(Device& device, Ns not_before, Ns time) {
     if ((mask) >> index & 1)
 
 int read_oldest(int& current) {
-  const Mark& mark = marks[read % POOL];
+  const Mark& mark = marks[resolved % POOL];
   Ns asked = now(), latest = 0;
   FOR_EACH_DEVICE(index, mark.devices) {
     if (index != current) TRY(cuda.set_device(current = index));
-    int status = cuda.query(devices[index].events[read % POOL]);
+    int status = cuda.query(devices[index].events[resolved % POOL]);
     if (status == NOT_READY && mark.devices == uint64_t(1) << index) still_pending_at = asked;
     TRY(status);
   }
   FOR_EACH_DEVICE(index, mark.devices) {
     Device& device = devices[index];
-    void* event = device.events[read % POOL];
+    void* event = device.events[resolved % POOL];
     float ms = 0;
     if (index != current) TRY(cuda.set_device(current = index));
     if (device.last_read) TRY(cuda.elapsed(&ms, device.last_read, event));
@@ -175,7 +180,7 @@ int read_oldest(int& current) {
   }
   still_pending_at = 0;
   account(mark, latest);
-  read++;
+  store(resolved, resolved + 1);
   return 0;
 }
 
@@ -197,15 +202,15 @@ int read_and_record(Mark mark, int& current) {
     if (index != current) TRY(cuda.set_device(current = index));
     TRY(check(index, streams[index]));
   }
-  for (uint64_t end = read + READS_AT_ONCE; read < recorded && read < end;) {
+  for (uint64_t end = resolved + READS_AT_ONCE; resolved < recorded && resolved < end;) {
     int status = read_oldest(current);
     if (status == NOT_READY) break;
     TRY(status);
   }
   // An event takes a place in the queue, and waits if that is full. With the GIL, that would hold
   // up the job's other threads. The pool keeps its second half for steps, and one for `last_read`.
-  uint64_t room = cuda.holds_gil() ? 1 : mark.step ? POOL - 1 : POOL / 2;
-  if (recorded - read >= room) return 0;
+  uint64_t room = cuda.holds_gil() ? 1 : *mark.after ? POOL / 2 : POOL - 1;
+  if (recorded - resolved >= room) return 0;
   FOR_EACH_DEVICE(index, mark.devices) {
     void*& event = devices[index].events[recorded % POOL];
     if (index != current) TRY(cuda.set_device(current = index));
@@ -215,11 +220,12 @@ int read_and_record(Mark mark, int& current) {
   }
   mark.is_first = is_blind;
   is_blind = false;
-  marks[recorded++ % POOL] = mark;
+  marks[recorded % POOL] = mark;
+  store(recorded, recorded + 1);
   return 0;
 }
 
-void make_mark(uint64_t step, float tail) {
+void make_mark(const char* after, float tail, Ns waiting_since = 0) {
   uint64_t used = load(shared.devices);
   if (!used || shared.error || cuda.profiler_type()) {  // the events would be in a profiler's trace
     is_blind = true;
@@ -232,7 +238,9 @@ void make_mark(uint64_t step, float tail) {
     // In the usual mode, a query would spoil a graph that any thread is capturing.
     int mode = RELAXED, current = own;
     if (!cuda.exchange_capture_mode(&mode)) {
-      int error = read_and_record({0, step, used, tail, false}, current);
+      Mark mark = {0, waiting_since, load(running_step), used, {}, tail, false};
+      memcpy(mark.after, after, strnlen(after, sizeof mark.after - 1));
+      int error = read_and_record(mark, current);
       if (error != NOT_READY) store(shared.error, Ns(error));
       if (current != own) cuda.set_device(own);
       cuda.exchange_capture_mode(&mode);
@@ -256,22 +264,37 @@ bool makes_marks() {
 
 // An event makes the device switch from any other process that shares it. So they come ever more
 // rarely while the job has no work there.
-void mark_if_due(float tail) {
+void mark_if_due(const char* after, float tail) {
   Turn turn;
   Ns time = now();
   if (!turn.is_ours || time < due) return;
   Ns doublings = least(quiet_marks / QUIET_MARKS, MOST_DOUBLINGS);
   due = most(due, time - BURST) + (MARK_SPACING << doublings);
-  make_mark(0, tail);
+  make_mark(after, tail);
 }
 
 }  // namespace
 
-void device_after_operator(bool in_backward) {
+void device_after_operator(const char* name, bool in_backward) {
   launches |= in_backward;
-  if (!makes_marks()) return;
+  if (!makes_marks() || !*name) return;
   __atomic_fetch_add(&shared.operators, 1, __ATOMIC_RELAXED);
-  mark_if_due(unmarked);
+  mark_if_due(name, unmarked);
+}
+
+// These two see every operator, but only in the steps that the ring records.
+void device_on_start(const char* name, const void* call) {
+  if (!load(shared.devices) || waiting.call || !makes_marks()) return;
+  const char* reads[] = {"aten::copy_", "aten::_local_scalar_dense", "aten::nonzero"};
+  for (const char* each : reads)
+    if (!strcmp(name, each)) waiting = {call, now()};
+}
+
+void device_on_end(const void* call) {
+  if (call != waiting.call) return;
+  waiting.call = nullptr;
+  if (now() - waiting.since < LONG_WAIT) return;
+  if (Turn turn; turn.is_ours && quiet_marks < QUIET_MARKS) make_mark("a wait", 0, waiting.since);
 }
 
 void device_set_share(double share) {
@@ -287,19 +310,40 @@ EXPORT Shared* device_bind(const Functions* functions, size_t shared_size) {
   return shared_size == sizeof shared ? &shared : nullptr;
 }
 
-// These two are called without the GIL.
+// These are called without the GIL.
 
 // Step `number` begins now.
 EXPORT void device_step(uint64_t number) {
   launches = true;
+  store(running_step, number);
   Turn turn;
   if (Ns time = now(); turn.is_ours && time - last_step >= STEP_SPACING) {
     last_step = time;
-    make_mark(number, 0);
+    make_mark("", 0);
   }
 }
 
 // For work, or a wait, that is no operator.
-EXPORT void device_mark() {
-  if (makes_marks()) mark_if_due(0);
+EXPORT void device_mark(const char* name) {
+  if (makes_marks()) mark_if_due(name, 0);
+}
+
+// Copies the last mark that the device has passed, and the first that it has not. Returns whether
+// there is such a pair. It is for a thread of its own, whose device and capture mode it changes.
+// It takes no turn, since the training thread may be stuck in one.
+EXPORT bool device_backlog(Mark* pair) {
+  int mode = RELAXED;
+  for (uint64_t at = load(resolved); at < load(recorded); at++) {
+    Mark mark = marks[at % POOL];
+    FOR_EACH_DEVICE(index, mark.devices) {
+      uint64_t context = 0;
+      if (cuda.set_device(index) || cuda.exchange_capture_mode(&(mode = RELAXED))) return false;
+      if (cuda.context_id) cuda.context_id(nullptr, &context);
+      if (context != devices[index].context) return false;
+      if (cuda.query(devices[index].events[at % POOL]) != NOT_READY) continue;
+      pair[0] = marks[(at - 1) % POOL], pair[1] = mark;
+      return at > 0;
+    }
+  }
+  return false;
 }

@@ -36,6 +36,8 @@ class Model:
     def __init__(self) -> None:
         self.done = False
         self.thread = 0
+        self.has_no_steps = False
+        """If so, the first module call stands for a step's start, on whichever thread."""
         self._settings: dict[str, Any] = {}
         self._optimizers: list[dict[str, Any]] = []
         self._inputs: dict[int, dict[str, Any]] = {}
@@ -84,6 +86,8 @@ class Model:
                     self._hooks[name] = max(self._hooks.get(name, 0), len(hooks))
 
     def before_call(self, module: Any, frame: FrameType, arguments: tuple[Any, Any]) -> None:
+        if self.has_no_steps and not self.thread:
+            self.on_boundary()
         if self.done or get_ident() != self.thread:
             return
         self._seen += 1
@@ -150,13 +154,13 @@ def _emulated_type(calls: list[dict[str, Any]]) -> str:
 
 def _attempt(read: Callable[[], object]) -> None:
     """A tracer would record the questions, and a torch function mode would see them."""
-    try:
+
+    def unseen() -> None:
         if not torch._C._is_tracing():
             with torch._C.DisableTorchFunction():
                 read()
-    except Exception as error:
-        if guard.raised_by_signal_handler(error):
-            raise
+
+    guard.attempt(unseen)
 
 
 def _settings() -> dict[str, Any]:
@@ -194,7 +198,7 @@ def _function_name(hook: Any) -> str:
     if type(hook) is not FunctionType:
         hook = vars(type(hook)).get("__call__")
     code = hook.__code__ if type(hook) is FunctionType else None
-    return getattr(code, "co_qualname", code.co_name) if code else ""
+    return stacks.function_name(code) if code else ""
 
 
 def _describe_optimizer(optimizer: Any) -> dict[str, Any]:

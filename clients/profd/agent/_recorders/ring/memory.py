@@ -4,8 +4,6 @@ The agent and the daemon both use this. The job owns the memory, so no number in
 each is only ever used modulo a fixed size, and no loop runs for longer than the memory is large.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -66,6 +64,10 @@ class SharedMemory:
         first = max(max(self.word(layout.NEXT_MARK_AT), stop) - MARKS + 1, stop - count, 0)
         at, size = first % MARKS * MARK.size, max(stop - first, 0) * MARK.size
         return list(map(Mark._make, MARK.iter_unpack((data[at:] + data[:at])[:size])))
+
+    def last_step(self) -> int:
+        at = layout.MARKS_AT + (self.word(layout.NEXT_MARK_AT) - 1) % MARKS * MARK.size
+        return Mark._make(MARK.unpack(self._read(MARK.size, at))).step
 
     def journal(self, since: int) -> tuple[list[bytes], bool]:
         """The lines of each page that reaches past this time, and whether they go back to it."""
