@@ -22,7 +22,8 @@ _RUNTIME = (
     *("EventCreateWithFlags", "EventRecord", "EventQuery", "EventElapsedTime"),
 )
 _MAX_DEVICES, _IDLES, _STEPS = 16, 4096, 1024
-_MARKS_A_SECOND = 1000
+_MOST_MARKS, _FEWEST_MARKS, _OPERATORS_FOR_MOST = 1000, 200, 50_000
+"""Each is for a second. The more operators a job has, the less of a mark's cost its queue hides."""
 _FIRST_SHARE, _LEAST_SHARE = 1 / 64, 1 / 8192
 _QUIET_S = 0.1
 _ADAPT_EVERY_NS = 500_000_000
@@ -144,7 +145,8 @@ class DeviceEvents:
         self._counted = (count := self._shared.operators), now
         rate = (count - before + 1) / self._share * 1e9 / (now - then)
         self._rate = max(rate, self._rate * _RATE_DECAY)
-        return float(min(max(_MARKS_A_SECOND / self._rate, _LEAST_SHARE), 1))
+        marks = max(_MOST_MARKS * min(_OPERATORS_FOR_MOST / self._rate, 1), _FEWEST_MARKS)
+        return float(min(max(marks / self._rate, _LEAST_SHARE), 1))
 
 
 def _functions() -> "ctypes.Array[c_void_p]":
