@@ -11,8 +11,7 @@ GPU, THERMAL_SLOWDOWN = 1, 0x20
 
 @pytest.fixture
 def site(sim_site):
-    sim_site.env.update(sim_site.nvml_env)
-    sim_site.client.info()
+    sim_site.profctl("daemon", "start", env=sim_site.nvml_env)
     return sim_site
 
 
@@ -33,8 +32,9 @@ def test_a_throttled_device_is_named_by_a_window_and_by_past_steps(site):
     eventually(lambda: health(site, job)[devices.HEAT] == 1)
     assert "Too hot" in site.profctl("steps", "--pid", job.pid).stdout
     for plan in (("--last", "1s"), ("--pa", "3")):
-        first = site.json("trigger", "--pid", job.pid, *plan)["summary"]["findings"][0]
-        assert first["cause"] == "throttled-device" and "throttled by heat" in first["headline"]
+        summary = site.json("summary", site.json("trigger", "--pid", job.pid, *plan)["id"])
+        headlines = {each["cause"]: each["headline"] for each in summary["findings"]}
+        assert "throttled by heat" in headlines["throttled-device"]
 
 
 def test_errors_and_neighbours_are_gauges_and_are_in_the_post_mortem(site):

@@ -38,7 +38,7 @@ def loop(**commands):
         return {"busy_s": device.busy_ns() / 1e9, "time": time.monotonic()}
 
     def calls():
-        main = threading.main_thread().native_id
+        main = threading.get_native_id()
         return [[each.name, each.device, each.thread == main] for each in device.take_calls()]
 
     counts = {"contexts": device.contexts, "syncs": device.syncs}

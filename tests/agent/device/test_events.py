@@ -45,7 +45,7 @@ def device_rows(site, job, numbers):
 
 
 def past(site, job):
-    return site.json("trigger", "--pid", job.pid, "--last", "2s")["summary"]
+    return site.json("summary", site.json("trigger", "--pid", job.pid, "--last", "2s")["id"])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_steps_have_the_devices_time_and_idle_share(site, program):
     job.finish()
 
 
-def test_past_steps_and_goodput_count_what_the_device_waits_for(site):
+def test_past_steps_name_what_the_device_waits_for(site):
     job = followed(site, "waits", "plainly")
     _, step_s, idle = take_steps(job, 30)
     [finding, *_] = past(site, job)["findings"]

@@ -140,7 +140,7 @@ void account(const Mark& mark, Ns stamp) {
                                                shared.since};
     store(shared.step_count, shared.step_count + 1);
   }
-  store(shared.until, mark.time);
+  store(shared.until, busy_until);  // the host may be many steps ahead of the mark
 }
 
 // An event passes after it was recorded, after it was last seen to be pending, and before it was
