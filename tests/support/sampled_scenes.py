@@ -2,10 +2,11 @@
 
 from contextlib import contextmanager
 
+from profd.model import Options
 from profd.trace import load, summarize
 from tests.support.gpu_scenes import GEMM, Gpu
 from tests.support.scenes import NODE
-from tests.support.sources import PID, capture, flow, ns, steps
+from tests.support.sources import PID, capture, device, flow, manifest, ns, steps, target
 
 TORCH = "/env/site-packages/torch"
 MAIN = ["main", "/job/train.py", 10]
@@ -16,6 +17,7 @@ FETCH = [
     ["__next__", f"{TORCH}/utils/data/dataloader.py", 1],
     ["fetch", f"{TORCH}/utils/data/_utils/fetch.py", 1],
 ]
+_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
 BUSY = {"seconds": 2, "cores": 2, "user_s": 1, "running_s": 1, "runnable_s": 1}
 
 
@@ -87,6 +89,25 @@ class Job(Gpu):
         before = {"last_step": 100 + len(history), "duration_us": list(history)}
         facts = {"threads": 1, "timed_samples": True, "history": before, **self.facts, **facts}
         return [*steps(*self.boundaries), *self.lines, {"t": "facts", "facts": facts}]
+
+    def as_past_steps(self, folder, has_operators=lambda: True, known_from=0):
+        """With the device's events in place of its kernels and the runtime's calls."""
+        lines = [
+            {**line, "operators": has_operators()} if line["t"] == "step" else line
+            for line in self.span_lines()
+        ]
+        work = sorted((e["ts"], e["ts"] + e["dur"]) for e in self.events if e["cat"] in _ON_DEVICE)
+        edges, free = [], known_from
+        for start, end in [*work, (self.now, self.now)]:
+            edges += [free, start] if start > free else []
+            free = max(free, end)
+        offsets = [int(edge - known_from) for edge in (*edges, free)]
+        lines += [
+            device(requested=False),
+            {"t": "idle", "since": ns(known_from), "edges_us": offsets},
+        ]
+        on_host = [e for e in self.events if e["cat"] not in (*_ON_DEVICE, "cuda_runtime")]
+        return manifest(folder, target(folder, lines, on_host), options=Options(last_steps=9))
 
     def answer(self, folder, history=(), normal_step_ms=None, **facts):
         lines = self.span_lines(history, **facts)

@@ -72,6 +72,11 @@ def past_steps(folder, made, chance):
     return manifest(folder, target(folder, lines, on_host), options=Options(last_steps=9))
 
 
+def past_steps_with_events(folder, made, chance):
+    known_from = chance.choice([0, made.now // 3])
+    return made.as_past_steps(folder, lambda: chance.random() < 0.4, known_from)
+
+
 def samples(folder, made, chance):
     lines = [{**each, "state": ""} if each["t"] == "sample" else each for each in made.lines]
     return manifest(folder, target(folder, [{"t": "sampling", "interval": 10**6}, *lines]))
@@ -82,7 +87,9 @@ def strangers_file(folder, made, chance):
 
 
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize("source", [window, past_steps, samples, strangers_file])
+@pytest.mark.parametrize(
+    "source", [window, past_steps, past_steps_with_events, samples, strangers_file]
+)
 def test_the_account_adds_up_bounds_every_gain_and_agrees_with_its_page(tmp_path, source, seed):
     chance = random.Random(seed)
     made = any_job(chance, on_device=seed % 2)

@@ -73,7 +73,7 @@ class RankTime:
             self.device = DeviceTime(trace, callees, calls, self.steps, self.numbers)
             roles = np.where(self.device.queues_only, np.uint8(Role.RUNTIME), calls.role)
             calls = replace(calls, role=roles)
-        self.by_events = timed_by_events(self.rank.metadata, self.steps) if unseen_device else None
+        self.by_events = timed_by_events(trace, index, self.steps) if unseen_device else None
         self.knows_idle = bool(self.device or self.by_events)
         """Whether it has a device, and it is known when that waited."""
         self.calls = calls

@@ -113,7 +113,7 @@ class Need(Enum):
                 and (rank.by_events or not rank.unseen_device),
                 Need.STACKS: account.has_stacks,
                 Need.STATES: any(rank.sample_states),
-                Need.FACTS: account.facts.threads,
+                Need.FACTS: account.facts.threads or account.facts.compilations,
                 Need.DEVICE: rank.device,
                 Need.IDLE_TIME: rank.knows_idle,
                 Need.NO_DEVICE: not (rank.device or rank.unseen_device),

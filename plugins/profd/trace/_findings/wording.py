@@ -105,7 +105,10 @@ def count_text(account: Account, count: int, noun: str) -> str:
         noun = noun.removesuffix("s")
     if each < 1:
         return f"The {account.rank.has_operators.sum():,} steps have {count:,} {noun}"
-    return f"{'A step' if account.rank.numbers else 'The trace'} has {each:,.0f} {noun}"
+    subject = "A step" if account.rank.numbers else "The trace"
+    if account.rank.by_clock:
+        subject = f"Every {time_text(account.step)}"
+    return f"{subject} has {each:,.0f} {noun}"
 
 
 def short_name(name: str) -> str:

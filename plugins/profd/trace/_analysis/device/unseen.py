@@ -36,13 +36,14 @@ class _Edges(Struct):
     idle_us: list[Annotated[int, Meta(ge=-(10**13), le=10**13)]]
 
 
-def timed_by_events(metadata: Mapping[str, Any], steps: StepBounds) -> TimedByEvents | None:
+def timed_by_events(trace: Trace, index: int, steps: StepBounds) -> TimedByEvents | None:
     """None unless they cover most of the steps."""
     try:
-        noted = msgspec.convert(metadata.get(DEVICE_KEY), _Edges)
+        noted = msgspec.convert(trace.ranks[index].metadata.get(DEVICE_KEY), _Edges)
     except msgspec.ValidationError:
         return None
-    edges = (steps.start[0] + 1000 * np.array(e, np.int64) for e in (noted.known_us, noted.idle_us))
+    origin = min((step.start for step in trace.steps if step.rank == index), default=0)
+    edges = (origin + 1000 * np.array(e, np.int64) for e in (noted.known_us, noted.idle_us))
     known, idle = (Intervals.of(each[:-1:2], each[1::2]) for each in edges)
     window = Intervals.of(*steps)
     known &= window
