@@ -1,5 +1,6 @@
 """CUDA jobs whose device waits for the host, or does not. They need the simulator."""
 
+import os
 import threading
 import time
 from contextlib import nullcontext
@@ -105,6 +106,25 @@ def runs_ahead():
         loss = step()
         if number % 10 == 0:
             loss.item()
+
+
+def data_parallel():
+    rank = int(os.environ["RANK"])
+    torch.cuda.set_device(rank)
+    store = torch.distributed.FileStore(os.environ["MEETING"], 2)
+    torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=2)
+    kit.load_optimizers()
+    layers = nn.Sequential(*[nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)]).cuda()
+    model = nn.parallel.DistributedDataParallel(layers, init_sync=False)
+    optimizer, state = torch.optim.SGD(model.parameters(), 1e-3), {"pause": 0}
+    inputs = torch.ones(2560, _WIDTH, device="cuda")
+    slow, pause = lambda f: device.slow_down(float(f)), lambda s: state.update(pause=float(s))
+    for _ in loop(slow=slow, post=pause):
+        optimizer.zero_grad()
+        (loss := model(inputs).mean()).backward()
+        optimizer.step()
+        loss.item()
+        post_metrics(state["pause"])
 
 
 def with_stray_tensor():

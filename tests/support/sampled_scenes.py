@@ -28,6 +28,8 @@ def own(function, line=7):
 class Job(Gpu):
     """Everything is sampled, once a millisecond."""
 
+    by_events = False
+
     def __init__(self, on_device=False):
         super().__init__()
         self.on_device, self.facts, self._nodes = on_device, {}, []
@@ -90,8 +92,15 @@ class Job(Gpu):
         facts = {"threads": 1, "timed_samples": True, "history": before, **self.facts, **facts}
         return [*steps(*self.boundaries), *self.lines, {"t": "facts", "facts": facts}]
 
-    def as_past_steps(self, folder, has_operators=lambda: True, known_from=0):
-        """With the device's events in place of its kernels and the runtime's calls."""
+    def as_past_steps(self, folder, *details, **named):
+        recorded = target(folder, *self.with_events(*details, **named))
+        return manifest(folder, recorded, options=Options(last_steps=9))
+
+    def recorded(self):
+        return self.with_events() if self.by_events else (self.span_lines(), self.events)
+
+    def with_events(self, has_operators=lambda: True, known_from=0):
+        """Its span log and its events, with the device's in place of kernels and their launches."""
         lines = [
             {**line, "operators": has_operators()} if line["t"] == "step" else line
             for line in self.span_lines()
@@ -107,7 +116,7 @@ class Job(Gpu):
             {"t": "idle", "since": ns(known_from), "edges_us": offsets},
         ]
         on_host = [e for e in self.events if e["cat"] not in (*_ON_DEVICE, "cuda_runtime")]
-        return manifest(folder, target(folder, lines, on_host), options=Options(last_steps=9))
+        return lines, on_host
 
     def answer(self, folder, history=(), normal_step_ms=None, **facts):
         lines = self.span_lines(history, **facts)

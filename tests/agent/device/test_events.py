@@ -104,6 +104,24 @@ def test_what_the_queue_hides_is_no_finding_no_incident_and_no_loss(site):
     eventually(lambda: any(each.duration_ms > slow for each in site.client.incidents()))
 
 
+def test_past_steps_name_a_rank_whose_device_or_host_is_late(site):
+    site.client.info()
+    ranks = site.ranks("device_events.data_parallel")
+    eventually(lambda: all(IDLE in gauges(site, job) for job in ranks))
+
+    def first_finding():
+        take_steps(ranks[0], 30)
+        both = [word for job in ranks for word in ("--pid", job.pid)]
+        taken = site.json("trigger", *both, "--last", 20)
+        found = site.json("summary", taken["id"])["findings"]
+        return next((each for each in found if each["cause"] != "busy-cores"), None)
+
+    ranks[1].ask("slow 2")
+    assert (found := first_finding())["rank"] == 1 and "device is slower" in found["headline"]
+    ranks[1].ask("slow 1"), ranks[0].ask("post 0.05")
+    assert (found := first_finding())["rank"] == 0 and found["where"].startswith("post_metrics")
+
+
 def test_they_add_no_context_no_wait_and_no_call_on_a_device_that_only_holds_a_tensor(site):
     job = followed(site, "with_stray_tensor")
     job.ask("log"), (syncs := job.ask("syncs"))

@@ -19,7 +19,7 @@ def stored(folder, name, miss, on_device):
     ranks = EXAMPLES[name].build(miss, on_device)
     numbered = enumerate(ranks) if isinstance(ranks, list) else [(None, ranks)]
     targets = [
-        target(folder, made.span_lines(), made.events, pid=700 + (rank or 0), rank=rank)
+        target(folder, *made.recorded(), pid=700 + (rank or 0), rank=rank)
         for rank, made in numbered
     ]
     return load(manifest(folder, *targets, options=Options()))

@@ -64,7 +64,7 @@ struct Functions {
 
 // What the link thread reads, with no lock. Times are on the host's monotonic clock.
 struct Idle { Ns start, end; };
-struct Step { Ns number, on_host, on_device, idle_before, since; };
+struct Step { Ns number, on_host, on_device, idle_before, since, own_work; };
 struct Shared {
   uint64_t devices, has_no_steps;  // Python sets these. The first has a bit for each
   uint64_t operators, idle_count, step_count;
@@ -81,7 +81,7 @@ struct Mark {
   uint64_t step, devices;
   char after[64];  // an operator's name. Empty at a step's start
   float tail;      // the chance that the next operator gets no mark
-  bool is_first, is_for_collective;
+  bool is_first, is_for_collective, in_backward;
 };
 
 struct Device {
@@ -102,7 +102,8 @@ Ns last_step, due, collective_due, still_pending_at, quiet_marks;
 Ns collective_ended = 1;  // in Unix time, and 0 during one
 struct { Ns time, busy_until, tail; bool was_busy; } previous;
 Ns usual_interval = MARK_SPACING, total_idle;
-thread_local bool launches;
+Ns own_work;
+thread_local bool launches, is_autograds;
 thread_local struct { const void* call; Ns since; } waiting;
 thread_local long this_thread;  // a forked child's is stale until it takes a step
 
@@ -142,10 +143,18 @@ void account(const Mark& mark, Ns stamp) {
   previous = {mark.time, busy_until, is_busy ? Ns(most(work, 0) * mark.tail) : 0, is_busy};
   if (!*mark.after) {
     shared.steps[shared.step_count % STEPS] = {Ns(mark.step), mark.time, busy_until, total_idle,
-                                               shared.since};
+                                               shared.since, own_work};
+    own_work = 0;
     store(shared.step_count, shared.step_count + 1);
   }
   store(shared.until, busy_until);  // the host may be many steps ahead of the mark
+}
+
+// Until the first gradients are reduced, a data-parallel rank's device has waited for no other.
+void note_own_work(const Mark& mark, Ns stamp) {
+  const Step& step = shared.steps[(shared.step_count - 1) % STEPS];
+  if (mark.in_backward && !own_work && step.number == Ns(mark.step) && step.since == shared.since)
+    own_work = most(stamp - step.on_device - (total_idle - step.idle_before), 1);
 }
 
 // An event passes after it was recorded, after it was last seen to be pending, and before it was
@@ -184,7 +193,7 @@ int read_oldest(int& current) {
     latest = most(latest, on_host_clock(device, most(mark.time, still_pending_at), now()));
   }
   still_pending_at = 0;
-  if (!mark.is_for_collective) account(mark, latest);
+  (mark.is_for_collective ? note_own_work : account)(mark, latest);
   store(resolved, resolved + 1);
   return 0;
 }
@@ -286,6 +295,7 @@ bool is_collective(const char* scope) { return !strncmp(scope, "nccl:", 5); }
 }  // namespace
 
 void device_after_operator(const char* name, bool in_backward) {
+  is_autograds |= in_backward;
   launches |= in_backward;
   if (!makes_marks() || !*name) return;
   __atomic_fetch_add(&shared.operators, 1, __ATOMIC_RELAXED);
@@ -314,7 +324,7 @@ void device_on_end(const void* call) {
 void device_on_scope_start(const char* name) {
   if (!is_collective(name)) return;
   Mark mark = {};
-  mark.is_for_collective = true;
+  mark.is_for_collective = true, mark.in_backward = is_autograds;
   mark.among_calls = __atomic_exchange_n(&collective_ended, 0, __ATOMIC_RELAXED);
   if (!makes_marks()) return;
   Turn turn;

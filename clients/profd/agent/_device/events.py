@@ -54,7 +54,7 @@ class _Mark(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("time", "waiting_since", "among_calls", "step", "devices")),
         *(("after", c_char * 64), ("tail", c_float)),
-        *((name, c_bool) for name in ("is_first", "is_for_collective")),
+        *((name, c_bool) for name in ("is_first", "is_for_collective", "in_backward")),
     )
 
 

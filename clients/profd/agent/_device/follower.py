@@ -60,7 +60,8 @@ class DeviceFollower:
             since, until, idle, boundaries = reading
             self._history.device.add(boundaries)
             self._log.note_idle_device(since, until, idle)
-            ring.note_idle_device(since, until, idle)
+            own_work = [(each.step - 1, each.own_work) for each in boundaries if each.own_work]
+            ring.note_idle_device(since, until, idle, own_work)
 
     def _choose_devices(self) -> None:
         """Only those that the job works on. A rank often has a stray tensor on another's."""

@@ -20,6 +20,8 @@ class Boundary(NamedTuple):
     """A running total."""
     since: int
     """Two boundaries have the same if all between them is known."""
+    own_work: int
+    """For how long the device worked in the step before, until it first reduced gradients."""
 
 
 class Stretch(NamedTuple):

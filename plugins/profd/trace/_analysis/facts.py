@@ -214,6 +214,8 @@ class Facts(Struct, frozen=True):
     history: History = History()
     goodput: Goodput = Goodput()
     memory_curve: MemoryCurve = MemoryCurve()
+    own_work_ns: tuple[Count, ...] = ()
+    """In each recent step, its device's time until it first reduced gradients."""
     health: dict[str, Amount] = {}
     """The gauges of its GPU, as the capture ended."""
 

@@ -103,6 +103,18 @@ def devices_take_turns(miss, device):
     return steps_of(step, device)
 
 
+@example("straggler", None, "wait for rank 1. Its device is slower", DEVICE)
+def late_device(miss, device):
+    """In the near miss, the ranks take turns at having the longer batch."""
+
+    def rank(*own_work_ms):
+        made = steps_of(lambda made, _: made.passes(), device)
+        made.by_events = True
+        return made.noting(own_work_ns=[ms * 10**6 for ms in own_work_ms * 4])
+
+    return [rank(3, 3, 6), rank(3, 6, 6)] if miss else [rank(3, 3, 3), rank(6, 6, 6)]
+
+
 @example("throttled-device", None, "throttled by heat", DEVICE)
 def throttled_device(miss, device):
     """In the near miss, its power limit lowers the clock, as it does in any heavy job."""

@@ -94,11 +94,14 @@ class AlwaysOn:
         self._journal.note_samples(found, gpu.runtime_in_use())
         self._journal.note_collections()
 
-    def note_idle_device(self, since: int, until: int, idle: list[tuple[int, int]]) -> None:
+    def note_idle_device(
+        self, since: int, until: int, idle: list[tuple[int, int]], own_work: list[tuple[int, int]]
+    ) -> None:
         """Between these two monotonic times, the device was busy in all but these spans."""
         edges = [*(time for span in idle for time in span), until]
         offset = self.memory.word(layout.CLOCK_OFFSET_AT)
-        self._journal.note_idle_device(since + offset, [(time - since) // 1000 for time in edges])
+        edges_us = [(time - since) // 1000 for time in edges]
+        self._journal.note_idle_device(since=since + offset, edges_us=edges_us, own_work=own_work)
 
     def tick(self) -> float:
         """Runs on the link thread. Returns the seconds until it is next due."""

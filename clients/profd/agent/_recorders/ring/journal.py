@@ -62,8 +62,8 @@ class Journal:
     def note_usage(self, changes: dict[str, float]) -> None:
         self._add(partial(_line, "usage", time=time_ns(), changes=changes))
 
-    def note_idle_device(self, since: int, edges_us: list[int]) -> None:
-        self._add(partial(_line, "idle", since=since, edges_us=edges_us))
+    def note_idle_device(self, **fields: object) -> None:
+        self._add(partial(_line, "idle", **fields))
 
     def note_facts(self, facts: dict[str, Any]) -> None:
         lasting = _line("facts", facts={k: v for k, v in facts.items() if k not in _OF_THE_MOMENT})

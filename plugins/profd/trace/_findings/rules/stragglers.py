@@ -20,12 +20,14 @@ from profd.trace._findings.wording import sentence, time_text
 _MIN_WAIT_SHARE = 0.2
 _MOSTLY_LAST = 0.75
 _MORE_WORK = 1.25
+_BALANCE = "Balance the work: give the ranks batches of like size and sequence length."
+_SLOWER_DEVICE = "look at its device's clocks and temperature, and for other processes on it"
 
 
 @rule("balance between ranks", Tier.JOB, Need.RANKS)
 def stragglers(account: Account) -> Iterator[Claim]:
     ranks = waiting_ranks([account.rank, *account.peers])
-    if not ranks or ranks[0] is not account.rank:
+    if not ranks or ranks[0] is not account.rank or account.rank.by_events:
         return
     waits, common = wait_times(ranks)
     excess = waits - waits.min(axis=0)
@@ -50,24 +52,82 @@ def stragglers(account: Account) -> Iterator[Claim]:
         yield _taking_turns(account, common, excess)
 
 
+@rule("balance between ranks", Tier.JOB, Need.RANKS, Need.IDLE_TIME)
+def late_device(account: Account) -> Iterator[Claim]:
+    """By events, a device that waits for another looks busy. Before its first wait, it cannot."""
+    ranks = [account.rank, *account.peers]
+    if not all(rank.by_events for rank in ranks) or len(named(account.rank, "nccl:(send|recv)")):
+        return
+    # The judged rank is the idlest, and the others wait for its host.
+    idle = [rank.starved.total / rank.total for rank in ranks]
+    if (excess := idle[0] - float(np.median(idle[1:]))) >= account.significant:
+        fact = f"Its device is {idle[0]:.0%} idle, and theirs are {idle[0] - excess:.0%} idle."
+        lead = _waited_for(account.rank, excess * account.step, fact)
+        advice = "The table of lines shows what its host does meanwhile."
+        yield replace(lead, advice=advice, refine=lambda found: _as_straggler(found, lead))
+    elif all(len(rank.facts.own_work_ns) >= MIN_STEPS for rank in ranks):
+        *others, late = sorted(ranks, key=lambda rank: np.median(rank.facts.own_work_ns))
+        own, theirs = (
+            np.array(late.facts.own_work_ns),
+            [np.median(r.facts.own_work_ns) for r in others],
+        )
+        # Ranks with batches of varying size take turns at being the slowest.
+        if np.quantile(own, 1 - _MOSTLY_LAST) >= _MORE_WORK * (usual := float(np.median(theirs))):
+            fact = (
+                f"Until it first reduces gradients, its device works for "
+                f"{time_text(float(np.median(own)))}, and theirs for {time_text(usual)}."
+            )
+            lost = total(account.select(State.BUSY)) * (1 - usual / float(np.median(own)))
+            yield _slower_device(_waited_for(late, lost, fact), late, others[0])
+
+
+def _waited_for(late: RankTime, lost: float, fact: str) -> Claim:
+    return Claim(
+        cause="straggler",
+        kind="straggler",
+        headline=f"The other ranks wait for {late.label}.",
+        advice="",
+        saves=lost,
+        rank=late.rank.number,
+        evidence=[fact],
+        urgent=True,
+    )
+
+
+def _as_straggler(found: Claim, lead: Claim) -> Claim:
+    saves = min(found.saves or 0, lead.saves or 0)
+    return replace(found.after(lead), kind=lead.kind, rank=lead.rank, saves=saves, urgent=True)
+
+
+def _slower_device(lead: Claim, late: RankTime, other: RankTime) -> Claim:
+    inputs = [", ".join(map(str, rank.facts.batch)) for rank in (late, other)]
+    if all(inputs) and inputs[0] != inputs[1]:
+        return replace(
+            lead,
+            cause="uneven-work",
+            headline=f"{lead.headline} It has more work.",
+            advice=_BALANCE,
+            saves=(lead.saves or 0) / 2,
+            evidence=[*lead.evidence, f"Its batch is {inputs[0]}, against {inputs[1]}."],
+        )
+    doubt = "" if all(inputs) else ", or has more work"
+    return replace(
+        lead,
+        cause="slow-rank" if all(inputs) else lead.cause,
+        headline=f"{lead.headline} Its device is slower{doubt}.",
+        advice=sentence(_SLOWER_DEVICE),
+        on_machine=True,
+        refine=lambda found: _as_straggler(found, lead) if found.rank == lead.rank else None,
+    )
+
+
 def _straggler(
     account: Account, others: list[RankTime], lost: float, fact: str, once: bool
 ) -> Claim:
     late, other = account.rank, Account(others[len(others) // 2])
     extra = _extra(account, account.slices, other, other.slices)
-    lead = Claim(
-        cause="straggler",
-        kind="straggler",
-        headline=f"The other ranks wait for {late.label}.",
-        advice="",
-        slices=extra,
-        saves=lost,
-        rank=late.rank.number,
-        evidence=[fact],
-        urgent=True,
-        # The others' devices wait in collectives, which hides how long they would idle otherwise.
-        is_limit=bool(late.device),
-    )
+    # The others' devices wait in collectives, which hides how long they would idle otherwise.
+    lead = replace(_waited_for(late, lost, fact), slices=extra, is_limit=bool(late.device))
 
     def refine(found: Claim) -> Claim | None:
         """A late rank with a cause of its own gets that cause."""
@@ -76,8 +136,7 @@ def _straggler(
             own = _unscheduled(account, other) >= MOST * lost
         if not own or found.kind == "communication-bound" or 3 * (found.saves or 0) < lost:
             return None
-        saves = min(found.saves or 0, lost)
-        return replace(found.after(lead), kind=lead.kind, rank=lead.rank, saves=saves, urgent=True)
+        return _as_straggler(found, lead)
 
     alone = _unexplained(account, other, lead, len(others))
     if once or (alone.on_machine and _keeps_up_in_best_step(late, others)):
@@ -105,7 +164,7 @@ def _unexplained(account: Account, other: Account, lead: Claim, waiting: int) ->
         evidence.append(f"Its batch is {inputs[0]}, against {inputs[1]}.")
     alike = abs(counts[0] - counts[1]) <= 0.1 * max(counts)
     slower = (
-        "look at its device's clocks and temperature, and for other processes on it"
+        _SLOWER_DEVICE
         if late.device
         else "check its machine for other processes, throttling and CPU affinity"
     )
@@ -114,7 +173,7 @@ def _unexplained(account: Account, other: Account, lead: Claim, waiting: int) ->
         advice = f"Balance the stages: move layers from {late.label} to the others."
     elif work >= _MORE_WORK and (inputs[0] != inputs[1] or not alike):
         cause, why = "uneven-work", " It has more work."
-        advice = "Balance the work: give the ranks batches of like size and sequence length."
+        advice = _BALANCE
     elif inputs[0]:
         cause, why = "slow-rank", " It does the same work on slower or busier hardware."
         advice = f"{sentence(slower)} Or replace it."

@@ -12,6 +12,7 @@ from profd.trace._readers.capture.spans import SampleLine, Spans
 
 _ENOUGH_SAMPLES = 200
 """As many as a window of two seconds has."""
+_ENOUGH_STEPS = 20
 _ALIKE = 1.25
 """Steps whose lengths differ by less than this factor are taken to do the same."""
 _SLOW_FACTOR, _SLOW_NS = 3, 100_000_000
@@ -28,6 +29,10 @@ def complete(spans: Spans) -> set[int]:
     if spans.facts or spans.usage or borrowed:
         spans.facts["usage"] = _usage(spans)
         spans.facts["history"] = _history(spans)
+        last = spans.steps[-1].n
+        first = min(spans.steps[0].n, last - _ENOUGH_STEPS)
+        known = (pair for line in spans.idle for pair in line.own_work)
+        spans.facts["own_work_ns"] = [ns for step, ns in known if first <= step <= last]
         # They were not taken in these steps, so they stay off the trace's timeline.
         stacks, origin = {s.stack: spans.stacks[s.stack] for s in borrowed}, spans.steps[0].start
         rows = [(s.tid, s.time - origin, s.stack, s.state) for s in borrowed]

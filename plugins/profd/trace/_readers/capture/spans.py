@@ -121,6 +121,8 @@ class IdleLine(_Line, tag="idle"):
 
     since: Time
     edges_us: Annotated[list[Annotated[int, Meta(ge=0, le=10**13)]], Meta(min_length=1)]
+    own_work: tuple[tuple[int, Time], ...] = ()
+    """Some steps' numbers, each with the device's time until it first reduced gradients."""
 
 
 Line = (
