@@ -101,7 +101,8 @@ def test_what_the_queue_hides_is_no_finding_no_incident_and_no_loss(site):
 
     job.ask("slow 6")
     slow = 4e3 * rows[0][STEP]
-    eventually(lambda: any(each.duration_ms > slow for each in site.client.incidents()))
+    [first, *_] = eventually(lambda: [i for i in site.client.incidents() if i.duration_ms > slow])
+    assert not first.where and "device took the extra time" in first.note
 
 
 def test_past_steps_name_a_rank_whose_device_or_host_is_late(site):

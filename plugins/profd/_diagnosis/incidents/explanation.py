@@ -14,6 +14,9 @@ from profd.model import Frame, Incident
 
 _DEPTH = 100
 _COLLECTION = "garbage collection"
+_DEVICE_BUSY = (
+    "The device took the extra time: it had more work, ran slower, or waited for another rank."
+)
 _NOTES = {
     PAUSED: "The whole process was not running. It was stopped, throttled by its cgroup, "
     "or starved of CPU.",
@@ -49,7 +52,8 @@ def _slow_steps(incident: Incident, evidence: Evidence) -> Incident:
     if normal > 0.9 * evidence.total_ns:  # every step exceeds a fixed threshold, so explain it all
         normal = 0
     excess = evidence.total_ns - normal
-    stack = blame.culprit(blame.timed(evidence.during), blame.timed(evidence.usual), normal, excess)
+    during, usual = (blame.timed(map(_exposed, each)) for each in evidence[:2])
+    stack = blame.culprit(during, usual, normal, excess)
     where = _where(stack, evidence.usual)
     delays = {each: sum(s.ns for s in evidence.during if s.delay == each) for each in _NOTES}
     delay = next((cause for cause, time in delays.items() if time >= excess / 2), "")
@@ -58,9 +62,16 @@ def _slow_steps(incident: Incident, evidence: Evidence) -> Incident:
         kind = "paused"
     elif incident.gc_ms * 1e6 * evidence.steps >= excess / 2:
         kind, where, note = "gc", _collecting(where), ""
+    elif not (stack or note) and any(seen.hidden for seen in (*evidence.during, *evidence.usual)):
+        note = _DEVICE_BUSY if sum(ns for lost, ns in during if lost) < excess / 2 else ""
     kind = kind if incident.kind == "slow" else incident.kind
     incident = replace(incident, kind=kind, note=f"{note} {incident.note}".strip())
     return _placed(incident, where, stack)
+
+
+def _exposed(seen: Seen) -> Seen:
+    """What the host does behind a busy device makes no step longer."""
+    return seen._replace(stack=()) if seen.hidden else seen
 
 
 def _blocked_loop(incident: Incident, evidence: Evidence) -> Incident:
