@@ -16,7 +16,7 @@ _WIDTH, _LAYERS = 2048, 6
 
 
 def trainer(places=("cuda:1",)):
-    """Its step takes the device about 40 ms, and the host a twentieth of that."""
+    """Its step takes the device about 20 ms, and the host a tenth of that."""
     kit.load_optimizers()
     layers = [nn.Linear(_WIDTH, _WIDTH, device=places[n % len(places)]) for n in range(_LAYERS)]
     optimizer = torch.optim.SGD([p for layer in layers for p in layer.parameters()], 1e-3)
@@ -100,6 +100,7 @@ class Slow(torch.utils.data.Dataset):
 def runs_ahead():
     """The queue hides its loader, and it waits for the device only in every tenth step."""
     torch.cuda.set_device(1)
+    device.slow_down(3)
     step, batches = trainer(), iter(DataLoader(Slow()))
     for number in loop(slow=lambda factor: device.slow_down(float(factor))):
         next(batches)

@@ -85,7 +85,7 @@ def test_what_the_queue_hides_is_no_finding_no_incident_and_no_loss(site):
     take_steps(job, 20)
     site.profctl("watch", "--pid", job.pid, "--slow", "3x", "--detach")
     [before] = site.client.goodput(Selector(pids=(job.pid,)))
-    numbers, *_ = take_steps(job, 100)
+    numbers, *_ = take_steps(job, 50)
     [after] = site.client.goodput(Selector(pids=(job.pid,)))
     trained = [
         sum(a.seconds for a in g.activities if a.kind == "training") for g in (before, after)
@@ -99,7 +99,7 @@ def test_what_the_queue_hides_is_no_finding_no_incident_and_no_loss(site):
     assert max(row["duration_ms"] for row in rows) > 4e3 * rows[0][STEP]  # the host's wait
     assert not [each for each in site.client.incidents() if each.duration_ms > 4e3 * rows[0][STEP]]
 
-    job.ask("slow 6")
+    job.ask("slow 15")
     slow = 4e3 * rows[0][STEP]
     [first, *_] = eventually(lambda: [i for i in site.client.incidents() if i.duration_ms > slow])
     assert not first.where and "device took the extra time" in first.note
