@@ -1,5 +1,6 @@
 """CUDA jobs whose device waits for the host, or does not. They need the simulator."""
 
+import os
 import threading
 import time
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ _WIDTH, _LAYERS = 2048, 6
 
 
 def trainer(places=("cuda:1",)):
-    """Its step takes the device about 40 ms, and the host a twentieth of that."""
+    """Its step takes the device about 20 ms, and the host a tenth of that."""
     kit.load_optimizers()
     layers = [nn.Linear(_WIDTH, _WIDTH, device=places[n % len(places)]) for n in range(_LAYERS)]
     optimizer = torch.optim.SGD([p for layer in layers for p in layer.parameters()], 1e-3)
@@ -38,7 +39,7 @@ def loop(**commands):
         return {"busy_s": device.busy_ns() / 1e9, "time": time.monotonic()}
 
     def calls():
-        main = threading.main_thread().native_id
+        main = threading.get_native_id()
         return [[each.name, each.device, each.thread == main] for each in device.take_calls()]
 
     counts = {"contexts": device.contexts, "syncs": device.syncs}
@@ -99,12 +100,32 @@ class Slow(torch.utils.data.Dataset):
 def runs_ahead():
     """The queue hides its loader, and it waits for the device only in every tenth step."""
     torch.cuda.set_device(1)
+    device.slow_down(3)
     step, batches = trainer(), iter(DataLoader(Slow()))
     for number in loop(slow=lambda factor: device.slow_down(float(factor))):
         next(batches)
         loss = step()
         if number % 10 == 0:
             loss.item()
+
+
+def data_parallel():
+    rank = int(os.environ["RANK"])
+    torch.cuda.set_device(rank)
+    store = torch.distributed.FileStore(os.environ["MEETING"], 2)
+    torch.distributed.init_process_group("nccl", store=store, rank=rank, world_size=2)
+    kit.load_optimizers()
+    layers = nn.Sequential(*[nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)]).cuda()
+    model = nn.parallel.DistributedDataParallel(layers, init_sync=False)
+    optimizer, state = torch.optim.SGD(model.parameters(), 1e-3), {"pause": 0}
+    inputs = torch.ones(2560, _WIDTH, device="cuda")
+    slow, pause = lambda f: device.slow_down(float(f)), lambda s: state.update(pause=float(s))
+    for _ in loop(slow=slow, post=pause):
+        optimizer.zero_grad()
+        (loss := model(inputs).mean()).backward()
+        optimizer.step()
+        loss.item()
+        post_metrics(state["pause"])
 
 
 def with_stray_tensor():

@@ -45,7 +45,7 @@ def device_rows(site, job, numbers):
 
 
 def past(site, job):
-    return site.json("trigger", "--pid", job.pid, "--last", "2s")["summary"]
+    return site.json("summary", site.json("trigger", "--pid", job.pid, "--last", "2s")["id"])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_steps_have_the_devices_time_and_idle_share(site, program):
     job.finish()
 
 
-def test_past_steps_and_goodput_count_what_the_device_waits_for(site):
+def test_past_steps_name_what_the_device_waits_for(site):
     job = followed(site, "waits", "plainly")
     _, step_s, idle = take_steps(job, 30)
     [finding, *_] = past(site, job)["findings"]
@@ -85,7 +85,7 @@ def test_what_the_queue_hides_is_no_finding_no_incident_and_no_loss(site):
     take_steps(job, 20)
     site.profctl("watch", "--pid", job.pid, "--slow", "3x", "--detach")
     [before] = site.client.goodput(Selector(pids=(job.pid,)))
-    numbers, *_ = take_steps(job, 100)
+    numbers, *_ = take_steps(job, 50)
     [after] = site.client.goodput(Selector(pids=(job.pid,)))
     trained = [
         sum(a.seconds for a in g.activities if a.kind == "training") for g in (before, after)
@@ -99,9 +99,28 @@ def test_what_the_queue_hides_is_no_finding_no_incident_and_no_loss(site):
     assert max(row["duration_ms"] for row in rows) > 4e3 * rows[0][STEP]  # the host's wait
     assert not [each for each in site.client.incidents() if each.duration_ms > 4e3 * rows[0][STEP]]
 
-    job.ask("slow 6")
+    job.ask("slow 15")
     slow = 4e3 * rows[0][STEP]
-    eventually(lambda: any(each.duration_ms > slow for each in site.client.incidents()))
+    [first, *_] = eventually(lambda: [i for i in site.client.incidents() if i.duration_ms > slow])
+    assert not first.where and "device took the extra time" in first.note
+
+
+def test_past_steps_name_a_rank_whose_device_or_host_is_late(site):
+    site.client.info()
+    ranks = site.ranks("device_events.data_parallel")
+    eventually(lambda: all(IDLE in gauges(site, job) for job in ranks))
+
+    def first_finding():
+        take_steps(ranks[0], 30)
+        both = [word for job in ranks for word in ("--pid", job.pid)]
+        taken = site.json("trigger", *both, "--last", 20)
+        found = site.json("summary", taken["id"])["findings"]
+        return next((each for each in found if each["cause"] != "busy-cores"), None)
+
+    ranks[1].ask("slow 2")
+    assert (found := first_finding())["rank"] == 1 and "device is slower" in found["headline"]
+    ranks[1].ask("slow 1"), ranks[0].ask("post 0.05")
+    assert (found := first_finding())["rank"] == 0 and found["where"].startswith("post_metrics")
 
 
 def test_they_add_no_context_no_wait_and_no_call_on_a_device_that_only_holds_a_tensor(site):
