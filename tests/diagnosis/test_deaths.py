@@ -162,6 +162,7 @@ def test_a_job_that_was_stopped_while_it_took_steps_had_no_hang():
     assert diagnosis.culprits == () and "hung" not in diagnosis.finding
 
 
+CALL = Collective(group="0", sequence=1, name="all_reduce", backend="nccl2")
 ON_GPU = {"gauges": (Gauge(name="device_peak_bytes", value=33 << 30),)}
 NCCL_ERROR = "DistBackendError: NCCL error in: NCCLUtils.cpp:94, "
 NO_DEVICE_MEMORY = "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -191,7 +192,7 @@ def test_a_ranks_own_error_of_nccls_is_no_lost_peer(own):
     [(None, "NCCL", "gloo"), ("nccl2", "NCCL", "gloo"), ("gloo", "gloo", "NCCL")],
 )
 def test_an_aborted_rank_on_a_gpu_gets_the_advice_of_its_back_end(backend, named, unnamed):
-    record = backend and Collectives(calls=(Collective(group="0", backend=backend, finished=True),))
+    record = backend and Collectives(calls=(replace(CALL, backend=backend, finished=True),))
     aborted = death(1, 10, signal=signal.SIGABRT, collectives=record, **ON_GPU)
     finding = diagnosed(aborted, death(0, 11, **TERM)).finding
     assert "Rank 1 (pid 101) failed first" in finding
@@ -199,7 +200,7 @@ def test_an_aborted_rank_on_a_gpu_gets_the_advice_of_its_back_end(backend, named
 
 
 def test_a_rank_that_is_aborted_after_its_peer_died_is_not_said_to_have_timed_out():
-    record = Collectives(calls=(Collective(group="0", backend="nccl2"),))
+    record = Collectives(calls=(CALL,))
     waiting = death(0, 12, signal=signal.SIGABRT, collectives=record, **ON_GPU)
     finding = diagnosed(death(1, 10, signal=signal.SIGKILL), waiting).finding
     assert finding.endswith("Then rank 0 got SIGABRT from NCCL's watchdog.")

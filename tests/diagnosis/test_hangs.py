@@ -184,3 +184,43 @@ def test_a_rank_that_waits_in_a_later_collective_is_not_said_to_have_made_the_fi
     absent = Collectives(calls=(replace(first, sequence=1, finished=True),))
     finding = explain_hang([Rank(0, later, frames), Rank(1, absent)]).finding
     assert "in all_reduce #2" in finding and "now in save (train.py:9)" in finding
+
+
+def test_of_two_ranks_the_one_whose_size_no_other_rank_passed_is_named():
+    programs = [[Call(WORLD, size=8), Call((0, 3), size=8)][: 1 + (r in (0, 3))] for r in WORLD]
+    programs[3][1] = Call((0, 3), size=6)
+    hang = explained(programs)
+    assert hang.culprits == (3,) and "rank 3 passed Float 6" in hang.finding
+    assert "probably" in hang.finding
+
+
+def test_the_default_group_is_not_taken_for_another_in_the_first_step():
+    def program(rank):
+        calls = [Call((rank % 2, rank % 2 + 2)), Call(WORLD)]
+        return calls[:: -1 if rank == 3 else 1]
+
+    dumps = run([program(rank) for rank in WORLD])
+    for rank, dump in enumerate(dumps):  # as torch numbers them
+        dump["pg_status"] = {}
+        for entry in dump["entries"]:
+            entry["pg_id"] = 0 if entry["process_group"][1] == "default_pg" else 1 + rank % 2
+        dump["entries"].insert(0, {**dumps[0]["entries"][0], "state": "completed", "pg_id": 9})
+        dump["entries"][0].update(process_group=("set-up", "undefined"), record_id=-1)
+    assert explain_hang(as_ranks(dumps)).culprits == (3,)
+
+
+@pytest.mark.parametrize(("before", "culprits"), [(8, (2,)), (16, ())], ids=["even", "uneven"])
+def test_an_all_to_alls_odd_size_counts_only_if_its_sizes_had_been_equal(before, culprits):
+    programs = [[Call(WORLD, "all_to_all")] * 2 for _ in WORLD]
+    programs[2][1] = Call(WORLD, "all_to_all", size=16)
+    dumps = run(programs)
+    dumps[2]["entries"][0].update(input_sizes=[[before]], output_sizes=[[before]])
+    assert explain_hang(as_ranks(dumps)).culprits == culprits
+
+
+@pytest.mark.parametrize(("has_waited", "culprits"), [(False, (3,)), (True, ())])
+def test_the_one_rank_that_ended_unread_is_suspected_unless_it_waited_too(has_waited, culprits):
+    ranks = as_ranks(run([[Call(WORLD)] * 2 for _ in WORLD], stopped={3: 1}))
+    ranks[3] = Rank(3, has_ended=True, lost_its_peers=has_waited)
+    hang = explain_hang(ranks)
+    assert (hang.kind, hang.culprits) == ("unread", culprits)

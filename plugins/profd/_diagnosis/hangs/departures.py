@@ -52,7 +52,8 @@ def departed(suspects: Collection[int], ranks: Mapping[int, Rank], by_size: bool
         if telling := [sign for sign in signs if 0 < len(sign.ranks) < len(suspects)]:
             latest = min(telling, key=lambda sign: sign.age)
             return sorted(latest.ranks), latest.basis
-    return sorted(suspects), ""
+    odd = [n for n in with_own_size(ranks.values(), ()) if n in suspects] if by_size else []
+    return (odd, OWN_SIZE) if len(odd) == 1 else (sorted(suspects), "")
 
 
 def has_new_size(rank: Rank) -> bool:
@@ -109,8 +110,11 @@ def _against_peers(
 
 
 def _renumbered(calls: Iterable[str]) -> list[tuple[int, str]]:
-    """Ranks may number their groups differently, so count those in the order of their use."""
-    numbers: dict[str, int] = {}
+    """Ranks may number their groups differently, so count those in the order of their use.
+
+    The first that was made is the default group in all of them.
+    """
+    numbers = {"0": 0}
     parts = (call.partition(" ") for call in calls)
     return [(numbers.setdefault(group, len(numbers)), rest) for group, _, rest in parts]
 

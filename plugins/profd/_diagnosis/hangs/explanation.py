@@ -255,7 +255,8 @@ class _Words:
         sizes = f"gave different sizes to {wait.call.name}"
         what = sizes if by_size else "called different collectives as"
         listed = ", and ".join([", but ".join(parts[:2]), *parts[2:]])
-        if self._root.basis != departures.OWN_SIZE:  # which may have been in an earlier call
+        # A size of its own may have been in an earlier call.
+        if self._root.basis != departures.OWN_SIZE or wait.is_mismatched:
             yield f"The ranks {what} #{wait.call.sequence} of {_group(wait)}: {listed}."
         if aborted := aborted_in(self._graph, wait):
             yield f"{_subject(aborted, 'was', 'were')} aborted, as gloo does to one sent too much."

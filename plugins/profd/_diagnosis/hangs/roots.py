@@ -18,7 +18,16 @@ from profd._diagnosis.hangs.departures import (
 )
 from profd._diagnosis.hangs.frames import collective_in
 from profd._diagnosis.hangs.graph import Graph, Wait
-from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, MISSING, STOPPED
+from profd._diagnosis.hangs.ranks import (
+    ABORTED,
+    DEAD,
+    GIL_HELD,
+    LEFT,
+    MISSING,
+    STOPPED,
+    Rank,
+    key_of,
+)
 
 # The values of `Root.kind`. docs/hangs.md describes each.
 ABSENT = "absent"
@@ -159,7 +168,7 @@ def _behind_unrecorded_calls(graph: Graph, receiving: list[int]) -> Root:
 def _unproven(graph: Graph) -> Root:
     ends = [wait for wait in graph.waits if not wait.waits_for]
     if unknown := sorted({number for wait in ends for number in wait.unknown}):
-        missing = [number for number in unknown if graph.ranks[number].condition == MISSING]
+        missing = [number for number in unknown if _left_no_record(graph.ranks[number])]
         # If most of a job was not read, being unread sets no rank apart.
         unread = sum(rank.is_unknown for rank in graph.ranks.values())
         is_rare = unread == 1 or 2 * unread < len(graph.ranks)
@@ -168,7 +177,26 @@ def _unproven(graph: Graph) -> Root:
     listed = {group.name for rank in graph.ranks.values() for group in rank.record.groups}
     if (idle := _idle(graph)) and any(wait.call.group not in listed for wait in ends):
         return Root(ABSENT, idle, ends)
+    for wait in ends:
+        if odd := _uneven(graph, wait):
+            return Root(DIFFERENT_SIZES, odd, [wait], PEERS)
     return Root(UNEXPLAINED, [], ends)
+
+
+def _left_no_record(rank: Rank) -> bool:
+    return rank.condition == MISSING or (rank.has_ended and not rank.lost_its_peers)
+
+
+def _uneven(graph: Graph, wait: Wait) -> list[int]:
+    """An all_to_all's sizes may differ. They are a sign only where they had been equal so far."""
+    if "all_to_all" not in wait.call.name or len(wait.calls) < len(wait.members):
+        return []
+    own = graph.ranks[wait.waiters[0]].calls[key_of(wait.call)]
+    earlier = (graph.collective(c) for c in own if c.finished and c.name == wait.call.name)
+    if any(len({call.elements for call in each.calls.values()}) > 1 for each in earlier):
+        return []
+    odd = minority({number: call.elements for number, call in wait.calls.items()})
+    return odd if 2 * len(odd) < len(wait.calls) else []
 
 
 def _idle(graph: Graph) -> list[int]:
