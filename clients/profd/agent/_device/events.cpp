@@ -40,7 +40,7 @@ constexpr uint64_t READS_AT_ONCE = 16;
 constexpr Ns STEP_SPACING = 2000000;
 constexpr Ns MARK_SPACING = 400000, BURST = 256 * MARK_SPACING;  // until the share has adapted
 constexpr int QUIET_MARKS = 64, MOST_DOUBLINGS = 7;
-constexpr Ns LATENCY = 8000;  // an idle device stamps an event within this time
+constexpr Ns MOST_LATENCY = 100000, LATENCY_CREEP = 50, JITTER = 10000;
 constexpr Ns SHORTEST_WORK = 20000, LONG_WAIT = 500000;
 constexpr Ns DRIFT = 10000;  // the two clocks part by less than one in this many
 constexpr int NOT_READY = 600, RELAXED = 2;
@@ -75,7 +75,7 @@ struct Shared {
 } shared;
 
 struct Mark {
-  Ns time;
+  Ns time, returned;  // around the call that recorded it
   Ns waiting_since;  // if the operator may have waited for the device
   Ns among_calls;    // a Unix time that gives its place among those of torch's collectives
   uint64_t step, devices;
@@ -101,7 +101,7 @@ uint64_t recorded, resolved, running_step;
 Ns last_step, due, collective_due, still_pending_at, quiet_marks;
 Ns collective_ended = 1;  // in Unix time, and 0 during one
 struct { Ns time, busy_until, tail; bool was_busy; } previous;
-Ns usual_interval = MARK_SPACING, total_idle;
+Ns latency = MOST_LATENCY, usual_interval = MARK_SPACING, total_idle;
 Ns own_work;
 thread_local bool launches, is_autograds;
 thread_local struct { const void* call; Ns since; } waiting;
@@ -125,7 +125,10 @@ void add_idle(Ns start, Ns end) {
 // - If it stopped, the unmarked operators have made about as much work as those before the mark.
 // But an operator that began to wait for a busy device has returned only once that was done.
 void account(const Mark& mark, Ns stamp) {
-  bool is_busy = stamp - mark.time > LATENCY;
+  // An idle device takes some microseconds to stamp an event, which differ between machines.
+  Ns lag = stamp - mark.returned;
+  if (lag > -JITTER) latency = least(most(lag, 0), least(latency + LATENCY_CREEP, MOST_LATENCY));
+  bool is_busy = lag > latency + JITTER;
   Ns work = stamp - most(previous.busy_until, mark.time);
   quiet_marks = is_busy ? 0 : quiet_marks + 1;
   if (mark.is_first) {
@@ -232,6 +235,7 @@ int read_and_record(Mark mark, int& current) {
     mark.time = now();
     TRY(cuda.record(event, streams[index]));
   }
+  mark.returned = now();
   if (!mark.among_calls) mark.among_calls = now(CLOCK_REALTIME);
   mark.is_first = is_blind;
   is_blind &= mark.is_for_collective;

@@ -52,7 +52,8 @@ class _Shared(ctypes.Structure):
 
 class _Mark(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("time", "waiting_since", "among_calls", "step", "devices")),
+        *((name, c_int64) for name in ("time", "returned", "waiting_since", "among_calls")),
+        *((name, c_int64) for name in ("step", "devices")),
         *(("after", c_char * 64), ("tail", c_float)),
         *((name, c_bool) for name in ("is_first", "is_for_collective", "in_backward")),
     )
