@@ -11,10 +11,10 @@ from tests.support.site import eventually
 pytestmark = pytest.mark.sim
 
 
-def read_during_a_capture(site, backend, precaution="on"):
+def read_during_a_capture(site, backend, precaution="on", **env):
     """The hang must be explained. Returns the waiting rank, and the back end that was read."""
     site.client.info()
-    jobs = site.ranks("nccl_waits.in_a_graph_capture", backend, precaution)
+    jobs = site.ranks("nccl_waits.in_a_graph_capture", backend, precaution, env=env)
     who = Selector(pids=tuple(job.pid for job in jobs))
     [wait] = eventually(lambda: diagnose_hang(site.client, who).waits)
     assert (wait.ranks, wait.waits_for) == ((0,), (1,))
@@ -26,8 +26,16 @@ def read_during_a_capture(site, backend, precaution="on"):
 
 @pytest.mark.skipif(version("torch") < "2.15", reason="this torch records nothing of it")
 def test_the_new_back_ends_recorder_is_read_with_no_call_to_cuda(sim_site):
-    job, backend = read_during_a_capture(sim_site, "nccl")
+    job, backend = read_during_a_capture(sim_site, "nccl", PROFD_RECORDER="off")  # no events
     assert (backend, job.ask("calls"), job.ask("end")) == ("nccl2", [], True)
+
+
+@pytest.mark.skipif(version("torch") < "2.15", reason="this torch records nothing of it")
+def test_the_agents_own_events_are_only_queried_and_from_outside_the_capture(sim_site):
+    job, _ = read_during_a_capture(sim_site, "nccl")
+    safe = {"cudaSetDevice", "cudaThreadExchangeStreamCaptureMode"}
+    assert set(job.ask("calls")) <= {*safe, "cudaEventQuery", "cudaEventElapsedTime"}
+    assert job.ask("end")
 
 
 @pytest.mark.skipif(version("torch") >= "2.16", reason="this torch has only the new back end")

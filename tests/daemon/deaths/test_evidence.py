@@ -42,7 +42,7 @@ class Kernel:
         (self.root / "proc/vmstat").write_text(f"pgfault 5\noom_kill {on_host}\n")
 
     def observe(self, status, pages=(100,), note=None):
-        agent = SimpleNamespace(pid=PID, ancestors=[], process=Process(pid=PID))
+        agent = SimpleNamespace(with_health=tuple, pid=PID, ancestors=[], process=Process(pid=PID))
         observed = Observed(agent, None)
         observed.status = status
         for count in pages:
