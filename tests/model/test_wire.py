@@ -157,5 +157,6 @@ def test_all_that_a_real_agent_says_is_strictly_an_agent_message(site):
                 line = lines.readline()
                 assert not re.search(rb'"[a-z]+[A-Z]\w*":', line)
                 heard.add(json_format.Parse(line, AgentMessage()).WhichOneof("body"))
-    assert heard == {field.name for field in AgentMessage.DESCRIPTOR.oneofs[0].fields}
+    every = {field.name for field in AgentMessage.DESCRIPTOR.oneofs[0].fields}
+    assert heard == every - {"devices"}  # the tests of a device's health have that one
     job.finish()

@@ -37,7 +37,7 @@ Ns now(clockid_t clock = CLOCK_MONOTONIC) {
 constexpr int MAX_DEVICES = 16;
 constexpr uint64_t POOL = 256, IDLES = 4096, STEPS = 1024;
 constexpr uint64_t READS_AT_ONCE = 16;
-constexpr Ns STEP_SPACING = 2000000;
+constexpr Ns STEP_SPACING = 2000000, COLLECTIVE_SPACING = 1000000;
 constexpr Ns MARK_SPACING = 400000, BURST = 256 * MARK_SPACING;  // until the share has adapted
 constexpr int QUIET_MARKS = 64, MOST_DOUBLINGS = 7;
 constexpr Ns MOST_LATENCY = 100000, LATENCY_CREEP = 50, JITTER = 10000;
@@ -201,13 +201,19 @@ int read_oldest(int& current) {
   return 0;
 }
 
+// After a reset of the device, or in a context of the job's own, our events would be invalid. And
+// the runtime's calls would replace that context.
+bool is_in_our_context(int index) {
+  uint64_t context = 0;
+  if (cuda.context_id && cuda.context_id(nullptr, &context)) return false;
+  if (!devices[index].context) devices[index].context = context;
+  is_blind |= context != devices[index].context;
+  return context == devices[index].context;
+}
+
 // Returns NOT_READY where no event may be recorded now.
 int check(int index, void*& stream) {
-  // After a reset of the device, or in a context of the job's own, our events would be invalid.
-  uint64_t context = 0;
-  if (cuda.context_id && cuda.context_id(nullptr, &context)) return NOT_READY;
-  if (!devices[index].context) devices[index].context = context;
-  if (context != devices[index].context) return is_blind = true, NOT_READY;
+  if (!is_in_our_context(index)) return NOT_READY;
   int status = 0;
   bool failed = cuda.current_stream(index, &stream) || cuda.is_capturing(stream, &status);
   return failed || status ? NOT_READY : 0;
@@ -253,7 +259,7 @@ void make_mark(const char* after, Mark mark = {}) {
   // A call on a device with no context would create one. An error that is pending is the job's.
   int own = 0;
   if (cuda.peek_error()) return;
-  if (!cuda.get_device(&own) && own < MAX_DEVICES && used >> own & 1) {
+  if (!cuda.get_device(&own) && own < MAX_DEVICES && used >> own & 1 && is_in_our_context(own)) {
     // In the usual mode, a query would spoil a graph that any thread is capturing.
     int mode = RELAXED, current = own;
     if (!cuda.exchange_capture_mode(&mode)) {
@@ -333,7 +339,7 @@ void device_on_scope_start(const char* name) {
   if (!makes_marks()) return;
   Turn turn;
   if (Ns time = now(); turn.is_ours && time >= collective_due) {
-    collective_due = most(collective_due, time - BURST) + MARK_SPACING;
+    collective_due = most(collective_due, time - BURST) + COLLECTIVE_SPACING;
     make_mark(name, mark);
   }
 }
