@@ -3,7 +3,9 @@
 import pytest
 
 from profd.trace import load, summarize
-from tests.support.sampled_scenes import MAIN, job, own
+from tests.support.sampled_scenes import MAIN, TORCH, job, own
+
+SAVE = ["save", f"{TORCH}/serialization.py", 1]
 
 
 def uploading(pause_us, reads_loss):
@@ -42,3 +44,31 @@ def test_events_that_cover_little_of_the_steps_are_not_used(tmp_path):
     verdict = summarize(load(made.as_past_steps(tmp_path, known_from=made.now * 2 // 3))).verdict
     assert "a device that the trace does not show" in " ".join(verdict.evidence)
     assert verdict.kind != "compute-bound"
+
+
+def pausing():
+    """In every eighth step the device waits for 600 ms."""
+
+    def step(made, number):
+        made.passes().sample(8000, [MAIN, own("report")]).item()
+        if number % 8 == 3:
+            made.sample(600_000, [MAIN, own("upload"), SAVE]).wait(600_000)
+        made.end_step()
+
+    return job(step, 16, on_device=True)
+
+
+@pytest.mark.parametrize("has_events", [True, False])
+def test_a_rare_checkpoint_is_still_found_when_goodput_knows_it_too(tmp_path, has_events):
+    where = "upload (/job/train.py:7)"
+    seen = {
+        "kind": "checkpoint",
+        "seconds": 7.2,
+        "where": where,
+        "stretches": 12,
+        "last_end_s": 0.1,
+    }
+    made = pausing().noting(goodput={"wall_s": 8.3, "activities": [seen]})
+    past = made.as_past_steps(tmp_path, known_from=0 if has_events else made.now - 1000)
+    first = summarize(load(past)).findings[0]
+    assert first.where == where and first.saves_ms > 40

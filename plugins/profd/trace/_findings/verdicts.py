@@ -99,7 +99,7 @@ def without_findings(judged: Judgement, table: Sequence[Line]) -> Verdict:
             evidence=(f"Its threads are idle for {share_text(account, total(idle))}.",),
             advice="Capture it under load, or catch a slow moment with `profctl watch`.",
         )
-    if rank.by_events and account.share(busy := account.select(State.BUSY)) >= _BUSY_SHARE:
+    if rank.by_events and total(busy := account.select(State.BUSY)) >= _BUSY_SHARE * account.step:
         is_alone = distributed_info(rank.rank.metadata).get("world_size", 1) == 1
         return Verdict(
             kind="compute-bound" if is_alone else "unclear",

@@ -73,6 +73,8 @@ def _is_periodic(activity: Activity, run_s: float, steps: int) -> bool:
 def _exposed(account: Account, host_ns: float) -> float:
     """Of host time in each step before the capture. The device may have worked through it."""
     pace, rank = account.pace, account.rank
+    if rank.by_events:  # goodput has left out what the device hid
+        return host_ns
     if rank.device and len(pace.before):
         return max(min(host_ns, float(pace.before.mean()) - pace.usual), 0)
     return 0 if rank.device or rank.unseen_device else host_ns
@@ -89,7 +91,7 @@ def _with_window(account: Account, claim: Claim, other: Claim) -> Claim | None:
     if not (same or (claim.cause == "periodic" and other.period)):
         return None
     is_rare = len(account.long_steps_holding(other.slices)) < MIN_STEPS
-    if not (same and other.period and is_rare) or account.rank.device:
+    if not (same and other.period and is_rare and claim.saves) or account.rank.device:
         return other
     return replace(other, saves=claim.saves, step=claim.step, evidence=claim.evidence)
 
