@@ -31,7 +31,7 @@ _MIN_CALLS = 8
 @rule("generation", Tier.MECHANISM, Need.OPERATORS, Need.FACTS)
 def growing_prefix(account: Account) -> Iterator[Claim]:
     calls = [call for call in account.facts.calls if len(call.later_shapes) >= MIN_STEPS]
-    growing = [call for call in calls if _grows_by_one(call.later_shapes)]
+    growing = [c for c in calls if _grows_by_one([t.shape for t in c.tensors[:1]], c.later_shapes)]
     if len(growing) <= MOST * len(calls):
         return
     slices = account.select(
@@ -55,8 +55,9 @@ def growing_prefix(account: Account) -> Iterator[Claim]:
     )
 
 
-def _grows_by_one(shapes: Sequence[tuple[int, ...]]) -> bool:
+def _grows_by_one(first: Sequence[tuple[int, ...]], later: Sequence[tuple[int, ...]]) -> bool:
     """One text may end, and the next begin, among them."""
+    shapes = [*first, *later]
     pairs = [(a, b) for a, b in pairwise(shapes) if len(a) == len(b) > 1]
     grown = sum(b[1] - a[1] == 1 or b[0] - a[0] == 1 for a, b in pairs)
     return grown >= max(len(shapes) - 2, 2)
