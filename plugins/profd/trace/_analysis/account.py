@@ -73,8 +73,7 @@ class Account:
         self.places = Places(
             [s.sampled_stack for s in self.slices if s.sampled_stack and s.on_host]
         )
-        is_blind = bool(rank.unseen_device) and not rank.by_events
-        unrecorded.complete(self.slices, self.places, self.pace.long, is_blind)
+        unrecorded.complete(self.slices, self.places, self.pace.long, rank.is_blind)
         self._set_profiler_aside()
         self._open = self.slices
 
@@ -194,10 +193,11 @@ class Account:
 
     def _fill_by_events(self, host: HostSlices, busy: Intervals, idle: Intervals) -> list[Slice]:
         """The time that the events cover stands for any that they do not."""
-        parts = {state: part & (busy | idle) for state, part in self.parts.items()}
+        known = busy | idle
+        parts = {state: part & known for state, part in self.parts.items()}
         slices = host.divide(parts, idle, self.pace.long)
         slices += host.share_out(busy, State.BUSY, exposed=True, sampled=False)
-        scale = self.rank.total / (busy.total + idle.total)
+        scale = self.rank.total / known.total
         for each in slices:
             each.ns, each.exposed_ns = each.ns * scale, each.exposed_ns * scale
         return slices

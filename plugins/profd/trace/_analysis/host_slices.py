@@ -95,7 +95,7 @@ def host_parts(
     recorded = rank.recorded if work else EMPTY
     gaps = recorded - work
     gaps = gaps.take(gaps.lengths >= LONG_GAP_NS)
-    if rank.unseen_device and not rank.by_events:
+    if rank.is_blind:
         claims.append((State.LAUNCHING, recorded - gaps))
     claims += [
         (State.ARITHMETIC, large),

@@ -76,6 +76,8 @@ class RankTime:
         self.by_events = timed_by_events(trace, index, self.steps) if unseen_device else None
         self.knows_idle = bool(self.device or self.by_events)
         """Whether it has a device, and it is known when that waited."""
+        self.is_blind = bool(unseen_device) and not self.by_events
+        """Whether it has a device of which nothing is known."""
         self.calls = calls
         self.paced_steps = self.device.steps if self.device else self.steps
         """The steps on the device, if the host runs ahead of it."""

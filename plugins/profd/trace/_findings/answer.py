@@ -153,8 +153,7 @@ def _kind(account: Account, claim: Claim) -> VerdictKind:
     if claim.kind == "compute-bound" and account.rank.knows_idle and on_host:
         return "host-code"
     is_bound = claim.kind in ("compute-bound", "overhead-bound")
-    is_blind = account.rank.unseen_device and not account.rank.by_events
-    return "host-code" if is_bound and is_blind else claim.kind
+    return "host-code" if is_bound and account.rank.is_blind else claim.kind
 
 
 def _doubt(claim: Claim) -> str:

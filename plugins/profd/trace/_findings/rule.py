@@ -109,8 +109,7 @@ class Need(Enum):
         rank = account.rank
         return bool(
             {
-                Need.OPERATORS: len(account.operators)
-                and (rank.by_events or not rank.unseen_device),
+                Need.OPERATORS: len(account.operators) and not rank.is_blind,
                 Need.STACKS: account.has_stacks,
                 Need.STATES: any(rank.sample_states),
                 Need.FACTS: account.facts.threads or account.facts.compilations,

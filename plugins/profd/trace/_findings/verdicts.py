@@ -109,7 +109,7 @@ def without_findings(judged: Judgement, table: Sequence[Line]) -> Verdict:
                 + ("." if is_alone else ", which includes any wait for another rank."),
             ),
         )
-    if rank.unseen_device and not rank.by_events:
+    if rank.is_blind:
         return Verdict(
             headline="The host's time alone cannot say what limits this job.",
             evidence=("No stall on the host stands out.",),

@@ -22,7 +22,7 @@ def slow_steps(account: Account) -> Iterator[Claim]:
     """Past steps are often asked for because of a slow one, however little it adds to the mean."""
     rank, usual = account.rank, account.pace.usual
     slow = rank.lengths >= max(_SLOW_FACTOR * usual, usual + STALL_NS)
-    if not slow.any() or rank.by_clock or (rank.unseen_device and not rank.by_events):
+    if not slow.any() or rank.by_clock or rank.is_blind:
         return
 
     def functions(each: Slice) -> set[tuple[str, str]]:
