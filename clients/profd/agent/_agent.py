@@ -80,6 +80,7 @@ class Agent:
         self._young_until = monotonic() + _YOUNG_S
         self._forked_mid_capture = False
         self._announced: object = None
+        self._sent_ring: AlwaysOn | None = None
         self._directory = self._options.get("directory")
 
     # Calls from the job's threads.
@@ -170,6 +171,10 @@ class Agent:
     def on_connect(self) -> None:
         known = self.captures.pending_ids() if self.captures else []
         self.link.send({"hello": {"protocol": PROTOCOL, "process": self._status(), "known": known}})
+        if (file := self.exit_note.open()) is not None:
+            self.link.send({"exit_note": {}}, [file])
+        self._sent_ring = None
+        self._send_ring()
         if self.captures is not None:
             self.captures.redeliver()
         self._send_worker_log()
@@ -282,7 +287,9 @@ class Agent:
     # The daemon's commands, also on the link thread.
 
     def get_status(self) -> Message:
-        return {"status": self._status()}
+        status = self._status()
+        self._send_ring()  # ahead of a status that tells of it, since the job may die in between
+        return {"status": status}
 
     def get_steps(self, first_step: int) -> Message:
         return {"steps": self.history.columns(first_step)}
@@ -316,14 +323,6 @@ class Agent:
 
     def set_gauges(self, readings: dict[str, float]) -> None:
         gauges.from_daemon.update((n, v) for n, v in readings.items() if n in gauges.GAUGES)
-
-    def send_ring(self) -> None:
-        if (ring := self._ring()) is not None:
-            self.link.send({"ring": {}}, [ring.mapping.file])
-
-    def send_exit_note(self) -> None:
-        if (file := self.exit_note.open()) is not None:
-            self.link.send({"exit_note": {}}, [file])
 
     def switch_scopes(self, changes: list[tuple[str, bool]]) -> Message:
         for pattern, on in changes:
@@ -386,6 +385,11 @@ class Agent:
             if self.captures is not None:
                 self._worker_capture.start()
             self._send_worker_log()
+
+    def _send_ring(self) -> None:
+        if (ring := self._ring()) is not None and ring is not self._sent_ring:
+            self._sent_ring = ring
+            self.link.send({"ring": {}}, [ring.mapping.file])
 
     def _send_worker_log(self) -> None:
         capture = self._worker_capture

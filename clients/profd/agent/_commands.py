@@ -45,10 +45,6 @@ def parse(message: Message, agent: Agent) -> Callable[[], Message | None] | None
                 return partial(
                     agent.set_gauges, {str(g["name"]): float(g.get("value", 0)) for g in given}
                 )
-            case {"get_ring": _}:
-                return agent.send_ring
-            case {"get_exit_note": _}:
-                return agent.send_exit_note
             case {"watch": body}:
                 return partial(agent.set_rules, [_rule(rule) for rule in body.get("rules", ())])
             case {"filed": body}:

@@ -39,7 +39,7 @@ class ExitNote:
         self._is_written = False
 
     def open(self) -> Descriptor | None:
-        """On the link thread, when a daemon asks for the file."""
+        """On the link thread, for each daemon that it connects to."""
         # Past `ulimit -f`, a write raises a signal.
         has_room = not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < 2 * MAX_LINE
         if has_room and not (self.file and self.file.intact):

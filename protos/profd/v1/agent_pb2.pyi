@@ -169,7 +169,7 @@ class DaemonMessage(google.protobuf.message.Message):
     def filed(self) -> global___Filed: ...
     @property
     def get_ring(self) -> global___GetRing:
-        """Followed by Ring, if the process has one."""
+        """Only an agent of release 0.2.0 waits for this before it sends Ring."""
 
     @property
     def get_collectives(self) -> global___GetCollectives:
@@ -177,7 +177,7 @@ class DaemonMessage(google.protobuf.message.Message):
 
     @property
     def get_exit_note(self) -> global___GetExitNote:
-        """Followed by ExitNoteFile."""
+        """The same for ExitNoteFile."""
 
     @property
     def get_memory(self) -> global___GetMemory:
@@ -728,8 +728,8 @@ global___GetRing = GetRing
 
 @typing.final
 class Ring(google.protobuf.message.Message):
-    """Hands over the flight recorder's shared memory, as one sealed file. It is sent only on request,
-    since a daemon that does not know this message would take its file for that of the next.
+    """Hands over the flight recorder's shared memory, as one sealed file. It comes unasked, since the
+    job may not live to answer a request: after Hello, or ahead of the first status that tells of it.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -762,8 +762,8 @@ global___GetExitNote = GetExitNote
 
 @typing.final
 class ExitNoteFile(google.protobuf.message.Message):
-    """Hands over a file in memory, at whose start the process writes an ExitNote as it ends. Like
-    Ring, it is sent only on request.
+    """Hands over a file in memory, at whose start the process writes an ExitNote as it ends. It
+    follows Hello.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

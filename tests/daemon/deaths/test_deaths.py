@@ -1,11 +1,14 @@
 """Real trainers that end in every way, and what the daemon keeps of them."""
 
+import json
 import os
 import signal
+import socket
 import sys
 
 import pytest
 
+from profd.agent._shared.address import AGENT_SOCKET
 from profd.client import Rule
 from profd.model import State
 from profd.trace import load
@@ -193,3 +196,26 @@ def test_last_says_which_capture_it_is_and_points_to_a_newer_death(site, trainer
     for command in ("open", "rm"):
         error = site.profctl(command, "last", env={"BROWSER": "true"}).stderr
         assert said in error and f"has died: profctl postmortem {postmortem.id}" in error
+
+
+def test_a_job_hands_over_all_that_a_post_mortem_needs_without_being_asked(site):
+    """It may die before it has read a request."""
+    directory = site.root / "silent"
+    directory.mkdir(0o700)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(directory / AGENT_SOCKET))
+        listener.listen()
+        listener.settimeout(60)
+        env = {"PROFD_DIR": str(directory)}
+        server = site.job("deaths.serve", fresh=True, cwd=site.root, env=env)
+        with listener.accept()[0]:
+            server.tell("fork clean")
+            with listener.accept()[0] as child, child.makefile() as lines:
+                kinds = []
+                for message in map(json.loads, lines):
+                    kinds += message
+                    if message.get("status", {}).get("recorder"):
+                        break
+    (site.root / f"end-{server.expect('ready')}").touch()
+    assert server.expect("ended") == 0
+    assert kinds[:2] == ["hello", "exit_note"] and "ring" in kinds
