@@ -1,9 +1,12 @@
 """Past steps of a job whose device is known only from its events."""
 
+from itertools import count
+
 import pytest
 
 from profd.trace import load, summarize
-from tests.support.sampled_scenes import MAIN, TORCH, job, own
+from tests.support.sampled_scenes import LAYER, MAIN, TORCH, job, own
+from tests.support.sources import ns
 
 SAVE = ["save", f"{TORCH}/serialization.py", 1]
 
@@ -72,3 +75,38 @@ def test_a_rare_checkpoint_is_still_found_when_goodput_knows_it_too(tmp_path, ha
     past = made.as_past_steps(tmp_path, known_from=0 if has_events else made.now - 1000)
     first = summarize(load(past)).findings[0]
     assert first.where == where and first.saves_ms > 40
+
+
+def with_few_samples(made, recorded):
+    """Only these steps have operators, and no sample has fallen into them."""
+    spans = [(ns(made.boundaries[at]), ns(made.boundaries[at + 1])) for at in recorded]
+    made.lines = [x for x in made.lines if not any(a <= x.get("time", 0) < b for a, b in spans)]
+    numbers = count()
+    return lambda: next(numbers) in recorded
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_loop_of_short_waits_is_known_from_the_one_step_that_has_operators(tmp_path, reads):
+    def step(made, _):
+        made.passes().item().sample(30_000, [MAIN, own("penalise")])
+        for _ in range(300):
+            made.launch(length=4, by="aten::lt", times=4)
+            made.item() if reads else made.run("aten::select", 6)
+            made.run("aten::select", 14)
+        made.end_step()
+
+    made = job(step, 12, on_device=True)
+    past = made.as_past_steps(tmp_path, with_few_samples(made, [5]))
+    first = summarize(load(past)).findings[0]
+    assert (first.cause == "synchronisation") == reads and first.where.startswith("penalise")
+
+
+def test_a_model_that_keeps_the_device_waiting_is_blamed_with_no_recorded_step(tmp_path):
+    def step(made, _):
+        made.sample(20_000, [MAIN, LAYER, own("frame_mask")])
+        made.launch(length=2, by="aten::fill_", times=1000).passes().end_step()
+
+    made = job(step, on_device=True)
+    made.noting(code={"loops": [["frame_mask", "/job/train.py", 6, 8]]})
+    first = summarize(load(made.as_past_steps(tmp_path, lambda: False))).findings[0]
+    assert first.cause == "python-loop" and first.where.startswith("frame_mask")

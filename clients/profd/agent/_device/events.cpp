@@ -42,6 +42,9 @@ constexpr Ns MARK_SPACING = 400000, BURST = 256 * MARK_SPACING;  // until the sh
 constexpr int QUIET_MARKS = 64, MOST_DOUBLINGS = 7;
 constexpr Ns MOST_LATENCY = 100000, LATENCY_CREEP = 50, JITTER = 10000;
 constexpr Ns SHORTEST_WORK = 20000, LONG_WAIT = 500000;
+// A kernel that ends before its operator returns never delays an event. On an H100 the smallest
+// take 2 microseconds, and about three operators in ten launch one.
+constexpr Ns WORK_PER_OPERATOR = 600;
 constexpr Ns DRIFT = 10000;  // the two clocks part by less than one in this many
 constexpr int NOT_READY = 600, RELAXED = 2;
 
@@ -67,7 +70,8 @@ struct Idle { Ns start, end; };
 struct Step { Ns number, on_host, on_device, idle_before, since, own_work; };
 struct Shared {
   uint64_t devices, has_no_steps;  // Python sets these. The first has a bit for each
-  uint64_t operators, idle_count, step_count;
+  uint64_t operators;              // about how many have run so far
+  uint64_t idle_count, step_count;
   Ns since, until;  // the idle time between these is known
   Ns error;
   Idle idles[IDLES];  // the last one may still grow
@@ -78,7 +82,7 @@ struct Mark {
   Ns time, returned;  // around the call that recorded it
   Ns waiting_since;  // if the operator may have waited for the device
   Ns among_calls;    // a Unix time that gives its place among those of torch's collectives
-  uint64_t step, devices;
+  uint64_t step, devices, operators;
   char after[64];  // an operator's name. Empty at a step's start
   float tail;      // the chance that the next operator gets no mark
   bool is_first, is_for_collective, in_backward;
@@ -95,12 +99,13 @@ struct Device {
 
 bool locked, is_blind = true;
 float unmarked;
+uint64_t operators_per_sample;
 long process;
 Mark marks[POOL];
 uint64_t recorded, resolved, running_step;
 Ns last_step, due, collective_due, still_pending_at, quiet_marks;
 Ns collective_ended = 1;  // in Unix time, and 0 during one
-struct { Ns time, busy_until, tail; bool was_busy; } previous;
+struct { Ns time, busy_until, tail; uint64_t operators; bool was_busy; } previous;
 Ns latency = MOST_LATENCY, usual_interval = MARK_SPACING, total_idle;
 Ns own_work;
 thread_local bool launches, is_autograds;
@@ -120,9 +125,10 @@ void add_idle(Ns start, Ns end) {
 }
 
 // Between one mark's stamp and the next mark's recording, the device has run only what was launched
-// in between. That is an estimate, and the larger of two:
+// in between. That is an estimate, and the largest of three:
 // - If the host went on launching, the two marks are samples of whether the device is busy then.
 // - If it stopped, the unmarked operators have made about as much work as those before the mark.
+// - Kernels that are too short to be seen.
 // But an operator that began to wait for a busy device has returned only once that was done.
 void account(const Mark& mark, Ns stamp) {
   // An idle device takes some microseconds to stamp an event, which differ between machines.
@@ -139,11 +145,14 @@ void account(const Mark& mark, Ns stamp) {
     Ns room = mark.time - previous.busy_until;
     Ns launching = least(room, 6 * usual_interval) * (previous.was_busy + is_busy) / 2;
     bool has_waited = mark.waiting_since && mark.waiting_since < previous.busy_until + previous.tail;
-    if (Ns busy = most(launching, previous.tail); busy < room && !has_waited)
+    Ns unseen = Ns(mark.operators - previous.operators) * WORK_PER_OPERATOR;
+    if (interval > 0) unseen = Ns(double(unseen) * double(room) / double(interval));
+    if (Ns busy = most(most(launching, previous.tail), unseen); busy < room && !has_waited)
       add_idle(previous.busy_until + busy, mark.time);
   }
   Ns busy_until = most(previous.busy_until, is_busy ? stamp : mark.time);
-  previous = {mark.time, busy_until, is_busy ? Ns(most(work, 0) * mark.tail) : 0, is_busy};
+  Ns tail = is_busy ? Ns(most(work, 0) * mark.tail) : 0;
+  previous = {mark.time, busy_until, tail, mark.operators, is_busy};
   if (!*mark.after) {
     shared.steps[shared.step_count % STEPS] = {Ns(mark.step), mark.time, busy_until, total_idle,
                                                shared.since, own_work};
@@ -264,6 +273,7 @@ void make_mark(const char* after, Mark mark = {}) {
     int mode = RELAXED, current = own;
     if (!cuda.exchange_capture_mode(&mode)) {
       mark.step = load(running_step), mark.devices = used;
+      mark.operators = load(shared.operators);
       memcpy(mark.after, after, strnlen(after, sizeof mark.after - 1));
       int error = read_and_record(mark, current);
       if (error != NOT_READY) store(shared.error, Ns(error));
@@ -308,7 +318,7 @@ void device_after_operator(const char* name, bool in_backward) {
   is_autograds |= in_backward;
   launches |= in_backward;
   if (!makes_marks() || !*name) return;
-  __atomic_fetch_add(&shared.operators, 1, __ATOMIC_RELAXED);
+  __atomic_fetch_add(&shared.operators, load(operators_per_sample), __ATOMIC_RELAXED);
   mark_if_due(name, unmarked);
 }
 
@@ -350,7 +360,7 @@ void device_on_scope_end(const char* name) {
 
 void device_set_share(double share) {
   unmarked = float(1 - share);
-  if (!share) store(is_blind, true);
+  share ? store(operators_per_sample, uint64_t(1 / share + 0.5)) : store(is_blind, true);
 }
 
 void device_stop() { store(shared.devices, uint64_t(0)); }

@@ -53,7 +53,7 @@ class _Shared(ctypes.Structure):
 class _Mark(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("time", "returned", "waiting_since", "among_calls")),
-        *((name, c_int64) for name in ("step", "devices")),
+        *((name, c_int64) for name in ("step", "devices", "operators")),
         *(("after", c_char * 64), ("tail", c_float)),
         *((name, c_bool) for name in ("is_first", "is_for_collective", "in_backward")),
     )
@@ -147,7 +147,7 @@ class DeviceEvents:
         if not self._share or now - then < _ADAPT_EVERY_NS:
             return self._share or _FIRST_SHARE
         self._counted = (count := self._shared.operators), now
-        rate = (count - before + 1) / self._share * 1e9 / (now - then)
+        rate = (count - before + 1 / self._share) * 1e9 / (now - then)
         self._rate = max(rate, self._rate * _RATE_DECAY)
         marks = max(_MOST_MARKS * min(_OPERATORS_FOR_MOST / self._rate, 1), _FEWEST_MARKS)
         return float(min(max(marks / self._rate, _LEAST_SHARE), 1))

@@ -40,7 +40,7 @@ from profd.trace._analysis.slices import (
     totals,
 )
 from profd.trace._analysis.thresholds import SIGNIFICANT, SIGNIFICANT_WITH_DEVICE
-from profd.trace._model import Frame
+from profd.trace._model import Frame, Ints
 
 _MAX_PROFILER_SHARE, _MAX_TRACER_SHARE = 0.6, 0.95
 _SPORADIC_SHARE = 0.7
@@ -74,6 +74,8 @@ class Account:
             [s.sampled_stack for s in self.slices if s.sampled_stack and s.on_host]
         )
         unrecorded.complete(self.slices, self.places, self.pace.long, rank.is_blind)
+        if rank.by_events:
+            unrecorded.complete_idle_time(rank, self.pace.long, self.slices, parts)
         self._set_profiler_aside()
         self._open = self.slices
 
@@ -98,6 +100,10 @@ class Account:
             backward = np.array([each.phase == "backward_ms" for each in slices])
             inside |= backward & (running.find(self.graph.made_at(times)) >= 0)
         return list(compress(slices, inside))
+
+    def as_recorded(self, slices: Sequence[Slice]) -> Ints:
+        """Where to look among the operators for what the host did while the device idled."""
+        return unrecorded.as_recorded(self.rank, self.pace.long, slices)
 
     def share(self, slices: Sequence[Slice]) -> float:
         """Of the mean step or, if that is more, of a usual one: a stall hides no other cause."""

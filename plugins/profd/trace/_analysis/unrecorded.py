@@ -8,15 +8,20 @@ the same phase.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from itertools import accumulate
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate, compress
 from random import Random
+
+import numpy as np
 
 from profd._diagnosis import places
 from profd._diagnosis.places import Places
 from profd.trace._analysis.host_slices import only_called_backward
-from profd.trace._analysis.slices import WORKING, Slice, State
-from profd.trace._model import Mask
+from profd.trace._analysis.intervals import EMPTY, Intervals
+from profd.trace._analysis.phases import TRAINING_PHASES
+from profd.trace._analysis.rank import RankTime
+from profd.trace._analysis.slices import WORKING, Slice, State, times_of
+from profd.trace._model import Ints, Mask
 
 _KNOWN = (*WORKING, State.LAUNCHING)
 
@@ -51,6 +56,37 @@ def complete(slices: list[Slice], lines: Places, long: Mask, device_unseen: bool
         if device_unseen and each.state is State.RUNNING:
             each.state = State.LAUNCHING
     _follow_backward(slices, unknown, chance)
+
+
+def as_recorded(rank: RankTime, long: Mask, slices: Sequence[Slice]) -> Ints:
+    """The slices' times. Where the device idles in an ordinary step with no operators, that of a
+    recorded step stands in: the moment by which as much of that step's idle time has passed.
+    """
+    times, steps = times_of(slices), np.array([each.step for each in slices], np.int64)
+    ordinary = ~long | rank.by_clock
+    recorded = np.flatnonzero(rank.has_operators & ordinary)
+    if not (rank.by_events and rank.by_events.idle and len(recorded)):
+        return times
+    idle, (start, end) = rank.by_events.idle, rank.steps
+    per_step, twins = idle.within(start, end), recorded[steps % len(recorded)]
+    passed = idle.within(start[steps], times) / np.maximum(per_step[steps], 1)
+    moved = idle.reach(start[twins], (passed * per_step[twins]).astype(np.int64) + 1)
+    moves = ~rank.has_operators[steps] & ordinary[steps] & (per_step[twins] > 0)
+    return np.where(moves & (idle.find(times) >= 0), moved, times)
+
+
+def complete_idle_time(
+    rank: RankTime, long: Mask, slices: list[Slice], parts: dict[State, Intervals]
+) -> None:
+    """For those that `complete` has found no like of, as it cannot with few recorded steps."""
+    unknown = [each for each in slices if each.state is State.RUNNING and each.exposed_ns]
+    times = as_recorded(rank, long, unknown)
+    for state in (State.CALLS, State.DEVICE):
+        for each in compress(unknown, parts.get(state, EMPTY).find(times) >= 0):
+            each.state = State.CALLS if each.thread_state == "python" else state
+    for each in unknown:
+        if each.state is State.RUNNING and each.phase in TRAINING_PHASES:
+            each.state = State.CALLS
 
 
 def _follow_backward(slices: list[Slice], completed: list[Slice], chance: Random) -> None:

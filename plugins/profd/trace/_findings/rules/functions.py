@@ -10,13 +10,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import compress
 
-import numpy as np
-
 from profd._diagnosis import places
 from profd._diagnosis.places import function_of
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import named
-from profd.trace._analysis.slices import BLOCKED, OPERATORS, Slice, State, heaviest, times_of, total
+from profd.trace._analysis.slices import BLOCKED, OPERATORS, Slice, State, heaviest, total
 from profd.trace._analysis.thresholds import DOMINANT, MIN_STEPS, MOST
 from profd.trace._findings import known_costs
 from profd.trace._findings.function_groups import FunctionGroups
@@ -26,6 +24,7 @@ from profd.trace._findings.wording import how_to_record, name_of, short_name
 
 _MANY = 20
 """Calls in a step, of the kind that one call on a whole tensor would replace."""
+_NEAR_WAIT_NS = 2_000_000
 
 _PYTHON = Wording(
     "python-code",
@@ -169,12 +168,7 @@ def _wording(account: Account, group: list[Slice]) -> Wording | None:
         return _BLOCKED
     if in_state(State.RUNNING) > MOST:
         return _UNSPLIT
-    waits = account.per_step(len(account.syncs))
-    if (
-        waits >= _MANY / 4
-        and any(each.state is State.DEVICE for each in group)
-        and _waits_here(account, group)
-    ):
+    if account.per_step(len(account.syncs)) >= _MANY / 4 and _waits_here(account, group):
         return _WAITS
     if in_state(State.PYTHON, State.GC) > MOST:
         return _PYTHON
@@ -190,13 +184,15 @@ def _wording(account: Account, group: list[Slice]) -> Wording | None:
 
 
 def _waits_here(account: Account, group: list[Slice]) -> bool:
-    """Whether most of the function's idle time comes just after a wait."""
-    ends = account.syncs.time().end
+    """Whether most of the function's idle time comes just after a wait of its own."""
+    waits = account.syncs.time()
     idle = [each for each in group if each.on_host and each.exposed_ns]
-    idle = list(compress(idle, account.rank.recorded.find(times_of(idle)) >= 0))
-    times = times_of(idle)
-    since = times - ends[np.maximum(np.searchsorted(ends, times, "right") - 1, 0)]
-    return total(compress(idle, (since >= 0) & (since < 2_000_000))) > DOMINANT * total(idle)
+    times = account.as_recorded(idle)
+    near = waits.within(times - _NEAR_WAIT_NS, times) > 0
+    if not any(each.state is State.DEVICE for each in group):  # samples may miss short ones
+        near &= waits.within(times, times + _NEAR_WAIT_NS // 10) > 0
+    known = compress(idle, account.rank.recorded.find(times) >= 0)
+    return total(compress(idle, near)) > DOMINANT * total(known)
 
 
 def _with_loop(groups: FunctionGroups, claim: Claim, wording: Wording) -> Iterator[Claim]:

@@ -33,7 +33,8 @@ _BEYOND_DRIFT = 2.5
 def rare_costs(account: Account) -> Iterator[Claim]:
     """The account of the whole run is surer than a window about what comes rarely."""
     whole, steps = account.facts.goodput, account.facts.history.last_step
-    if (options := account.rank.rank.options) and is_past(options):  # its history ends before it
+    options = account.rank.rank.options
+    if options and is_past(options) and not account.rank.by_clock:  # its history ends before it
         steps += len(account.rank.numbers)
     run = whole.wall_s - sum(each.seconds for each in whole.activities if each.kind == "startup")
     named_any = False

@@ -22,6 +22,8 @@ _CALLED_AS = {
     "aten::copy_": "a copy, as by .cpu() or .to()",
 }
 _HIDEABLE = (*ON_CORE, State.GAP, State.INPUT)
+_PROFILER_SHARE = 1 / 3
+"""Of the time of small operators under Kineto. Behind a busy device it cannot be measured."""
 
 
 @rule("synchronisations", Tier.FUNCTION, Need.IDLE_TIME)
@@ -48,7 +50,7 @@ def synchronisation(account: Account) -> Iterator[Claim]:
         evidence.append(f"{count_text(account, len(calls), 'waits')} for the device, of {waited}.")
     idle = [each for each in account.select(State.DEVICE) if each.exposed_ns]
     yield Claim(
-        slices=[*idle, *_idle_after(account, blocked, wraps)],
+        slices=[*idle, *_exposed_in(account, _idle_after(account, blocked, wraps))],
         removes=0.97,
         cause="synchronisation",
         kind="overhead-bound",
@@ -86,9 +88,8 @@ def allocator(account: Account) -> Iterator[Claim]:
     if account.runtime is None or not len(calls := account.runtime.allocations):
         return
     own = account.select(State.ALLOCATOR)
-    after = [
-        each for each in _idle_after(account, calls.time(), False) if each.state is State.CALLS
-    ]
+    after = _exposed_in(account, _idle_after(account, calls.time(), False))
+    after = [each for each in after if each.state is State.CALLS]
     name, spent = account.rank.longest(calls, calls.duration)
     yield Claim(
         slices=[*own, *after],
@@ -108,13 +109,17 @@ def allocator(account: Account) -> Iterator[Claim]:
     )
 
 
-def _idle_after(account: Account, blocked: Intervals, wraps: bool) -> list[Slice]:
+def _idle_after(account: Account, blocked: Intervals, wraps: bool) -> Intervals:
     """Without a wait, the host would be ahead by its length. That would hide as much idle time."""
     rank, window = account.rank, account.rank.paced_steps
     idle = rank.starved - account.parts.get(State.DEVICE, EMPTY) - blocked
     if not (blocked and idle):
-        return []
+        return EMPTY
     lead = rank.device_busy.within(blocked.start, blocked.end)
+    if rank.device:  # the host would have come to each wait sooner without the profiler
+        calls = account.parts.get(State.CALLS, EMPTY) & rank.device_busy
+        since = np.append(min(window.start[0], blocked.start[0]), blocked.end[:-1])
+        lead += (calls.within(since, blocked.start) * _PROFILER_SHARE).astype(np.int64)
     start, end = blocked.end, np.append(blocked.start[1:], max(window.end[-1], blocked.end[-1]))
     hidden = idle.within(start, end)
     if wraps:  # steps repeat, so the window's start follows its last wait
@@ -122,9 +127,13 @@ def _idle_after(account: Account, blocked: Intervals, wraps: bool) -> list[Slice
         lead, end = np.append(unused, lead), np.append(blocked.start[0], end)
         start = np.append(min(window.start[0], blocked.start[0]), start)
         hidden = idle.within(start, end)
-    after = Intervals.of(start, np.minimum(idle.reach(start, _carried(lead, hidden)), end))
+    return Intervals.of(start, np.minimum(idle.reach(start, _carried(lead, hidden)), end))
+
+
+def _exposed_in(account: Account, time: Intervals) -> list[Slice]:
     slices = account.select(*_HIDEABLE, test=lambda each: each.on_host and each.exposed_ns)
-    return list(compress(slices, after.find(times_of(slices)) >= 0))
+    own, alike = (time.find(at) >= 0 for at in (times_of(slices), account.as_recorded(slices)))
+    return list(compress(slices, own | alike))
 
 
 def _carried(lead: Ints, idle: Ints) -> Ints:
