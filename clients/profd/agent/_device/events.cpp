@@ -43,7 +43,7 @@ constexpr int QUIET_MARKS = 64, MOST_DOUBLINGS = 7;
 constexpr Ns MOST_LATENCY = 100000, LATENCY_CREEP = 50, JITTER = 10000;
 constexpr Ns SHORTEST_WORK = 20000, LONG_WAIT = 500000;
 // A kernel that ends before its operator returns never delays an event. On an H100 the smallest
-// take 2 microseconds, and about three operators in ten launch one.
+// take about 2 microseconds, and between one and four operators in ten launch one.
 constexpr Ns WORK_PER_OPERATOR = 600;
 constexpr Ns DRIFT = 10000;  // the two clocks part by less than one in this many
 constexpr int NOT_READY = 600, RELAXED = 2;
