@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -73,6 +73,7 @@ class Agent:
         self._collectives: CollectiveReader | None = None
         self._inspector: Inspector | None = None
         self._device: DeviceFollower | None = None
+        self._list_waits: Callable[[int], Message] | None = None
         self._worker_capture: WorkerCapture | None = None
         self._watcher: Watcher | None = None
         self._incidents = IncidentQueue(self.link)
@@ -92,7 +93,10 @@ class Agent:
         from profd.agent._memory.inspection import Inspector
         from profd.agent._process.pytorch import collective_dump
         from profd.agent._recorders.ring.backend import RingBackend
+        from profd.agent._waits import failures, report
 
+        failures.forget()  # they were the parent's
+        self._list_waits = report.thread_list
         self.history.memory.restart()  # a slow import would pass for a leak
         self._device = DeviceFollower(self.history, self.log, self.link)
         self._collectives = collective_dump.CollectiveReader(self._device.backlog)
@@ -308,9 +312,11 @@ class Agent:
             return {}
         return _commands.LATER
 
-    def get_threads(self) -> Message:
+    def get_threads(self, with_waits: bool) -> Message:
         self.exit_note.write_if_waiting_to_exit()
-        return {"threads": {"threads": stacks.threads(self.history.thread)}}
+        if with_waits and self._list_waits is not None and not guard.failure:
+            return {"threads": self._list_waits(self.history.thread)}
+        return {"threads": {"threads": list(stacks.threads(self.history.thread).values())}}
 
     def get_memory(self, request_id: object, seconds: float, snapshot: bool) -> Message:
         if not seconds:

@@ -34,8 +34,8 @@ def parse(message: Message, agent: Agent) -> Callable[[], Message | None] | None
                 return partial(agent.get_run_log, int(body.get("since", 0)))
             case {"survey": _}:
                 return partial(agent.survey, message.get("request_id"))
-            case {"get_threads": _}:
-                return agent.get_threads
+            case {"get_threads": body}:
+                return partial(agent.get_threads, bool(body.get("waits")))
             case {"get_memory": body}:
                 seconds = min(max(0.0, float(body.get("seconds", 0))), _MAX_WATCH_S)
                 request_id, snapshot = message.get("request_id"), bool(body.get("snapshot"))

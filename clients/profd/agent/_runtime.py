@@ -58,12 +58,14 @@ def _hook_torch() -> None:
     from profd.agent._recorders.kineto.recorder import KinetoBackend
     from profd.agent._steps import loaders
     from profd.agent._steps.optimizers import OptimizerSteps
+    from profd.agent._waits import failures
 
     fork_exit.raising = main_thread.raising
     destructors.find()
     kineto = KinetoBackend(_options, _yield_to_user_profiler)
     OptimizerSteps(_automatic_step, _count_step_quickly)
     loaders.time_waits()
+    failures.install()
     _current().on_torch_import(kineto, is_child=identity.is_spawned())
 
 

@@ -69,6 +69,7 @@ class Death(Struct, frozen=True, kw_only=True):
     collectives: Collectives | None = None
     capture_id: str = ""
     notes: tuple[str, ...] = ()
+    waited: str = ""
 
     @property
     def label(self) -> str:

@@ -15,3 +15,7 @@ class ProcessStacks(Struct, frozen=True, kw_only=True):
     threads: tuple[Thread, ...] = ()
     collectives: Collectives | None = None
     ending: Death | None = None
+    gone: tuple[Thread, ...] = ()
+    children: tuple[ProcessStacks, ...] = ()
+    busy_cores: float = 0.0
+    unread: str = ""

@@ -40,11 +40,27 @@ class Frame(Struct, frozen=True, kw_only=True):
         return f"{self.function} ({self.file}:{self.line})"
 
 
+class Wait(Struct, frozen=True, kw_only=True):
+    """What a thread waits on, and the threads and processes that could end that."""
+
+    type: str = ""
+    name: str = ""
+    threads: tuple[int, ...] = ()
+    pids: tuple[int, ...] = ()
+
+
 class Thread(Struct, frozen=True, kw_only=True):
     tid: int = 0
     name: str = ""
     training: bool = False
     frames: tuple[Frame, ...] = ()
+    wait: Wait | None = None
+    state: str = ""
+    system_call: str = ""
+    file: str = ""
+    native_frames: tuple[Frame, ...] = ()
+    exception: str = ""
+    failed_as: str = ""
 
 
 class Rule(Struct, frozen=True, kw_only=True):

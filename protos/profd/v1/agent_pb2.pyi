@@ -1058,9 +1058,15 @@ global___MemoryReport = MemoryReport
 class GetThreads(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    WAITS_FIELD_NUMBER: builtins.int
+    waits: builtins.bool
+    """Also find what each thread waits for. It is asked only of a process that takes no steps."""
     def __init__(
         self,
+        *,
+        waits: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["waits", b"waits"]) -> None: ...
 
 global___GetThreads = GetThreads
 
@@ -1068,15 +1074,43 @@ global___GetThreads = GetThreads
 class ThreadList(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class SystemCallsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     THREADS_FIELD_NUMBER: builtins.int
+    GONE_FIELD_NUMBER: builtins.int
+    SYSTEM_CALLS_FIELD_NUMBER: builtins.int
     @property
     def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Thread]: ...
+    @property
+    def gone(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Thread]:
+        """As in ProcessStacks."""
+
+    @property
+    def system_calls(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """By thread id, the text of its file `syscall` in /proc."""
+
     def __init__(
         self,
         *,
         threads: collections.abc.Iterable[profd.v1.watch_pb2.Thread] | None = ...,
+        gone: collections.abc.Iterable[profd.v1.watch_pb2.Thread] | None = ...,
+        system_calls: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gone", b"gone", "system_calls", b"system_calls", "threads", b"threads"]) -> None: ...
 
 global___ThreadList = ThreadList
 

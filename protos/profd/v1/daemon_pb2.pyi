@@ -187,6 +187,14 @@ class ProcessStacks(google.protobuf.message.Message):
     THREADS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
+    GONE_FIELD_NUMBER: builtins.int
+    CHILDREN_FIELD_NUMBER: builtins.int
+    BUSY_CORES_FIELD_NUMBER: builtins.int
+    UNREAD_FIELD_NUMBER: builtins.int
+    busy_cores: builtins.float
+    """The cores that it kept busy while it was read."""
+    unread: builtins.str
+    """Why py-spy could not add to it. Only a client sets it."""
     @property
     def process(self) -> profd.v1.capture_pb2.Process: ...
     @property
@@ -201,6 +209,16 @@ class ProcessStacks(google.protobuf.message.Message):
     def ending(self) -> profd.v1.postmortem_pb2.Death:
         """Set if its program has ended, and the process has yet to exit."""
 
+    @property
+    def gone(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Thread]:
+        """The rest is set only for a process that takes no steps.
+        Threads and tasks that have raised, and the parent's threads that held a lock at the fork.
+        """
+
+    @property
+    def children(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProcessStacks]:
+        """All its descendants, each with `process.parent`. One that has died has only `ending`."""
+
     def __init__(
         self,
         *,
@@ -208,9 +226,13 @@ class ProcessStacks(google.protobuf.message.Message):
         threads: collections.abc.Iterable[profd.v1.watch_pb2.Thread] | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
         ending: profd.v1.postmortem_pb2.Death | None = ...,
+        gone: collections.abc.Iterable[profd.v1.watch_pb2.Thread] | None = ...,
+        children: collections.abc.Iterable[global___ProcessStacks] | None = ...,
+        busy_cores: builtins.float = ...,
+        unread: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["collectives", b"collectives", "ending", b"ending", "process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "ending", b"ending", "process", b"process", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_cores", b"busy_cores", "children", b"children", "collectives", b"collectives", "ending", b"ending", "gone", b"gone", "process", b"process", "threads", b"threads", "unread", b"unread"]) -> None: ...
 
 global___ProcessStacks = ProcessStacks
 

@@ -97,14 +97,38 @@ class Thread(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
     FRAMES_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    SYSTEM_CALL_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    NATIVE_FRAMES_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    FAILED_AS_FIELD_NUMBER: builtins.int
     tid: builtins.int
     """The thread's id as the process sees it. Zero if `threading` does not know the thread."""
     name: builtins.str
     training: builtins.bool
     """Whether this thread took the last step. Before any step, the main thread has this set."""
+    state: builtins.str
+    """The kernel's word: "running", "sleeping", "uninterruptible" or "stopped"."""
+    system_call: builtins.str
+    """Of a thread that is in one, with the file that it is about."""
+    file: builtins.str
+    exception: builtins.str
+    """For one that is gone: what it raised, with `frames` as the traceback."""
+    failed_as: builtins.str
+    """"thread", "task" for a future, or "feeder" for the pickling of a queue's item."""
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Frame]:
         """Outermost first. A deep stack keeps only its innermost hundred frames."""
+
+    @property
+    def wait(self) -> global___Wait:
+        """The fields from here on are set only for a process that takes no steps."""
+
+    @property
+    def native_frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Frame]:
+        """Below the innermost Python frame, outermost first. Only a client sets them."""
 
     def __init__(
         self,
@@ -113,10 +137,49 @@ class Thread(google.protobuf.message.Message):
         name: builtins.str = ...,
         training: builtins.bool = ...,
         frames: collections.abc.Iterable[global___Frame] | None = ...,
+        wait: global___Wait | None = ...,
+        state: builtins.str = ...,
+        system_call: builtins.str = ...,
+        file: builtins.str = ...,
+        native_frames: collections.abc.Iterable[global___Frame] | None = ...,
+        exception: builtins.str = ...,
+        failed_as: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frames", b"frames", "name", b"name", "tid", b"tid", "training", b"training"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exception", b"exception", "failed_as", b"failed_as", "file", b"file", "frames", b"frames", "name", b"name", "native_frames", b"native_frames", "state", b"state", "system_call", b"system_call", "tid", b"tid", "training", b"training", "wait", b"wait"]) -> None: ...
 
 global___Thread = Thread
+
+@typing.final
+class Wait(google.protobuf.message.Message):
+    """What a thread waits on, and who could end that."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    THREADS_FIELD_NUMBER: builtins.int
+    PIDS_FIELD_NUMBER: builtins.int
+    type: builtins.str
+    """The object's class, and the expression that names it on the thread's line."""
+    name: builtins.str
+    @property
+    def threads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Threads of its own process, those that are gone among them."""
+
+    @property
+    def pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        type: builtins.str = ...,
+        name: builtins.str = ...,
+        threads: collections.abc.Iterable[builtins.int] | None = ...,
+        pids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "pids", b"pids", "threads", b"threads", "type", b"type"]) -> None: ...
+
+global___Wait = Wait
 
 @typing.final
 class Rule(google.protobuf.message.Message):

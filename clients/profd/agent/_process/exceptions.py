@@ -58,10 +58,10 @@ def _read(error: BaseException) -> tuple[str, list[dict[str, Any]]]:
     quoted = re.findall(_QUOTED_FRAME, quote) if has_quote else []
     more = tuple((function, file, int(line)) for file, line, function in quoted)
     headline = f"{type(error).__name__}: {shortened(text)}".removesuffix(": ")
-    return headline, frames(islice(_walk(error), _MAX_DEPTH), more)
+    return headline, frames(islice(walk(error), _MAX_DEPTH), more)
 
 
-def _walk(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+def walk(error: BaseException) -> Iterator[tuple[FrameType, int]]:
     entry = error.__traceback__
     while entry is not None:
         yield entry.tb_frame, entry.tb_lineno

@@ -46,6 +46,7 @@ def install(
         try:
             guard.pid = os.getpid()
             threads.forget_own()
+            stacks.in_forked_child()
             after_fork()
         except BaseException as error:
             if not isinstance(error, Exception) or guard.raised_by_signal_handler(error):
@@ -115,6 +116,7 @@ def _fork_hook(step: Callable[[], None]) -> Callable[[], None]:
 def _before_fork() -> None:
     _raise_held_error_last()
     _suppress_fork_warning()
+    stacks.before_fork()
 
 
 @cache

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from profd.agent._process import guard, import_hooks
-from profd.agent._process.threads import atomically, idents, listed, main_ident, once
+from profd.agent._process.threads import atomically, get_ident, idents, listed, main_ident, once
 from profd.agent._shared.paths import AGENT_FILES
 from profd.agent._shared.paths import describe as describe
 from profd.agent._shared.samples import Stack
@@ -26,6 +26,7 @@ _SHOWN_DEPTH = 100
 _MAX_FRAMES = 1500
 _MAX_THREADS = 400
 _MAX_TEXT = 200
+_THREADS_AT_FORK = 32
 _HUBS = ("/gevent/hub.py", "/eventlet/hubs/hub.py")
 
 function_name: Callable[[CodeType], str] = attrgetter(
@@ -36,6 +37,12 @@ current_greenlet: Any = None
 """`greenlet.getcurrent`, once the job has imported gevent or eventlet."""
 _training_greenlet: tuple[int, Callable[[], Any]] = (0, type(None))
 """Its thread, and a weak reference to it."""
+
+Positions = list[tuple[CodeType, int | None]]
+"""The code and line of each frame, innermost first."""
+parents_threads: dict[int, tuple[int, str, Positions]] = {}
+"""In a forked child, by ident: the native id, name and place of each that was left behind."""
+_at_last_fork = parents_threads
 
 
 def walk_frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -67,18 +74,21 @@ def stack_of(ident: int, before_entry: bool = False) -> Stack:
     """
     positions = _positions(ident)
     entering = len(positions) > 1 and positions[0][1] in (None, positions[0][0].co_firstlineno)
-    return _to_stack(positions[before_entry and entering :])
+    return to_stack(positions[before_entry and entering :])
 
 
 def codes_of(ident: int) -> list[CodeType]:
     return [code for code, _ in _positions(ident)]
 
 
-def frames_of(ident: int, code: CodeType) -> list[FrameType]:
-    """A thread's frames that run this code. Let go of them at once: they hold its variables."""
+def frames_of(ident: int, code: CodeType | None = None) -> list[FrameType]:
+    """A thread's frames, innermost first, or those that run this code.
+
+    Let go of them at once: they hold its variables.
+    """
     innermost = map(methodcaller("get", ident), once(sys._current_frames))
     found: list[FrameType] = atomically(partial(list, _outwards(innermost)))
-    return [frame for frame in found if frame.f_code is code]
+    return [frame for frame in found if code is None or frame.f_code is code]
 
 
 def generators(ident: int) -> list[str]:
@@ -95,25 +105,35 @@ def names_used(ident: int, function: str, file: str) -> tuple[str, ...] | None:
     return None
 
 
-def threads(training: int) -> list[dict[str, Any]]:
-    """A `Thread` message for each of the job's threads, the one with this ident first."""
+def threads(training: int) -> dict[int, dict[str, Any]]:
+    """By ident, a `Thread` message for each of the job's threads. This one comes first."""
     known, training = listed(), training or main_ident()
-    found, room = [], _MAX_FRAMES
+    found, room = {}, _MAX_FRAMES
     for ident in sorted(idents(), key=lambda ident: ident != training)[:_MAX_THREADS]:
         positions = _positions(ident)
         if positions and not positions[-1][0].co_filename.startswith(AGENT_FILES):
-            stack = _to_stack(positions)[-min(max(room, 1), _SHOWN_DEPTH) :]
+            stack = to_stack(positions)[-min(max(room, 1), _SHOWN_DEPTH) :]
             room -= len(stack)
             tid, name = known.get(ident, (0, ""))
-            found.append(
-                {
-                    "tid": tid,
-                    "name": name[:_MAX_TEXT],
-                    "training": ident == training,
-                    "frames": frames(stack),
-                }
-            )
+            found[ident] = {
+                "tid": tid,
+                "name": name[:_MAX_TEXT],
+                "training": ident == training,
+                "frames": frames(stack),
+            }
     return found
+
+
+def before_fork() -> None:
+    """The other threads will not be in the child, but the locks that they hold will."""
+    global _at_last_fork
+    others = [pair for pair in listed().items() if pair[0] != get_ident()][:_THREADS_AT_FORK]
+    _at_last_fork = {ident: (tid, name, _positions(ident)) for ident, (tid, name) in others}
+
+
+def in_forked_child() -> None:
+    global parents_threads
+    parents_threads = _at_last_fork
 
 
 def frames(stack: Stack) -> list[dict[str, Any]]:
@@ -124,7 +144,7 @@ def frames(stack: Stack) -> list[dict[str, Any]]:
     ]
 
 
-def _to_stack(positions: list[tuple[CodeType, int | None]]) -> Stack:
+def to_stack(positions: Positions) -> Stack:
     return tuple(
         (function_name(code), code.co_filename, line or code.co_firstlineno)
         for code, line in reversed(positions)
@@ -132,11 +152,8 @@ def _to_stack(positions: list[tuple[CodeType, int | None]]) -> Stack:
     )
 
 
-def _positions(ident: int) -> list[tuple[CodeType, int | None]]:
-    """The code and line of each frame, innermost first.
-
-    While a thread's greenlets all wait, it runs their hub. Then the one that takes steps is shown.
-    """
+def _positions(ident: int) -> Positions:
+    """While a thread's greenlets all wait, it runs their hub. The one that takes steps is shown."""
     running = _walk(map(methodcaller("get", ident), once(sys._current_frames)))
     thread, greenlet = _training_greenlet
     if thread == ident and running and running[-1][0].co_filename.endswith(_HUBS):
@@ -144,7 +161,7 @@ def _positions(ident: int) -> list[tuple[CodeType, int | None]]:
     return running
 
 
-def _walk(innermost: Iterator[FrameType | None]) -> list[tuple[CodeType, int | None]]:
+def _walk(innermost: Iterator[FrameType | None]) -> Positions:
     return atomically(partial(list, map(attrgetter("f_code", "f_lineno"), _outwards(innermost))))
 
 

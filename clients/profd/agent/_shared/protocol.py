@@ -27,3 +27,6 @@ MEMORY, WORKERS, SHARED = "memory_bytes", "workers_bytes", "shared_bytes"
 
 DEVICE_OOM = ("CUDA out of memory", "CUDA error: out of memory")
 """The exceptions whose exit note has the curve of memory."""
+
+THREAD, TASK, FEEDER = "thread", "task", "feeder"
+"""The values of `Thread.failed_as`."""

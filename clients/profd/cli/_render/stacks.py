@@ -24,8 +24,9 @@ _WAITS_SHOWN = 8
 def print_diagnosis(diagnosis: HangDiagnosis) -> None:
     """Training threads come first, starting with those of the ranks that differ."""
     groups: dict[object, list[tuple[ProcessSnapshot, Thread]]] = {}
-    for process in diagnosis.processes:
-        for thread in process.threads:
+    children = [child for process in diagnosis.processes for child in process.children]
+    for process in (*diagnosis.processes, *children):
+        for thread in (each for each in process.threads if each.frames):
             key = (thread.training, stack_key(thread.frames))
             groups.setdefault(key, []).append((process, thread))
     if diagnosis.finding:
@@ -45,6 +46,8 @@ def print_diagnosis(diagnosis: HangDiagnosis) -> None:
         click.echo()
         click.echo(styled(safe(title), bold=True, fg="red" if suspect else None))
         print_frames(thread.frames, "  ")
+        for frame in thread.native_frames:
+            click.echo("  " + styled(safe(f"{frame.function} ({frame.file})"), dim=True))
 
 
 def print_waits(waits: Sequence[Waiting], culprits: Sequence[int]) -> None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from profd._diagnosis.deaths.order import describe_end, with_the_dead
+from profd._diagnosis.hangs.chain import with_chains
 from profd._diagnosis.hangs.explanation import Hang, Waiting, explain_hang
 from profd._diagnosis.hangs.ranks import MISSING, STOPPED, Rank
 from profd._diagnosis.hangs.roots import ABSENT
+from profd._diagnosis.hangs.waits import Chain, Kind
 from profd.model import Death, Frame, Process, ProcessStacks, Thread, jobs
 from profd.model._collectives import Collectives
 from profd.model._text import duration
@@ -38,6 +41,8 @@ class ProcessSnapshot(Struct, frozen=True, kw_only=True):
     problem: str = ""
     """Why the process could not be read at all."""
     threads: tuple[Thread, ...] = ()
+    children: tuple[ProcessSnapshot, ...] = ()
+    """The descendants that its wait leads through."""
 
     @property
     def label(self) -> str:
@@ -77,19 +82,24 @@ def diagnose(
         ranks = (_rank(n, process, each) for n, (process, each) in ranked.items())
         hang = explain_hang(with_the_dead(ranks, found, deaths))
         culprits = hang.culprits
+        families = {number: each for number, (_, each) in ranked.items()}
     else:  # they are not the ranks of one job
-        numbered = dict(enumerate(processes))
+        numbered, families = dict(enumerate(processes)), dict(enumerate(found))
         hang = explain_hang(
             (_rank(number, *pair, is_alone=True) for number, pair in enumerate(pairs)),
             lambda numbers: name_processes([processes[number] for number in numbers]),
         )
         culprits = tuple(sorted(r for n in hang.culprits if (r := processes[n].rank) is not None))
+    hang, chains = with_chains(hang, families)
+    processes = [_with_children(process, chains) for process in processes]
+    numbered = {n: _with_children(process, chains) for n, process in numbered.items()}
     stopped = [process.pid for process in processes if process.unresponsive == STOPPED]
     sentences = [_time_since_step(processes), hang.finding]
     if not hang.finding and any(process.stepping for process in processes):
         sentences = ["The job is taking steps, so these stacks are only a snapshot."]
     sentences += [f"`kill -CONT {pid}` resumes it." for pid in stopped[:_RESUMED]]
-    sentences += [_exiting(found, hang), _maybe_slow(found, hang.kind, culprits)]
+    is_told = any(chain.nodes[0].kind is Kind.EXIT for chain in chains)
+    sentences += [_exiting(found, hang, is_told), _maybe_slow(found, hang.kind, culprits)]
     return HangDiagnosis(
         finding=" ".join(filter(None, sentences)),
         differs=tuple(numbered[number] for number in hang.culprits if number in numbered),
@@ -134,13 +144,27 @@ def _time_since_step(processes: Sequence[ProcessSnapshot]) -> str:
     return ""
 
 
-def _exiting(found: Sequence[ProcessStacks], hang: Hang) -> str:
+def _with_children(process: ProcessSnapshot, chains: Sequence[Chain]) -> ProcessSnapshot:
+    own = (chain for chain in chains if chain.nodes[0].owner.process.label == process.label)
+    below = {node.pid: node.owner for chain in own for node in chain.nodes}
+    children = (
+        ProcessSnapshot(pid=pid, rank=None, host=process.host, threads=each.threads)
+        for pid, each in below.items()
+        if pid != process.pid
+    )
+    return replace(process, children=tuple(children))
+
+
+def _exiting(found: Sequence[ProcessStacks], hang: Hang, is_told: bool) -> str:
     if not (endings := [each.ending for each in found if each.ending]):
         return ""
     first = min(endings, key=lambda death: death.time)
     subject = first.label.capitalize()
     if first.exception and not hang.culprits:
-        subject += f" {describe_end(first)}, in {first.where}. It"
+        subject += f" {describe_end(first)}, in {first.where}."
+        if is_told:
+            return subject
+        subject += " It"
     others = f", like {len(endings) - 1} more" if endings[1:] else ""
     return f"{subject} has ended its program, but has yet to exit{others}."
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from profd import host
 from profd._diagnosis.hangs.frames import describe_stack
 from profd._diagnosis.hangs.ranks import GIL_HELD, STOPPED
-from profd.agent._shared.paths import starts_agent_threads
 from profd.client._client import Client, as_selector
+from profd.client._diagnose import outside
 from profd.client._diagnose.hang_diagnosis import (
     FROM_AGENT,
     FROM_PY_SPY,
@@ -23,18 +23,15 @@ from profd.client._diagnose.hang_diagnosis import (
     diagnose,
 )
 from profd.client._diagnose.local import has_local_pids
-from profd.client._outside import pyspy
 from profd.client._outside.process_tree import HostProcess, possible_trainers, process_tree
 from profd.model import (
     Death,
     Denied,
-    Frame,
     NoAgent,
     Process,
     ProcessStacks,
     ProfdError,
     Selector,
-    Thread,
 )
 from profd.model._checks import as_type
 from profd.model._postmortems import WORKER
@@ -63,6 +60,12 @@ def diagnose_hang(source: Client | Fleet, who: int | Selector | None = None) -> 
         found = source.stacks(selector) if source.address else _local_stacks(source, selector)
     with ThreadPoolExecutor(_PY_SPY_THREADS) as pool:
         snapshots = list(pool.map(lambda stacks: _snapshot(source, stacks), found))
+        local = [has_local_pids(source, each.process.host) for each in found]
+        found = list(pool.map(outside.complete, found, snapshots, local))
+    snapshots = [
+        replace(snapshot, threads=each.threads) if snapshot.threads else snapshot
+        for snapshot, each in zip(snapshots, found, strict=True)
+    ]
     living = [each.process for each in found if each.process.pid]
     return diagnose(snapshots, found, _deaths_beside(source, living))
 
@@ -70,7 +73,7 @@ def diagnose_hang(source: Client | Fleet, who: int | Selector | None = None) -> 
 def locate_with_py_spy(pid: int) -> str:
     """A sentence that says where a local process is, for when its agent does not answer."""
     try:
-        threads, _ = _read_with_py_spy(pid, prefer_gil_holder=True)
+        threads, _ = outside.read_threads(pid, prefer_gil_holder=True)
     except ProfdError as error:
         return str(error) if host.is_alive(pid) else "The process has ended."
     if not threads:
@@ -167,7 +170,7 @@ def _snapshot(source: Client | Fleet, stacks: ProcessStacks) -> ProcessSnapshot:
         )
     unresponsive = STOPPED if host.is_stopped(process.pid) else GIL_HELD if process.stale else ""
     try:
-        threads, gil_held = _read_with_py_spy(
+        threads, gil_held = outside.read_threads(
             process.pid, prefer_gil_holder=unresponsive == GIL_HELD
         )
     except ProfdError as error:
@@ -175,27 +178,3 @@ def _snapshot(source: Client | Fleet, stacks: ProcessStacks) -> ProcessSnapshot:
         return replace(snapshot, unresponsive=unresponsive, problem=f"{preface}{error}")
     unresponsive = "" if unresponsive == GIL_HELD and not gil_held else unresponsive
     return replace(snapshot, source=FROM_PY_SPY, unresponsive=unresponsive, threads=threads)
-
-
-def _read_with_py_spy(pid: int, prefer_gil_holder: bool) -> tuple[tuple[Thread, ...], bool]:
-    """The job's threads, and whether one of them holds the GIL.
-
-    The first is marked as the training thread. That is the GIL's holder if `prefer_gil_holder` is
-    set and there is one, and otherwise the main thread.
-    """
-    dumped = [thread for thread in pyspy.dump(pid) if not _is_agent_thread(thread)]
-    dumped.sort(key=lambda thread: not (prefer_gil_holder and thread.holds_gil))
-    threads = [
-        Thread(
-            tid=thread.tid,
-            name=thread.name,
-            training=thread is dumped[0],
-            frames=tuple(Frame(function=f, file=at, line=max(n, 0)) for f, at, n in thread.frames),
-        )
-        for thread in dumped
-    ]
-    return tuple(threads), any(thread.holds_gil for thread in dumped)
-
-
-def _is_agent_thread(thread: pyspy.Thread) -> bool:
-    return not thread.frames or starts_agent_threads(thread.frames[0][1])

@@ -1,6 +1,6 @@
 """Runs py-spy, which reads a Python process's stacks from outside and puts no code in it.
 
-It always gets --nonblocking. Otherwise py-spy would stop the process for each sample.
+It gets --nonblocking, or it would stop the process for each sample. Only native frames need that.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from itertools import takewhile
 
 import msgspec
 from msgspec import Struct
@@ -30,12 +31,16 @@ class Thread(Struct, frozen=True, kw_only=True):
     holds_gil: bool
     frames: tuple[tuple[str, str, int], ...]
     """Function, file and line, outermost first."""
+    native: tuple[tuple[str, str, int], ...] = ()
+    """Those below the innermost Python frame, each with its library as the file."""
 
 
 class _Frame(Struct):
     name: str
     filename: str
     line: int
+    module: str | None = None
+    """The library of a native frame."""
 
 
 class _Stack(Struct):
@@ -45,14 +50,20 @@ class _Stack(Struct):
     frames: list[_Frame]
 
 
-def dump(pid: int) -> list[Thread]:
-    """Every Python thread of a process as it is now, the main one first."""
+def dump(pid: int, native: bool = False) -> list[Thread]:
+    """Every Python thread of a process as it is now, the main one first.
+
+    With `native`, the process is stopped for about a tenth of a second.
+    """
     check_rights(pid)
     # A stack that changes while it is being read makes py-spy fail.
-    for _ in range(_ATTEMPTS):
+    line = command("dump", pid, "--json")
+    if native:
+        line[line.index("--nonblocking")] = "--native"
+    for _ in range(1 if native else _ATTEMPTS):
         try:
             done = subprocess.run(
-                command("dump", pid, "--json"),
+                line,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_TIMEOUT_S,
@@ -104,7 +115,12 @@ def _threads(pid: int, output: bytes) -> list[Thread]:
             name=stack.thread_name or ("MainThread" if stack is main else ""),
             main=stack is main,
             holds_gil=stack.owns_gil,
-            frames=tuple((f.name, f.filename, f.line) for f in reversed(stack.frames)),
+            frames=tuple((f.name, f.filename, f.line) for f in stack.frames[::-1] if not f.module),
+            native=tuple((f.name, f.module or "", 0) for f in _native(stack.frames)),
         )
         for stack in sorted(stacks, key=lambda stack: stack is not main)
     ]
+
+
+def _native(frames: list[_Frame]) -> list[_Frame]:
+    return list(takewhile(lambda frame: frame.module, frames))[::-1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,6 +30,9 @@ ANSWER_TIMEOUT_S = 2.0
 STALE_TIMEOUT_S = 0.6
 """The shorter wait for an agent that did not answer the previous request either."""
 
+Reading = tuple[ProcessStacks, Mapping[int, str]]
+"""With the system call of each thread, as `family.SystemCalls` has them."""
+
 
 async def steps(agent: Agent, first_step: int) -> ProcessSteps:
     """The agent's steps from `first_step` on, gathered from all pages. Empty if it is stale."""
@@ -46,16 +50,24 @@ async def steps(agent: Agent, first_step: int) -> ProcessSteps:
     return ProcessSteps(process=agent.process, steps=table.steps(), series=table.series())
 
 
-async def stacks(agent: Agent) -> ProcessStacks:
-    """`agent.process` must be fresh."""
+async def stacks(agent: Agent, waits: bool) -> Reading:
+    """With its collectives. `agent.process` must be fresh."""
     record = asyncio.ensure_future(_collectives(agent))
     try:
-        if (answer := await ask(agent, ANSWER_TIMEOUT_S, get_threads={})) is None:
-            return ProcessStacks(process=agent.process)
-        threads = tuple(wire.value(thread, Thread) for thread in answer.threads.threads)
-        return ProcessStacks(process=agent.process, threads=threads, collectives=await record)
+        found, calls = await threads(agent, ANSWER_TIMEOUT_S, waits)
+        return found if agent.process.stale else replace(found, collectives=await record), calls
     finally:
         record.cancel()
+
+
+async def threads(agent: Agent, timeout: float, waits: bool) -> Reading:
+    answer = await ask(agent, timeout, get_threads={"waits": waits})
+    listed = (answer or AgentMessage()).threads
+    living, gone = (
+        tuple(wire.value(thread, Thread) for thread in each)
+        for each in (listed.threads, listed.gone)
+    )
+    return ProcessStacks(process=agent.process, threads=living, gone=gone), listed.system_calls
 
 
 async def _collectives(agent: Agent) -> Collectives | None:

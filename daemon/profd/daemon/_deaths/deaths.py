@@ -18,12 +18,15 @@ from msgspec.structs import replace
 
 from profd import host
 from profd._diagnosis.deaths.order import CRASHES, belongs, describe_end, with_deaths
-from profd.daemon._agents import exits, queries
+from profd._diagnosis.hangs.chain import follow, is_halted
+from profd._diagnosis.hangs.chain_words import describe
+from profd.daemon._agents import exits, families, queries
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
 from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._deaths.evidence import Observed, ending, examine
 from profd.daemon._deaths.last_steps import LastSteps
+from profd.daemon._deaths.stall import uses_nccl
 from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._store.postmortems import PostmortemStore
 from profd.daemon._tasks import Tasks
@@ -80,12 +83,23 @@ class Deaths:
         found = (p for p in reversed(self._recent.values()) if belongs(living, p.processes))
         return list(next(found, Postmortem(id="")).processes)
 
-    async def stacks(self, agent: Agent) -> ProcessStacks:
+    async def stacks(self, agent: Agent, collectives: bool = True) -> ProcessStacks:
         """A process that has failed may take long to exit, or for ever, and cannot answer."""
         observed = self._observed.get(agent.pid)
-        stacks = await queries.stacks(agent)
+        if is_halted(agent.process):
+            agents = {pid: each.agent for pid, each in self._observed.items()}
+            stored = (death for each in self._recent.values() for death in each.processes)
+            stacks = await families.read(agent, agents, [*self._ordinary, *stored], collectives)
+        else:
+            stacks, _ = await queries.stacks(agent, waits=False)
         if observed is None:
             return stacks
+        if stacks.threads and is_halted(agent.process):
+            chain = await asyncio.to_thread(follow, stacks)
+            observed.waited = (
+                agent.process.step,
+                describe(chain) if chain and chain.has_wait else "",
+            )
         if stacks.collectives is not None and stacks.collectives.calls:
             observed.last_read = stacks
         return replace(stacks, ending=ending(observed, time.time()))
@@ -238,9 +252,10 @@ class Deaths:
                     self._forget(observed)
 
     async def _read_stuck(self, agent: Agent) -> None:
-        """NCCL's watchdog ends a rank with a signal, which leaves no record of its collectives."""
+        """A watchdog or a scheduler ends a hung job with a signal, which leaves no record."""
         await agent.refresh()
-        await self.stacks(agent)
+        if is_halted(agent.process):
+            await self.stacks(agent, collectives=uses_nccl(agent))
 
     async def _read(self, processes: list[Observed]) -> None:
         with suppress(OSError):  # out of descriptors

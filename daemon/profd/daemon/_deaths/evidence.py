@@ -68,6 +68,8 @@ class Observed:
         self.has_ranks = self.has_exited = False
         self.last_read: ProcessStacks | None = None
         """The latest reading that had its collectives."""
+        self.waited = (0, "")
+        """The step in which it was last found to be halted, and what it then waited for."""
 
     @property
     def is_rank(self) -> bool:
@@ -150,6 +152,7 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
         gauges=observed.agent.with_health(_still_true(death)),
         memory_limit_bytes=observed.vitals.limit,
         notes=(*death.notes, *notes),
+        waited=observed.waited[1] if observed.waited[0] == death.step else "",
     )
 
 

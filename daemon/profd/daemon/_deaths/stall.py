@@ -1,4 +1,4 @@
-"""Notices from its shared memory alone that a rank on a GPU has come to a halt."""
+"""Notices from its shared memory alone that a trainer has come to a halt."""
 
 from __future__ import annotations
 
@@ -6,8 +6,13 @@ import time
 
 from profd.agent._recorders.ring import layout
 from profd.daemon._agents.registry import Agent
+from profd.model import Role
 
 _STILL_S = 3.0
+
+
+def uses_nccl(agent: Agent) -> bool:
+    return agent.uses_device and (agent.process.world_size or 0) > 1
 
 
 class Stall:
@@ -21,7 +26,7 @@ class Stall:
         Once would not do: a rank whose steps are long is not yet stalled, and so is not read.
         """
         ring, now = agent.ring, time.monotonic()
-        if ring is None or not agent.uses_device or (agent.process.world_size or 0) < 2:
+        if ring is None or not (uses_nccl(agent) or agent.process.role is Role.TRAINER):
             return False
         progress = [ring.last_step(), *map(ring.next_chunk, layout.RINGS)]
         if progress != self._progress:

@@ -1,14 +1,16 @@
-"""Names, for a rank's hang incident, the ranks that it is waiting for."""
+"""Names, for a hang's incident, the ranks, threads and children that the job is waiting for."""
 
 from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from profd import host
 from profd._diagnosis.deaths.order import with_the_dead
+from profd._diagnosis.hangs.chain import with_chains
 from profd._diagnosis.hangs.explanation import Hang, explain_hang
 from profd._diagnosis.hangs.ranks import GIL_HELD, STOPPED, Rank
 from profd.daemon._agents.registry import Agent, Registry
@@ -33,8 +35,6 @@ class Hangs:
         if (job := frozenset(ranks)) not in self._readings:
             self._readings[job] = now, asyncio.ensure_future(self._read(ranks))
         hang = await asyncio.shield(self._readings[job][1])
-        if not (hang.kind or hang.culprits):  # the incident has its own rank's stack
-            return incident
         return replace(incident, culprits=hang.culprits, finding=hang.finding)
 
     async def _read(self, agents: list[Agent]) -> Hang:
@@ -42,7 +42,14 @@ class Hangs:
         await self._registry.refresh(agents)
         found = await asyncio.gather(*map(self._deaths.stacks, agents))
         ranks = with_the_dead(map(_rank, found), found, self._deaths.beside(agents[0]))
-        return await asyncio.to_thread(explain_hang, ranks)
+        return await asyncio.to_thread(_explain, ranks, found)
+
+
+def _explain(ranks: list[Rank], found: Sequence[ProcessStacks]) -> Hang:
+    hang = explain_hang(ranks)
+    if not (hang.kind or hang.culprits):  # the incident has its own rank's stack
+        hang = Hang()
+    return with_chains(hang, {each.process.rank or 0: each for each in found})[0]
 
 
 def _rank(stacks: ProcessStacks) -> Rank:

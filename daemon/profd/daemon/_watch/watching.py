@@ -290,7 +290,7 @@ def _with_process(incident: Incident, agent: Agent) -> Incident:
 def _is_lasting_hang(incident: Incident, agent: Agent) -> bool:
     """An agent also reports hangs that are long over, when it has reconnected."""
     is_fresh = time.time() - incident.time < MAX_ALARM_DELAY_S and agent.connection.open
-    return incident.kind == "hang" and is_fresh and (agent.process.world_size or 0) > 1
+    return incident.kind == "hang" and is_fresh
 
 
 def _same_job(one: Agent, other: Agent) -> bool:

@@ -123,6 +123,8 @@ def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]
         subject += " ended first: it" if death.cause == CLEAN else " failed first: it"
     yield f"{subject} {describe_end(death).rstrip('.')}."
     yield from _place(death)
+    if death.waited:
+        yield f"It had been hung. {death.waited}"
     if death.first_exception:
         where = f", in {death.first_where}" if death.first_where else ""
         yield f"Behind that is {one_line(death.first_exception).rstrip('.')}{where}."
@@ -271,7 +273,9 @@ def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[in
     if hang.culprits:
         is_hung = hang.kind != roots.UNREAD and any(map(was_stalled, ranks))
         finding = _hung(hang.finding) if is_hung else hang.finding
-        return hang.kind or ranks[0].cause, list(hang.culprits), [finding, in_the_end]
+        waited = next((d.waited for d in ranks if d.rank in hang.culprits and d.waited), "")
+        said = [finding, *filter(None, [waited]), in_the_end]
+        return hang.kind or ranks[0].cause, list(hang.culprits), said
     if any(map(lost_its_peers, ranks)):
         sentences = [f"{_capitalized(_fates(ranks))}."]
         sentences.append(hang.finding if hang.kind else "Nothing shows which rank caused that.")
@@ -286,7 +290,7 @@ def _no_first_failure(deaths: Sequence[Death], hang: Hang) -> tuple[str, list[in
         sentences.append("It may have been hung, as every rank was waiting for others.")
         if len({death.where for death in ranks}) > 1:
             return ranks[0].cause, [], [*sentences, hang.finding]
-    return ranks[0].cause, [], [*sentences, *_place(ranks[0])]
+    return ranks[0].cause, [], [*sentences, *_place(ranks[0]), *filter(None, [ranks[0].waited])]
 
 
 def _hung(finding: str) -> str:

@@ -11,17 +11,17 @@ from profd._diagnosis.libraries import matches, shows
 from profd.model._watching import Frame
 
 
-def _stack(frames: Sequence[Frame]) -> Stack:
+def as_stack(frames: Sequence[Frame]) -> Stack:
     return tuple(StackFrame(frame.function, frame.file, frame.line) for frame in frames)
 
 
 def describe_stack(frames: Sequence[Frame]) -> str:
-    return line_label(site) if (site := places.site(_stack(frames))) else ""
+    return line_label(site) if (site := places.site(as_stack(frames))) else ""
 
 
 def abridged(frames: Sequence[Frame], count: int) -> list[Frame | None]:
     """The innermost frames, and the job's own line even if it is above those. None is a gap."""
-    own = max(places.own_frames(_stack(frames)), default=-1)
+    own = max(places.own_frames(as_stack(frames)), default=-1)
     if 0 <= own < len(frames) - count:
         shown = [frames[own], None, *frames[2 - count :]]
         return [None, *shown] if own else shown
@@ -39,13 +39,13 @@ def may_wait_for_ranks(frames: Sequence[Frame]) -> bool:
 
 def collective_in(frames: Sequence[Frame]) -> str:
     """The name of the torch.distributed call in which the stack ends, or "" if there is none."""
-    if not shows(_stack(frames[-1:]), f"{libraries.DISTRIBUTED}|{libraries.DDP}"):
+    if not shows(as_stack(frames[-1:]), f"{libraries.DISTRIBUTED}|{libraries.DDP}"):
         return ""
-    stack = _stack(frames)
+    stack = as_stack(frames)
     calls = [frame for frame in stack if matches(frame, libraries.COLLECTIVE)]
     return (calls[0] if calls else stack[-1]).function
 
 
 def in_backward(frames: Sequence[Frame]) -> bool:
     """Whether the stack ends in autograd's backward pass, where DDP waits for other ranks."""
-    return shows(_stack(frames[-1:]), libraries.BACKWARD)
+    return shows(as_stack(frames[-1:]), libraries.BACKWARD)

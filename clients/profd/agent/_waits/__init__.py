@@ -1,0 +1,1 @@
+"""What the job's threads wait for, and which of them have died."""
