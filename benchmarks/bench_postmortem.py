@@ -55,8 +55,31 @@ def live() -> Iterator[Row]:
     )
 
 
+def with_workers() -> Iterator[Row]:
+    """One worker of one rank is stuck. Each rank times a thread of its own that keeps sleeping."""
+    site = Site()
+    try:
+        site.client.info()
+        ranks = site.ranks("waits.loading_rank", count=4, env={"PROFD_JOB": "loading"})
+        time.sleep(3)
+        times, pauses = [], []
+        for _ in range(9):
+            for rank in ranks:
+                rank.ask("pause")
+            began = time.monotonic()
+            finding = site.json("stacks", "--job", "loading")["finding"]
+            times.append(time.monotonic() - began)
+            pauses.append(max(rank.ask("pause") for rank in ranks) * 1e3)
+            assert "is in retry" in finding, finding
+    finally:
+        site.close()
+    yield Row("Whole `profctl stacks` on four ranks with eight workers each", median(times), "s", 3)
+    yield Row("Longest 1 ms sleep of any of those ranks meanwhile", median(pauses), "ms", 50)
+
+
 def measure() -> Iterator[Row]:
     yield from live()
+    yield from with_workers()
     with tempfile.TemporaryDirectory() as root:
         folder = Path(root, "dumps")
         for entries in (200, 2000):

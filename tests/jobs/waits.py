@@ -216,6 +216,31 @@ def locked_file():
         fcntl.flock(file, fcntl.LOCK_EX)
 
 
+def loading_rank():
+    """A worker of rank 2 gets stuck. `pause` gives the longest 1 ms sleep since it was last asked."""
+
+    def time_sleeps():
+        longest, last = 0.0, time.monotonic()
+        while (line := kit.command(0.001)) is not None:
+            longest, last = max(longest, time.monotonic() - last), time.monotonic()
+            if line:
+                kit.say("pause", longest)
+                longest = 0.0
+
+    os.register_at_fork(after_in_child=lambda: signal.alarm(240))
+    signal.alarm(240)
+    kit.join_ranks()
+    model, optimizer = kit.small()
+    is_odd = torch.distributed.get_rank() == 2
+    rows = Rows(lambda index: retry(index - 55 if is_odd else 0))
+    for step, _ in enumerate(DataLoader(rows, num_workers=8)):
+        kit.train_step(model, optimizer)
+        if step == 59:
+            threading.Thread(target=time_sleeps, daemon=True).start()
+            kit.say("ready")
+        torch.distributed.all_reduce(torch.ones(1))
+
+
 def _train(fault):
     os.setpgid(0, 0)
     signal.alarm(240)

@@ -16,7 +16,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-from profd.agent._process import guard, stacks
+from profd.agent._process import guard, stacks, threads
 from profd.agent._waits import failures, uses
 
 _WAITING_CODE = re.compile(
@@ -27,18 +27,21 @@ _ENTRY = re.compile(r"run|_bootstrap\w*|worker|_feed|_handle_\w+|_run_finalizers
 _WITH_C_METHODS = ("_queue", "multiprocessing.synchronize")
 _OWNER = re.compile(r"owner=([0-9]+)")
 _DEPTH, _MAX_TEXT = 30, 200
-_BUDGET_S = 0.3
+_STILL_S, _BUDGET_S = 0.01, 0.3
 
 
 def thread_list(training: int) -> dict[str, Any]:
     """A `ThreadList` message."""
     listed = stacks.threads(training)
+    before = {ident: threads.cpu_time_ns(each["tid"]) for ident, each in listed.items()}
+    threads.sleep(_STILL_S)
     calls = {str(each["tid"]): _system_call(each["tid"]) for each in listed.values()}
     reading = _Reading(listed)
-    for ident in listed:
-        guard.attempt(partial(reading.add_wait, ident))
-        if listed[ident]["training"] and "wait" not in listed[ident]:
-            break  # it may only be slow, and must not be kept from the GIL
+    for ident, thread in listed.items():
+        if threads.cpu_time_ns(thread["tid"]) - before[ident] < _STILL_S * 1e9 / 10:
+            guard.attempt(partial(reading.add_wait, ident))
+        if thread["training"] and "wait" not in thread:
+            break  # the job may only be slow, so leave its variables and its GIL alone
     gone = [*reading.at_fork.values(), *(each.thread for each in reading.failures)]
     return {"threads": list(listed.values()), "gone": gone, "system_calls": calls}
 
