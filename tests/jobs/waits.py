@@ -217,7 +217,7 @@ def locked_file():
 
 
 def loading_rank():
-    """A worker of rank 2 gets stuck. `pause` gives the longest 1 ms sleep since it was last asked."""
+    """A worker of rank 2 gets stuck. `pause` gives the longest 1 ms sleep since the last one."""
 
     def time_sleeps():
         longest, last = 0.0, time.monotonic()
