@@ -6,7 +6,7 @@ SIM := .venv-sim/bin
 SIM_TORCH := $(shell grep -ow 'torch==[0-9.]*' pyproject.toml)
 RING := clients/profd/agent/_recorders/ring
 
-.PHONY: bytecode demo test lint protos baseline docs api programs long exam device-exam faults kills bench soak device-soak exits attaches symbols aarch64 matrix gpu sim
+.PHONY: bytecode demo test lint protos baseline docs api programs long exam device-exam faults kills reports bench soak device-soak exits attaches symbols aarch64 matrix gpu sim
 
 demo: .venv/installed
 	$(BIN)/profctl demo
@@ -58,6 +58,9 @@ faults: $(FAULTS_ENV)/installed bytecode
 
 kills: .venv/installed bytecode
 	$(BIN)/python -m tests.faults.kills $(ARGS)
+
+reports: .venv/installed bytecode
+	$(BIN)/python -m tests.reports $(ARGS)
 
 bench: .venv-long/installed .venv-sim/installed bytecode
 	$(LONG)/python -m benchmarks $(ONLY)
