@@ -36,6 +36,12 @@ class DeviceMemory(Struct, frozen=True, kw_only=True):
     largest_free_bytes: _Count = 0
     segments: _Count = 0
     failed_bytes: _Count = 0
+    failures: _Count = 0
+    failed_at: str = ""
+    device_free_bytes: _Count | None = None
+    last_allocated_bytes: _Count | None = None
+    pool_free_bytes: _Count = 0
+    pending_bytes: _Count = 0
 
 
 class MemorySite(Struct, frozen=True, kw_only=True):
@@ -43,10 +49,11 @@ class MemorySite(Struct, frozen=True, kw_only=True):
     bytes: _Count = 0
     blocks: _Count = 0
     grown_bytes: _Count = 0
+    device: _Count | None = None
 
 
 class MemorySnapshot(Struct, frozen=True, kw_only=True):
-    """The state of CUDA's caching allocator."""
+    """The state of CUDA's caching allocator. A device that ran out of memory is as it was then."""
 
     devices: tuple[DeviceMemory, ...] = ()
     sites: tuple[MemorySite, ...] = ()

@@ -89,7 +89,7 @@ global___Leak = Leak
 
 @typing.final
 class DeviceMemory(google.protobuf.message.Message):
-    """The caching allocator's memory on one device."""
+    """The caching allocator's memory on one device: at its last failure, or else at the snapshot."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -100,6 +100,12 @@ class DeviceMemory(google.protobuf.message.Message):
     LARGEST_FREE_BYTES_FIELD_NUMBER: builtins.int
     SEGMENTS_FIELD_NUMBER: builtins.int
     FAILED_BYTES_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    FAILED_AT_FIELD_NUMBER: builtins.int
+    DEVICE_FREE_BYTES_FIELD_NUMBER: builtins.int
+    LAST_ALLOCATED_BYTES_FIELD_NUMBER: builtins.int
+    POOL_FREE_BYTES_FIELD_NUMBER: builtins.int
+    PENDING_BYTES_FIELD_NUMBER: builtins.int
     device: builtins.int
     reserved_bytes: builtins.int
     allocated_bytes: builtins.int
@@ -109,6 +115,16 @@ class DeviceMemory(google.protobuf.message.Message):
     segments: builtins.int
     failed_bytes: builtins.int
     """The size of the last request that failed, if the history has one."""
+    failures: builtins.int
+    """How many requests failed, the line of the last one, and what CUDA itself still had free then."""
+    failed_at: builtins.str
+    device_free_bytes: builtins.int
+    last_allocated_bytes: builtins.int
+    """What was allocated at the snapshot. Set only if the other figures are those of the failure."""
+    pool_free_bytes: builtins.int
+    """Free, but in a private pool such as a CUDA graph's."""
+    pending_bytes: builtins.int
+    """Freed, but another stream may still use it."""
     def __init__(
         self,
         *,
@@ -119,8 +135,19 @@ class DeviceMemory(google.protobuf.message.Message):
         largest_free_bytes: builtins.int = ...,
         segments: builtins.int = ...,
         failed_bytes: builtins.int = ...,
+        failures: builtins.int = ...,
+        failed_at: builtins.str = ...,
+        device_free_bytes: builtins.int | None = ...,
+        last_allocated_bytes: builtins.int | None = ...,
+        pool_free_bytes: builtins.int = ...,
+        pending_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocated_bytes", b"allocated_bytes", "device", b"device", "failed_bytes", b"failed_bytes", "fragmented_bytes", b"fragmented_bytes", "largest_free_bytes", b"largest_free_bytes", "reserved_bytes", b"reserved_bytes", "segments", b"segments"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_device_free_bytes", b"_device_free_bytes", "_last_allocated_bytes", b"_last_allocated_bytes", "device_free_bytes", b"device_free_bytes", "last_allocated_bytes", b"last_allocated_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_device_free_bytes", b"_device_free_bytes", "_last_allocated_bytes", b"_last_allocated_bytes", "allocated_bytes", b"allocated_bytes", "device", b"device", "device_free_bytes", b"device_free_bytes", "failed_at", b"failed_at", "failed_bytes", b"failed_bytes", "failures", b"failures", "fragmented_bytes", b"fragmented_bytes", "largest_free_bytes", b"largest_free_bytes", "last_allocated_bytes", b"last_allocated_bytes", "pending_bytes", b"pending_bytes", "pool_free_bytes", b"pool_free_bytes", "reserved_bytes", b"reserved_bytes", "segments", b"segments"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_device_free_bytes", b"_device_free_bytes"]) -> typing.Literal["device_free_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last_allocated_bytes", b"_last_allocated_bytes"]) -> typing.Literal["last_allocated_bytes"] | None: ...
 
 global___DeviceMemory = DeviceMemory
 
@@ -134,12 +161,15 @@ class MemorySite(google.protobuf.message.Message):
     BYTES_FIELD_NUMBER: builtins.int
     BLOCKS_FIELD_NUMBER: builtins.int
     GROWN_BYTES_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
     where: builtins.str
     """Empty for blocks that have no stack."""
     bytes: builtins.int
     blocks: builtins.int
     grown_bytes: builtins.int
     """What it gained over the history, if it gained throughout."""
+    device: builtins.int
+    """If any device failed, only those have sites, each its own. Otherwise they are summed."""
     def __init__(
         self,
         *,
@@ -147,8 +177,11 @@ class MemorySite(google.protobuf.message.Message):
         bytes: builtins.int = ...,
         blocks: builtins.int = ...,
         grown_bytes: builtins.int = ...,
+        device: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "bytes", b"bytes", "grown_bytes", b"grown_bytes", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_device", b"_device", "device", b"device"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_device", b"_device", "blocks", b"blocks", "bytes", b"bytes", "device", b"device", "grown_bytes", b"grown_bytes", "where", b"where"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_device", b"_device"]) -> typing.Literal["device"] | None: ...
 
 global___MemorySite = MemorySite
 
