@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+from profd.cli._render.snapshots import snapshot_json
 from profd.client import read_snapshot
 from profd.client._pickles import reading
 from profd.model import ProfdError
@@ -118,3 +119,40 @@ def test_a_lack_of_memory_names_the_limit_that_holds(tmp_path, monkeypatch, flag
     (path := tmp_path / "large.pickle").write_bytes(b"\x80\x04B" + (1 << 30).to_bytes(4, "little"))
     with pytest.raises(ProfdError, match=f"over 250 MB of memory, which is what `ulimit {flag}`"):
         read_snapshot(path)
+
+
+def failed(used, request, device_free=0, pool=(0, 0), later=()):
+    """Line 20 holds `used` MB of a segment of 100, fails in line 30, and is then freed."""
+    block = {"addr": 0, "size": used * MB}
+    trace = [
+        {"action": "alloc", **block, "frames": frames(20)},
+        {"action": "oom", "size": request * MB, "device_free": device_free * MB},
+        {"action": "free_requested", **block, "frames": frames(40)},
+        {"action": "free_completed", **block, "frames": frames(40)},
+        *later,
+    ]
+    trace[1]["frames"] = frames(30)
+    free = [{"size": 100 * MB, "state": "inactive"}]
+    segment = {"address": 0, "total_size": 100 * MB, "segment_pool_id": pool, "blocks": free}
+    return {"segments": [segment], "device_traces": [trace]}
+
+
+@pytest.mark.parametrize(
+    ("content", "said", "unsaid"),
+    [
+        (failed(100, 20), "step (train.py:20) allocated the most: 100 MB", "fragmented"),
+        (failed(70, 60), "Only 30 MB was free.", "fragmented"),
+        (failed(70, 40, device_free=15), "30 MB was free but fragmented", "Only"),
+        (failed(70, 20, pool=(1, 0)), "CUDA graphs, kept another 30 MB", "fragmented"),
+        (failed(70, 40, device_free=500), "set_per_process_memory_fraction", "fragmented"),
+        (
+            failed(70, 20, later=[{"action": "alloc", "addr": 0, "size": MB}]),
+            "what held the memory then is not known",
+            "train.py:20",
+        ),
+    ],
+)
+def test_a_failure_is_explained_by_the_memory_of_its_moment(tmp_path, content, said, unsaid):
+    finding = snapshot_json(read_snapshot(write(tmp_path, content)))["finding"]
+    assert " MB in step (train.py:30)." in finding
+    assert said in finding and unsaid not in finding

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-import sys
 from typing import NamedTuple
 
 from profd.agent._shared.paths import is_library
 
-# Tracers cut the start off an installed file's path, which leaves only its package to go by.
-_PACKAGES = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "PIL", "pandas", "tqdm"}
 _PLACE = re.compile(r"(.+?) \((.+):([0-9]{1,9})\)", re.DOTALL)
 _PYTHON_SPAN = re.compile(r"(.+)\(([0-9]{1,9})\): (.+)", re.DOTALL)
 
@@ -21,9 +18,7 @@ class Frame(NamedTuple):
 
     @property
     def in_library(self) -> bool:
-        """Whether the frame belongs to Python or an installed package, and not to the job."""
-        file = self.file.replace("\\", "/")
-        return is_library(file) or file.partition("/")[0].removesuffix(".py") in _PACKAGES
+        return is_library(self.file)
 
 
 Stack = tuple[Frame, ...]

@@ -13,6 +13,7 @@ from profd._diagnosis.frames import Frame, Stack, printable
 from profd._diagnosis.libraries import matches, shows
 from profd._diagnosis.weights import heaviest
 from profd.agent._process.event_loops import callback_start, is_interactive
+from profd.agent._shared import paths
 
 Function = tuple[str, str]
 """Its name and its file."""
@@ -22,24 +23,20 @@ UNKNOWN_LINE = -1
 
 _COMPREHENSION = re.compile(r"(\.<locals>\.)?<(genexpr|listcomp|dictcomp|setcomp)>.*")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)_at_[0-9]+")
-_GENERATED = re.compile(r"^<(eval_with_key|string)|torchinductor_|(^|/)c[a-z2-7]{51}\.py$")
-_INSTALLED = re.compile(r"-packages/([^/]+)")
 _GO_BETWEEN = re.compile(r"<|(^|\.)(_|on_)\w*$")
 """A library's private functions, hooks and wrappers mostly pass a call on, and say little."""
-_SPAWNED_BY = Frame("<module>", "<string>", 1)
+_SPAWNED_BY = Frame("<module>", paths.NO_FILE, 1)
 _TRUNK_SHARE = 0.9
 
 
 @lru_cache(maxsize=4096)
 def is_own(frame: Frame) -> bool:
     """A scope's name stands in for a frame where a trace has no stacks, and has no file."""
-    return not (frame.in_library or _GENERATED.search(frame.file))
+    return not (frame.in_library or frame.file == paths.NO_FILE)
 
 
 def package_of(frame: Frame) -> str:
-    """Empty for the standard library, and for the job's own code."""
-    found = _INSTALLED.search(frame.file)
-    return found[1] if found else ""
+    return paths.package_of(frame.file)
 
 
 def in_package(frame: Frame) -> bool:
@@ -130,7 +127,7 @@ def own_frames(stack: Stack) -> list[int]:
     """The indices of the job's frames. Under `python -c` they look like generated code."""
     own = [at for at, frame in enumerate(stack) if is_own(frame)]
     return own or [
-        at for at, frame in enumerate(stack) if frame.file == "<string>" and frame != _SPAWNED_BY
+        at for at, each in enumerate(stack) if each.file == paths.NO_FILE and each != _SPAWNED_BY
     ]
 
 

@@ -9,7 +9,7 @@ from profd.agent._memory import objects, sizes, variables
 from profd.agent._memory.objects import BUFFERS, CACHE, CONTAINERS, base_of
 from profd.agent._memory.skipping import Skippable
 from profd.agent._process import stacks
-from profd.agent._shared.paths import AGENT_FILES, is_library, is_own
+from profd.agent._shared.paths import AGENT_FILES, is_own
 
 _MAX_OBJECTS = 60_000
 _MAX_DEPTH = 14
@@ -62,7 +62,7 @@ class Walk:
     def _add_frames(self, lasting: Collection[tuple[int, CodeType]], in_library: bool) -> None:
         for ident, code in lasting:
             file = code.co_filename
-            if is_library(file) == in_library and not file.startswith(AGENT_FILES):
+            if is_own(file) != in_library and not file.startswith(AGENT_FILES):
                 found = [p for frame in stacks.frames_of(ident, code) for p in variables.of(frame)]
                 self._add_variables(code.co_name, objects.named(found))
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from profd.agent._process import stacks
+from profd.agent._shared.installed import marked
 
 Frames = Sequence[tuple[str, str, int]]
 
@@ -57,7 +58,7 @@ def running_tasks() -> list[tuple[Any, tuple[str, str]]]:
     for loop, task in dict(tasks).items():
         with suppress(AttributeError):
             code = task._coro.cr_code  # before 3.12.5, `get_coro` crashes on an ended eager task
-            found.append((loop, (stacks.function_name(code), code.co_filename)))
+            found.append((loop, (stacks.function_name(code), marked(code.co_filename))))
     return found
 
 

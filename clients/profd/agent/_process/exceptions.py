@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from profd.agent._process import stacks
+from profd.agent._shared.installed import marked
 from profd.agent._shared.paths import AGENT_FILES, is_library
 from profd.agent._shared.samples import Stack
 
@@ -82,4 +83,4 @@ def _has_own_text(value: object) -> bool:
     codes = (
         getattr(each, "__code__", None) for each in (type(value).__str__, type(value).__repr__)
     )
-    return any(code is not None and not is_library(code.co_filename) for code in codes)
+    return any(code is not None and not is_library(marked(code.co_filename)) for code in codes)

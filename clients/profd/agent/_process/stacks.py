@@ -13,6 +13,7 @@ from typing import Any
 
 from profd.agent._process import guard, import_hooks
 from profd.agent._process.threads import atomically, idents, listed, main_ident, once
+from profd.agent._shared.installed import marked
 from profd.agent._shared.paths import AGENT_FILES
 from profd.agent._shared.paths import describe as describe
 from profd.agent._shared.samples import Stack
@@ -90,7 +91,7 @@ def generators(ident: int) -> list[str]:
 def names_used(ident: int, function: str, file: str) -> tuple[str, ...] | None:
     """The globals and attributes that a function's code names. None if the thread has left it."""
     for code, _ in _positions(ident):
-        if (function_name(code), code.co_filename) == (function, file):
+        if (function_name(code), marked(code.co_filename)) == (function, file):
             return code.co_names
     return None
 
@@ -119,14 +120,14 @@ def threads(training: int) -> list[dict[str, Any]]:
 def frames(stack: Stack) -> list[dict[str, Any]]:
     """A stack as `Frame` messages."""
     return [
-        {"function": function[:_MAX_TEXT], "file": file[-_MAX_TEXT:], "line": max(line, 0)}
-        for function, file, line in stack[-_SHOWN_DEPTH:]
+        {"function": name[:_MAX_TEXT], "file": marked(file)[-_MAX_TEXT:], "line": max(line, 0)}
+        for name, file, line in stack[-_SHOWN_DEPTH:]
     ]
 
 
 def _to_stack(positions: list[tuple[CodeType, int | None]]) -> Stack:
     return tuple(
-        (function_name(code), code.co_filename, line or code.co_firstlineno)
+        (function_name(code), marked(code.co_filename), line or code.co_firstlineno)
         for code, line in reversed(positions)
         if not code.co_filename.startswith(AGENT_FILES)
     )

@@ -18,6 +18,7 @@ from typing import Any
 
 from profd.agent._process import guard, stacks
 from profd.agent._process.threads import get_native_id
+from profd.agent._shared.installed import marked
 from profd.agent._shared.paths import AGENT_FILES
 from profd.agent._spans import span_log
 
@@ -117,7 +118,7 @@ class CallTracer:
         elif callee.co_filename.startswith(AGENT_FILES):
             name = _UNNAMED
         else:
-            file = callee.co_filename.rpartition("-packages/")[2]
+            file = marked(callee.co_filename).rpartition("-packages/")[2]
             name = self._log.name(f"{file}({callee.co_firstlineno}): {callee.co_name}", _CATEGORY)
         self._names[callee] = name
         return name

@@ -14,6 +14,7 @@ import sysconfig
 import msgspec
 from msgspec import Struct
 
+from profd.agent._shared.installed import marked
 from profd.client._outside.ptrace_rights import check_rights, rights_error
 from profd.model import ProfdError
 from profd.model._secrets import mask_json
@@ -74,6 +75,11 @@ def command(verb: str, pid: int, *options: str) -> list[str]:
     return [program, verb, "--nonblocking", "--pid", str(pid), *options]
 
 
+def path_in(pid: int, path: str) -> str:
+    """A frame's path as an agent would give it. A process that has ended has left no root."""
+    return marked(path, root if os.path.isdir(root := f"/proc/{pid}/root") else "")
+
+
 def error_from(pid: int, stderr: bytes) -> ProfdError:
     """Translates py-spy's error message, which is all that it gives: it has no error codes."""
     check_rights(pid)
@@ -104,7 +110,7 @@ def _threads(pid: int, output: bytes) -> list[Thread]:
             name=stack.thread_name or ("MainThread" if stack is main else ""),
             main=stack is main,
             holds_gil=stack.owns_gil,
-            frames=tuple((f.name, f.filename, f.line) for f in reversed(stack.frames)),
+            frames=tuple((f.name, path_in(pid, f.filename), f.line) for f in stack.frames[::-1]),
         )
         for stack in sorted(stacks, key=lambda stack: stack is not main)
     ]

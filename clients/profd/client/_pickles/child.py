@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import msgspec
 
 from profd.agent._process.pytorch import collectives, snapshots
+from profd.agent._shared import installed
 from profd.model import _text
 from profd.model._secrets import mask_json
 
@@ -97,6 +98,7 @@ def _answer(kind: str, path: Path) -> bytes:
 def main() -> None:
     kind, paths = json.load(sys.stdin)
     gc.disable()
+    installed.read_from_disk()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = _MAX_MEMORY_BYTES[kind] if soft < 0 else min(soft, _MAX_MEMORY_BYTES[kind])

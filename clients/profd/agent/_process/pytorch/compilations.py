@@ -6,6 +6,8 @@ import re
 import sys
 from typing import Any
 
+from profd.agent._shared.installed import marked
+
 UNKNOWN_GUARD = "unknown"
 """The reason for a recompilation whose failed guard torch has not kept."""
 
@@ -44,7 +46,7 @@ def _read(utils: Any, with_backward: bool, with_refused: bool) -> list[dict[str,
         if getattr(metrics, "co_name", None):
             forwards[compile_id] = {
                 "function": str(metrics.co_name)[:_MAX_TEXT],
-                "file": str(metrics.co_filename or "")[-_MAX_TEXT:],
+                "file": marked(str(metrics.co_filename or ""))[-_MAX_TEXT:],
                 "line": int(metrics.co_firstlineno or 0),
                 "reason": _reason(utils, metrics),
                 **times,

@@ -20,7 +20,7 @@ _PARTS = 4
 
 def condense(snapshot: Any) -> dict[str, Any]:
     """A device that ran out of memory is given as it was then. The oldest snapshots are a list."""
-    whole = {"segments": snapshot} if isinstance(snapshot, list) else snapshot
+    whole: Any = {"segments": snapshot} if isinstance(snapshot, list) else snapshot
     traces, lines = dict(enumerate(whole.get("device_traces") or ())), _Lines()
     segments: dict[int, list[Entry]] = {}
     for segment in whole["segments"]:
@@ -34,7 +34,7 @@ def condense(snapshot: Any) -> dict[str, Any]:
     for index in sorted({*segments, *failures, *(at for at in traces if traces[at])}):
         found: Sequence[Entry] = segments.get(index, ())
         trace, device = traces.get(index, ()), dict[str, Any](device=index)
-        if moments := failures.get(index):
+        if moments := failures.get(index, []):
             last = trace[moments[-1]]
             device.update(failures=len(moments), failed_bytes=last["size"])
             device.update(failed_at=lines.of(last), device_free_bytes=last.get("device_free"))
@@ -114,7 +114,7 @@ class _Sites:
         self._grown.update({(device, where): size for where, size in grown.items()})
         for block in (block for segment in segments for block in segment["blocks"]):
             if block["state"] == ALLOCATED:
-                source = block if "frames" in block else [*block.get("history", ()), {}][0]
+                source: Entry = block if "frames" in block else [*block.get("history", ()), {}][0]
                 self._held[site := (device, self._lines.of(source))] += block["size"]
                 self._blocks[site] += 1
 

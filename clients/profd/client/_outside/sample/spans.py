@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from profd.agent._shared.samples import Stack
+from profd.client._outside.pyspy import path_in
 from profd.client._outside.sample.record import Recording
 from profd.model import ProfdError
 
@@ -53,11 +55,12 @@ def read_threads(recording: Recording) -> dict[int, dict[int, Thread]]:
     # py-spy keeps one stack for each pthread id, which a fork shares with its parent. So the events
     # are replayed as it made them, and each result is stored under the process that it names.
     stacks: dict[int, list[tuple[str, str, int]]] = defaultdict(list)
+    path = cache(path_in)
     for (pid, handle, micros), changes in groupby(events, lambda e: (e.pid, e.tid, e.ts)):
         stack = stacks[handle]
         for event in changes:
             if event.ph == "B":
-                stack.append((event.name, event.args.filename, event.args.line or 0))
+                stack.append((event.name, path(pid, event.args.filename), event.args.line or 0))
             elif event.ph == "E" and stack:
                 stack.pop()
         # Frames with no file stand for the processes, and the last of them for the thread.
