@@ -14,7 +14,7 @@ from typing import Any
 from profd.agent._process import guard, import_hooks
 from profd.agent._process.threads import atomically, idents, listed, main_ident, once
 from profd.agent._shared.installed import marked
-from profd.agent._shared.paths import AGENT_FILES
+from profd.agent._shared.paths import AGENT_FILES, reported
 from profd.agent._shared.paths import describe as describe
 from profd.agent._shared.samples import Stack
 
@@ -127,9 +127,9 @@ def frames(stack: Stack) -> list[dict[str, Any]]:
 
 def _to_stack(positions: list[tuple[CodeType, int | None]]) -> Stack:
     return tuple(
-        (function_name(code), marked(code.co_filename), line or code.co_firstlineno)
+        (function_name(code), file, line or code.co_firstlineno)
         for code, line in reversed(positions)
-        if not code.co_filename.startswith(AGENT_FILES)
+        if (file := reported(code.co_filename)) is not None
     )
 
 

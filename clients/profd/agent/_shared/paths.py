@@ -57,6 +57,12 @@ def is_own(path: str) -> bool:
     return not (path.startswith(AGENT_FILES) or is_library(marked(path)))
 
 
+@lru_cache(maxsize=8192)
+def reported(path: str) -> str | None:
+    """A file as samples name it, or None for the agent's. Each frame costs one look-up."""
+    return None if path.startswith(AGENT_FILES) else marked(path)
+
+
 def starts_agent_threads(path: str) -> bool:
     """Whether a thread whose outermost frame is in this file is an agent's, in any process."""
     return path.endswith(_THREAD_ENTRIES)

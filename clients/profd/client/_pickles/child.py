@@ -27,7 +27,7 @@ from profd.model._secrets import mask_json
 DUMP, SNAPSHOT = "dump", "snapshot"
 MAX_FILE_BYTES = {DUMP: 64 << 20, SNAPSHOT: 512 << 20}
 _MAX_MEMORY_BYTES = {DUMP: 1 << 30, SNAPSHOT: 8 << 30}
-_CPU_S, _CPU_S_PER_BYTE = 1.0, 1.5e-7
+_CPU_S, _CPU_S_PER_BYTE = 1.0, {DUMP: 1.5e-7, SNAPSHOT: 5e-7}
 _PICKLE = b"\x80"
 
 
@@ -50,7 +50,7 @@ def _parse_ranks(text: str) -> list[int]:
 def _read(kind: str, path: Path) -> Any:
     if (size := path.stat().st_size) > MAX_FILE_BYTES[kind]:
         raise _Refused(f"it is larger than {MAX_FILE_BYTES[kind] >> 20} MB, which is the limit")
-    signal.setitimer(signal.ITIMER_PROF, _CPU_S + size * _CPU_S_PER_BYTE)
+    signal.setitimer(signal.ITIMER_PROF, _CPU_S + size * _CPU_S_PER_BYTE[kind])
     with BufferedReader(FileIO(path), 1 << 20) as file:
         is_pickle = file.peek(1).startswith(_PICKLE)
         content = _PlainUnpickler(file).load() if is_pickle else json.load(file)
