@@ -18,7 +18,7 @@ class Frame(NamedTuple):
 
     @property
     def in_library(self) -> bool:
-        return is_library(self.file)
+        return is_library(self.file, may_be_cut=True)
 
 
 Stack = tuple[Frame, ...]
