@@ -96,7 +96,7 @@ sim: .venv-sim/installed bytecode
 bytecode: $(RING)/libring.so
 	$(PYTHON) -m compileall -q clients daemon plugins protos
 
-$(RING)/libring.so: $(wildcard $(RING)/../*/*.cpp clients/profd/agent/*/*.cpp) clients/compile_ring.py
+$(RING)/libring.so: $(wildcard $(RING)/../*/*.cpp clients/profd/agent/*/*.cpp clients/profd/agent/*/*.h) clients/compile_ring.py
 	$(PYTHON) clients/compile_ring.py
 
 # torch goes first and alone, so that nothing else chooses a build of it.

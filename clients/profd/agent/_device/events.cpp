@@ -21,9 +21,6 @@
 
 namespace {
 
-template <typename T> T load(const T& from) { return __atomic_load_n(&from, __ATOMIC_ACQUIRE); }
-template <typename T> void store(T& to, T value) { __atomic_store_n(&to, value, __ATOMIC_RELEASE); }
-
 using Ns = int64_t;
 Ns least(Ns a, Ns b) { return a < b ? a : b; }
 Ns most(Ns a, Ns b) { return a > b ? a : b; }

@@ -25,5 +25,8 @@ MAX_EXTRA_S = 20.0
 MEMORY, WORKERS, SHARED = "memory_bytes", "workers_bytes", "shared_bytes"
 """The gauges that the daemon reads or sets."""
 
+DEVICE_STEP, DEVICE_IDLE = "device_step_seconds", "device_idle_ratio"
+"""The gauges that profctl gives a heading of their own."""
+
 DEVICE_OOM = ("CUDA out of memory", "CUDA error: out of memory")
 """The exceptions whose exit note has the curve of memory."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-STEP, IDLE = "device_step_seconds", "device_idle_ratio"
-"""The gauges' names."""
+from profd.agent._shared.protocol import DEVICE_IDLE, DEVICE_STEP
+
 _RECENT_STRETCHES = 100
 
 
@@ -65,4 +65,4 @@ def gauges_of(stretches: list[Stretch]) -> dict[str, float]:
     if not (steps := sum(len(each.steps) for each in stretches)):
         return {}
     length, idle = sum(s.on_device for s in stretches), sum(s.idle for s in stretches)
-    return {STEP: length / steps / 1e9, IDLE: idle / length}
+    return {DEVICE_STEP: length / steps / 1e9, DEVICE_IDLE: idle / length}

@@ -17,9 +17,8 @@ from functools import partial
 from profd.agent._process import guard
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.pytorch import allocator
+from profd.agent._shared.protocol import DEVICE_IDLE, DEVICE_STEP, SHARED, WORKERS
 from profd.agent._shared.protocol import MEMORY as MEMORY
-from profd.agent._shared.protocol import SHARED, WORKERS
-from profd.agent._steps import device_pace
 
 DEVICE_ALLOCATED = "device_allocated_bytes"
 
@@ -82,8 +81,8 @@ GAUGES = {
         "The pages that only its loader workers have.", partial(from_daemon.get, WORKERS)
     ),
     SHARED: Gauge("Its and its workers' shared memory.", partial(from_daemon.get, SHARED)),
-    device_pace.STEP: Gauge("A step's mean time on the device."),
-    device_pace.IDLE: Gauge("The share of the time for which the device waits for the host."),
+    DEVICE_STEP: Gauge("A step's mean time on the device."),
+    DEVICE_IDLE: Gauge("The share of the time for which the device waits for the host."),
     DEVICE_ALLOCATED: _of_device("CUDA memory in tensors.", "allocated_bytes", "current"),
     "device_reserved_bytes": _of_device(
         "CUDA memory in torch's cache too.", "reserved_bytes", "current"

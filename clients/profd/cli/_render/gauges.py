@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from profd._diagnosis import devices
+from profd.agent._shared.protocol import DEVICE_IDLE, DEVICE_STEP
+from profd.agent._shared.protocol import MEMORY as MEMORY
 from profd.model import Process
 from profd.model._text import duration, percent, size
 
-MEMORY = "memory_bytes"
-"""This gauge has a fixed field and column too."""
 _HEADINGS = {
-    "device_step_seconds": "GPU step",
-    "device_idle_ratio": "GPU idle",
+    DEVICE_STEP: "GPU step",
+    DEVICE_IDLE: "GPU idle",
     devices.CLOCK: "GPU clock",
     devices.HEAT: "Too hot",
     devices.POWER: "At power limit",

@@ -15,7 +15,7 @@ from profd.trace._analysis import sampled
 from profd.trace._analysis.calls import Callee, Calls
 from profd.trace._analysis.device.time import DeviceTime
 from profd.trace._analysis.device.unseen import UnseenDevice, timed_by_events
-from profd.trace._analysis.facts import Facts, read_facts
+from profd.trace._analysis.facts import Facts
 from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES, StepBounds, split_into_phases
 from profd.trace._analysis.roles import ON_DEVICE, Role
@@ -46,9 +46,10 @@ class RankTime:
         samples: Sequence[Stated],
         unseen_device: UnseenDevice | None,
         step_threads: Collection[object],
+        facts: Facts,
     ) -> None:
         """`step_threads` are the ids of further threads that have ended steps."""
-        self.trace, self.callees = trace, callees
+        self.trace, self.callees, self._facts = trace, callees, facts
         self.rank, self.label = trace.ranks[index], trace.rank_label(index)
         self.only_sampled = bool(self.rank.sample_interval_ns)
         self.unseen_device = unseen_device
@@ -231,7 +232,7 @@ class RankTime:
 
     @cached_property
     def facts(self) -> Facts:
-        facts = read_facts(self.rank.metadata)
+        facts = self._facts
         return structs.replace(facts, usage=facts.usage.of_pool()) if self.has_pool else facts
 
     @cached_property

@@ -10,7 +10,7 @@ import numpy as np
 
 from profd.trace._analysis.calls import Callee, Calls
 from profd.trace._analysis.device.unseen import unseen_devices
-from profd.trace._analysis.facts import read_facts
+from profd.trace._analysis.facts import Facts, read_facts
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK, Role
@@ -40,8 +40,9 @@ def rank_times(
             steps[step.rank].append(step)
     for sample, state in zip(trace.samples, chain(trace.sample_states, repeat("")), strict=False):
         samples[trace.tracks[sample.track].rank].append((sample, state))
+    facts = [read_facts(rank.metadata) for rank in trace.ranks]
     for index in {step.rank for step in trace.steps}:
-        if borrowed := list(_borrowed(trace, index)):
+        if borrowed := list(_borrowed(trace, index, facts[index])):
             samples[index] = sorted([*samples[index], *borrowed], key=lambda pair: pair[0].time)
     unseen, (marked, threads) = unseen_devices(trace), step_details(trace)
     # Ranks are compared with each other, so a step's operators count only if all have them.
@@ -58,14 +59,13 @@ def rank_times(
         if not all(recorded):
             kept = [step for step, has in zip(steps[index], recorded, strict=True) if has]
             own = own.take(_during(own, kept) | ~own.having(*WORK))
-        rest = samples[index], unseen[index], threads.get(index, ())
+        rest = samples[index], unseen[index], threads.get(index, ()), facts[index]
         found.append(RankTime(trace, index, callees, own, steps[index], recorded, *rest))
     return found
 
 
-def _borrowed(trace: Trace, index: int) -> Iterator[tuple[Sample, str]]:
-    rank = trace.ranks[index]
-    borrowed = read_facts(rank.metadata).borrowed
+def _borrowed(trace: Trace, index: int, facts: Facts) -> Iterator[tuple[Sample, str]]:
+    rank, borrowed = trace.ranks[index], facts.borrowed
     origin = min(step.start for step in trace.steps if step.rank == index)
     stacks = {key: tuple(starmap(Frame, frames)) for key, frames in borrowed.stacks}
     tracks = {

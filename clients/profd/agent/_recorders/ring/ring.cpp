@@ -19,9 +19,6 @@
 
 namespace {
 
-template <typename T> T load(const T& from) { return __atomic_load_n(&from, __ATOMIC_ACQUIRE); }
-template <typename T> void store(T& to, T value) { __atomic_store_n(&to, value, __ATOMIC_RELEASE); }
-
 uint64_t now() {
   timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
