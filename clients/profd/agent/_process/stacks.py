@@ -13,7 +13,8 @@ from typing import Any
 
 from profd.agent._process import guard, import_hooks
 from profd.agent._process.threads import atomically, get_ident, idents, listed, main_ident, once
-from profd.agent._shared.paths import AGENT_FILES
+from profd.agent._shared.installed import marked
+from profd.agent._shared.paths import AGENT_FILES, reported
 from profd.agent._shared.paths import describe as describe
 from profd.agent._shared.samples import Stack
 
@@ -100,7 +101,7 @@ def generators(ident: int) -> list[str]:
 def names_used(ident: int, function: str, file: str) -> tuple[str, ...] | None:
     """The globals and attributes that a function's code names. None if the thread has left it."""
     for code, _ in _positions(ident):
-        if (function_name(code), code.co_filename) == (function, file):
+        if (function_name(code), marked(code.co_filename)) == (function, file):
             return code.co_names
     return None
 
@@ -139,16 +140,16 @@ def in_forked_child() -> None:
 def frames(stack: Stack) -> list[dict[str, Any]]:
     """A stack as `Frame` messages."""
     return [
-        {"function": function[:_MAX_TEXT], "file": file[-_MAX_TEXT:], "line": max(line, 0)}
-        for function, file, line in stack[-_SHOWN_DEPTH:]
+        {"function": name[:_MAX_TEXT], "file": marked(file)[-_MAX_TEXT:], "line": max(line, 0)}
+        for name, file, line in stack[-_SHOWN_DEPTH:]
     ]
 
 
 def to_stack(positions: Positions) -> Stack:
     return tuple(
-        (function_name(code), code.co_filename, line or code.co_firstlineno)
+        (function_name(code), file, line or code.co_firstlineno)
         for code, line in reversed(positions)
-        if not code.co_filename.startswith(AGENT_FILES)
+        if (file := reported(code.co_filename)) is not None
     )
 
 
