@@ -6,7 +6,9 @@ import signal
 import pytest
 from msgspec.structs import replace
 
-from profd._diagnosis.deaths.order import belongs, merged
+from profd._diagnosis.deaths.order import belongs, dead_ranks, merged
+from profd._diagnosis.hangs.explanation import explain_hang
+from profd.cli._render.postmortems import print_diagnosis
 from profd.client import diagnose_death
 from profd.model import Death, Frame, Gauge, Postmortem, Step
 from profd.model._collectives import Collective, Collectives
@@ -230,3 +232,40 @@ def test_a_gpu_that_ran_out_is_judged_by_its_own_curve(exception, megabytes_a_se
     finding = diagnosed(death(0, 200, exception=exception, **fields, **steps)).finding
     assert "took 38.0 GB at the end" in finding and words in finding
     assert "200 MB" not in finding and "CUDA_LAUNCH_BLOCKING" not in finding
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        {"where_age_s": 601},
+        {"where_age_s": 1, "last_call": replace(CALL, finished=True, time=9.5)},
+        {"where_age_s": 1, "operators": ("autograd::engine::evaluate_function: AddBackward0",)},
+    ],
+    ids=["an earlier step", "before its last collective", "before its backward pass"],
+)
+def test_a_sample_that_a_rank_had_left_behind_is_not_its_place_in_a_hang(evidence):
+    ranks = [stalled(0, REDUCE, 15), stalled(1, SAVE, 15), stalled(2, REDUCE, 15)]
+    fresh = diagnosed(ranks[0], replace(ranks[1], where_age_s=1), ranks[2])
+    stale = diagnosed(ranks[0], replace(ranks[1], **evidence), ranks[2])
+    assert "Rank 1 was last seen in save" in fresh.finding and "save" not in stale.finding
+    assert stale.culprits == ((1,) if evidence["where_age_s"] > 600 else ())
+
+
+@pytest.mark.parametrize("outside_loop", [True, False])
+@pytest.mark.parametrize("since_step_s", [0.1, 5], ids=["at once", "after a wait"])
+def test_only_a_call_outside_the_loop_shows_that_a_rank_left_it(outside_loop, since_step_s):
+    backward = (Frame(function="backward", file="/torch/autograd/graph.py", line=1),)
+    call = replace(CALL, site=1, outside_loop=outside_loop)
+    left = death(1, 10, signal=6, step=9, since_step_s=since_step_s, frames=REDUCE, last_call=call)
+    others = (death(rank, 10.1, exception=LOST, step=9, frames=backward) for rank in (0, 2))
+    finding = diagnosed(left, *others).finding
+    assert ("ank 1 left the loop early" in finding) == outside_loop
+
+
+def test_a_sample_is_never_shown_as_the_place_of_a_death(capsys):
+    sampled = death(1, 10, signal=9, frames=SAVE, where="save (train.py:9)", where_age_s=0.2)
+    print_diagnosis(diagnosed(sampled, death(0, 11, exception=LOST, where="sync (train.py:3)")))
+    screen = capsys.readouterr().out
+    assert "Last seen, 200" in screen and "* save (train.py:9)" in screen and "* sync" not in screen
+    hang = explain_hang(dead_ranks([sampled]))
+    assert "killed by SIGKILL, last seen in save" in hang.finding

@@ -224,3 +224,39 @@ def test_the_one_rank_that_ended_unread_is_suspected_unless_it_waited_too(has_wa
     ranks[3] = Rank(3, has_ended=True, lost_its_peers=has_waited)
     hang = explain_hang(ranks)
     assert (hang.kind, hang.culprits) == ("unread", culprits)
+
+
+def barriers(*lines):
+    return [Call(range(3), "barrier", 0, line) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("programs", "culprits", "words"),
+    [
+        ([(1, 7, 2), (1, 2), (1, 2)], (0,), "Rank 0 called barrier, at step (train.py:7), and"),
+        ([(7, 2, 3, 4), (2, 3, 4), (2, 3, 4)], (0,), "paired with a call at step (train.py:2)"),
+        ([(1, 1, 2), (1, 2), (1, 1, 2)], (1,), "Rank 1 skipped the barrier, at step (train.py:1)"),
+        ([(1, 7, 8, 2, 3), (1, 2, 3), (1, 2, 3)], (0,), "That left rank 0 in barrier #4"),
+        ([(1, 7, 2), (1, 8), (1, 8)], (1, 2), "never arrived"),
+        ([(1, 7, 1), (1, 1), (1, 1)], (1, 2), "never arrived"),
+        ([(1, 2) * 6 + (1,), (2, 1) * 6, (2, 1) * 6], (1, 2), "never arrived"),
+        ([(1, 7, 2), (1, 2, 2), (1, 2)], (2,), "never arrived"),
+    ],
+    ids=[
+        "an extra one",
+        "an extra one some calls ago",
+        "a skipped one",
+        "two extra ones",
+        "rank 0 went first, and the rest are stuck",
+        "one in place of the loop's own",
+        "ranks that take turns",
+        "another rank has come too",
+    ],
+)
+def test_barriers_from_different_lines_count_only_if_a_rank_fell_behind(programs, culprits, words):
+    hang = explained([barriers(*lines) for lines in programs])
+    assert hang.culprits == culprits and words in hang.finding, hang.finding
+
+
+def test_a_rank_that_fell_behind_and_came_through_is_no_hang():
+    assert explained([barriers(1, 7, 2), barriers(1, 2, 3), barriers(1, 2, 3)]).finding == ""

@@ -62,6 +62,60 @@ def worker():
         pass
 
 
+def unpack(index, fatal):
+    if index == fatal:
+        ctypes.string_at(0)  # the fatal line
+    return index
+
+
+class Corrupt(torch.utils.data.Dataset):
+    def __init__(self, fatal):
+        self.fatal = fatal
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        if self.fatal and not index:
+            while not os.path.exists(f"seen-{os.getpid()}"):
+                time.sleep(0.01)
+        return unpack(index, self.fatal)
+
+
+def _load(dataset, **options):
+    """torch's error may come on any line of the trainer's, so it is left out of stderr."""
+    try:
+        list(torch.utils.data.DataLoader(dataset, num_workers=1, **options))
+    except RuntimeError:
+        sys.exit(1)
+
+
+def worker_crash():
+    _load(Corrupt(3))
+
+
+def _never_connect():
+    """As for a worker that crashes before its agent's thread has had a turn."""
+    if "profd.agent" in sys.modules:
+        sys.modules["profd.agent._link.link"].Link.start = lambda self: None
+
+
+def early_worker_crash():
+    _never_connect()
+    _load(Corrupt(0))
+
+
+def layered_worker_crash():
+    """faulthandler saves the handler that it finds, and puts it back."""
+
+    def toggle(_):
+        kit.faulthandler.enable(open(os.devnull, "w"))  # noqa: SIM115
+        kit.faulthandler.disable()
+        kit.faulthandler.enable(open(os.devnull, "w"))  # noqa: SIM115
+
+    _load(Corrupt(0), worker_init_fn=toggle)
+
+
 def pool():
     """A pool ends its processes with SIGTERM, and a loader that is dropped ends its workers."""
     with multiprocessing.Pool(1) as processes:
@@ -140,6 +194,47 @@ def lingering(how):
         )  # stay connected
     if how != "clean":
         exception()
+
+
+def _data_parallel():
+    kit.faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    kit.join_ranks()
+    model, optimizer = kit.small()
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    kit.train_step(model, optimizer)
+    kit.say("ready")
+    kit.command(60)
+    return model, optimizer
+
+
+def short_shard():
+    """Rank 1 has a batch fewer, and goes on to sum the epoch's loss."""
+    model, optimizer = _data_parallel()
+    for _ in range(4 if torch.distributed.get_rank() == 1 else 5):
+        kit.train_step(model, optimizer)
+    torch.distributed.all_reduce(torch.ones(1))  # the loss of the epoch
+
+
+def meet():
+    torch.distributed.barrier()
+
+
+def checkpoint():
+    if torch.distributed.get_rank() == 0:
+        meet()  # only the writer comes here
+
+
+def lone_barrier():
+    """First rank 0 prepares the data while the others wait, which is sound."""
+    _data_parallel()
+    if torch.distributed.get_rank() != 0:
+        meet()
+    if torch.distributed.get_rank() == 0:
+        meet()
+    checkpoint()
+    meet()
+    kit.command(60)
 
 
 def restarted():

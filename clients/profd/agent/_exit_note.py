@@ -1,7 +1,7 @@
 """Leaves a note on how Python ended, in a file that the daemon holds open too.
 
 No message would do: a forked child exits at once, and the link thread may be asleep. No hook is
-installed for exceptions or signals, so the job reports its errors exactly as it would without us.
+installed for exceptions, so the job reports its errors exactly as it would without us.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from profd.agent._link.link import encode
-from profd.agent._process import exceptions, guard, import_hooks, stacks, threads
+from profd.agent._process import crash_stacks, exceptions, guard, import_hooks, stacks, threads
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._process.pytorch import allocator
+from profd.agent._shared.exit_file import SLOTS_AT
 from profd.agent._shared.protocol import DEVICE_OOM, MAX_LINE, NO_STATUS_YET, STATUS_AT
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History
@@ -29,7 +30,7 @@ _READ_WRITE, _SHARED = 3, 1
 
 
 class ExitNote:
-    """The file holds one line, an `ExitNote` message, and at `STATUS_AT` the exit status."""
+    """The file holds an `ExitNote` message on one line, `exit_file`'s slots, and the status."""
 
     def __init__(self, history: History) -> None:
         self.file: Descriptor | None = None
@@ -45,9 +46,12 @@ class ExitNote:
         if has_room and not (self.file and self.file.intact):
             with suppress(OSError):
                 self.file = Descriptor.in_memory("profd-exit-note")
+                posix.ftruncate(self.file.fileno(), STATUS_AT)
+                crash_stacks.write_to(self.file)
         return self.file
 
     def close(self) -> None:
+        crash_stacks.write_to(None)
         if self.file is not None:
             self.file.close()
 
@@ -124,7 +128,7 @@ class ExitNote:
 
     def _write(self) -> None:
         self._is_written = True
-        if self.file is not None and len(data := encode(self._fields)) <= MAX_LINE:
+        if self.file is not None and len(data := encode(self._fields)) <= SLOTS_AT:
             with suppress(OSError):
                 posix.pwrite(self.file.fileno(), data, 0)
 

@@ -6,8 +6,17 @@ from typing import Any
 
 from profd.agent import _exit_note
 from profd.agent._agent import Agent
-from profd.agent._process import fork_exit, gc_timing, guard, identity, import_hooks
+from profd.agent._process import (
+    crash_stacks,
+    fork_exit,
+    gc_timing,
+    guard,
+    identity,
+    import_hooks,
+    step_loop,
+)
 from profd.agent._recorders import executorch
+from profd.agent._recorders.ring import build
 
 agent: Agent | None = None
 _options: dict[str, Any] = {}
@@ -39,6 +48,7 @@ def start(directory: str | None, job: str | None, rank: int | None, inline_finis
         child_options=lambda: {name: value for name, value in _options.items() if name != "rank"},
     )
     gc_timing.keep_total()
+    crash_stacks.install(build.LIBRARY)
     import_hooks.when_imported("torch", guard.shield(_hook_torch))
     import_hooks.when_imported(
         executorch.RUNTIME, guard.shield(lambda: executorch.Executions(_automatic_step))
@@ -48,13 +58,14 @@ def start(directory: str | None, job: str | None, rank: int | None, inline_finis
 
 def manual_step() -> None:
     if agent is not None:
+        _follow_loop(agent)
         agent.manual_step()
 
 
 def _hook_torch() -> None:
     """Runs once for the process and its forks, on the thread that imported torch."""
     from profd.agent._process import main_thread
-    from profd.agent._process.pytorch import destructors
+    from profd.agent._process.pytorch import call_sites, destructors
     from profd.agent._recorders.kineto.recorder import KinetoBackend
     from profd.agent._steps import loaders
     from profd.agent._steps.optimizers import OptimizerSteps
@@ -64,6 +75,7 @@ def _hook_torch() -> None:
     kineto = KinetoBackend(_options, _yield_to_user_profiler)
     OptimizerSteps(_automatic_step, _count_step_quickly)
     loaders.time_waits()
+    call_sites.install(lambda: _current().history.thread)
     _current().on_torch_import(kineto, is_child=identity.is_spawned())
 
 
@@ -82,7 +94,13 @@ def _after_fork() -> None:
 
 def _automatic_step(source: str) -> None:
     if agent is not None:
+        _follow_loop(agent)
         agent.automatic_step(source)
+
+
+def _follow_loop(stepping: Agent) -> None:
+    if step_loop.is_due(stepping.history.count):
+        step_loop.find()
 
 
 @guard.uncompiled
@@ -93,7 +111,8 @@ def _count_step_quickly() -> bool:
     """
     if agent is None or agent.captures is None or agent.captures.current is not None:
         return False
-    if agent.history.source == "optimizer" and not agent.wants_step:
+    is_wanted = agent.wants_step or step_loop.is_due(agent.history.count)
+    if agent.history.source == "optimizer" and not is_wanted:
         agent.history.advance()
         return True
     return agent.history.source == "manual"

@@ -24,6 +24,9 @@ class Collective(Struct, frozen=True, kw_only=True, gc=False):
     output_elements: int = 0
     time: float = 0.0
     where: str = ""
+    site: int = 0
+    outside_loop: bool = False
+    callers: tuple[str, ...] = ()
 
 
 class GroupRanks(Struct, frozen=True, kw_only=True, gc=False):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from profd.model._collectives import Collectives
+from profd.model._collectives import Collective, Collectives
 from profd.model._records import Gauge
 from profd.model._watching import Frame, Step, Thread
 
@@ -59,6 +59,8 @@ class Death(Struct, frozen=True, kw_only=True):
     where: str = ""
     frames: tuple[Frame, ...] = ()
     where_age_s: float | None = None
+    in_native_thread: bool = False
+    last_call: Collective | None = None
     operators: tuple[str, ...] = ()
     threads: tuple[SampledThread, ...] = ()
     steps: tuple[Step, ...] = ()

@@ -34,6 +34,9 @@ class Collective(google.protobuf.message.Message):
     OUTPUT_ELEMENTS_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     WHERE_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    OUTSIDE_LOOP_FIELD_NUMBER: builtins.int
+    CALLERS_FIELD_NUMBER: builtins.int
     group: builtins.str
     """The group's name, which is the same in all of its ranks."""
     description: builtins.str
@@ -60,7 +63,15 @@ class Collective(google.protobuf.message.Message):
     time: builtins.float
     """When it was called, in Unix time."""
     where: builtins.str
-    """The function, file and line of the call. Only a dump with stack traces has them."""
+    """The function, file and line of the call. Empty if they are not known."""
+    site: builtins.int
+    """Equal for calls from the same line, by way of the same callers. Zero if that is not known."""
+    outside_loop: builtins.bool
+    """It is known to be outside the loop that takes the steps. Dump files do not tell."""
+    @property
+    def callers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The job's lines that led to where, innermost first."""
+
     def __init__(
         self,
         *,
@@ -80,9 +91,12 @@ class Collective(google.protobuf.message.Message):
         output_elements: builtins.int = ...,
         time: builtins.float = ...,
         where: builtins.str = ...,
+        site: builtins.int = ...,
+        outside_loop: builtins.bool = ...,
+        callers: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_peer", b"_peer", "peer", b"peer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_peer", b"_peer", "backend", b"backend", "description", b"description", "dtype", b"dtype", "elements", b"elements", "finished", b"finished", "group", b"group", "group_id", b"group_id", "name", b"name", "output_elements", b"output_elements", "peer", b"peer", "point_to_point", b"point_to_point", "sequence", b"sequence", "shape", b"shape", "started", b"started", "time", b"time", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_peer", b"_peer", "backend", b"backend", "callers", b"callers", "description", b"description", "dtype", b"dtype", "elements", b"elements", "finished", b"finished", "group", b"group", "group_id", b"group_id", "name", b"name", "output_elements", b"output_elements", "outside_loop", b"outside_loop", "peer", b"peer", "point_to_point", b"point_to_point", "sequence", b"sequence", "shape", b"shape", "site", b"site", "started", b"started", "time", b"time", "where", b"where"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_peer", b"_peer"]) -> typing.Literal["peer"] | None: ...
 
 global___Collective = Collective

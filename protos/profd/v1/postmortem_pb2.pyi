@@ -89,6 +89,8 @@ class Death(google.protobuf.message.Message):
     WHERE_FIELD_NUMBER: builtins.int
     FRAMES_FIELD_NUMBER: builtins.int
     WHERE_AGE_S_FIELD_NUMBER: builtins.int
+    IN_NATIVE_THREAD_FIELD_NUMBER: builtins.int
+    LAST_CALL_FIELD_NUMBER: builtins.int
     OPERATORS_FIELD_NUMBER: builtins.int
     THREADS_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
@@ -135,7 +137,9 @@ class Death(google.protobuf.message.Message):
     where: builtins.str
     """The function, file and line of frames."""
     where_age_s: builtins.float
-    """How long before the end frames were sampled. It is not set for a traceback."""
+    """How long before the end frames were sampled. It is not set if it died there."""
+    in_native_thread: builtins.bool
+    """The thread that got the fatal signal was running no Python."""
     memory_limit_bytes: builtins.int
     """The tightest limit of the process's cgroups."""
     capture_id: builtins.str
@@ -148,7 +152,15 @@ class Death(google.protobuf.message.Message):
 
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Frame]:
-        """The traceback, or else the training thread's last sample. Outermost first."""
+        """The traceback, the stack that crashed, or that of the collective which it was calling. Or else
+        the training thread's last sample. Outermost first.
+        """
+
+    @property
+    def last_call(self) -> profd.v1.collectives_pb2.Collective:
+        """The training thread's last call of torch.distributed, without its group, sequence or sizes.
+        Its time is that of its return, if it has finished.
+        """
 
     @property
     def operators(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -208,6 +220,8 @@ class Death(google.protobuf.message.Message):
         where: builtins.str = ...,
         frames: collections.abc.Iterable[profd.v1.watch_pb2.Frame] | None = ...,
         where_age_s: builtins.float | None = ...,
+        in_native_thread: builtins.bool = ...,
+        last_call: profd.v1.collectives_pb2.Collective | None = ...,
         operators: collections.abc.Iterable[builtins.str] | None = ...,
         threads: collections.abc.Iterable[global___SampledThread] | None = ...,
         steps: collections.abc.Iterable[profd.v1.watch_pb2.Step] | None = ...,
@@ -219,8 +233,8 @@ class Death(google.protobuf.message.Message):
         capture_id: builtins.str = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "collectives", b"collectives", "exit_status", b"exit_status", "memory_limit_bytes", b"memory_limit_bytes", "rank", b"rank", "restart", b"restart", "signal", b"signal", "since_step_s", b"since_step_s", "step", b"step", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "device_memory", b"device_memory", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "job", b"job", "job_ids", b"job_ids", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "collectives", b"collectives", "exit_status", b"exit_status", "last_call", b"last_call", "memory_limit_bytes", b"memory_limit_bytes", "rank", b"rank", "restart", b"restart", "signal", b"signal", "since_step_s", b"since_step_s", "step", b"step", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "device_memory", b"device_memory", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "in_native_thread", b"in_native_thread", "job", b"job", "job_ids", b"job_ids", "last_call", b"last_call", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
     @typing.overload

@@ -33,7 +33,7 @@ _CURVE_WIDTH = 24
 def diagnosis_json(diagnosis: DeathDiagnosis) -> dict[str, Any]:
     document: dict[str, Any] = msgspec.to_builtins(diagnosis)
     for process in document["processes"]:
-        del process["collectives"]  # `waits` has what they show
+        del process["collectives"], process["last_call"]  # `waits` has what they show
         process["pid"] = process["pid"] or None
     return document
 
@@ -119,8 +119,9 @@ def _print_death(death: Death, whole_stacks: bool) -> None:
         print_paragraph(" > ".join(shown), "  Open:   ")
     if death.frames:
         age = death.where_age_s
+        title = "Traceback" if death.exception else "Stack at the end"
         click.echo(
-            "  Traceback:" if age is None else f"  Stack, {duration(age * 1e3)} before the end:"
+            f"  {title}:" if age is None else f"  Last seen, {duration(age * 1e3)} before the end:"
         )
         print_frames(death.frames if whole_stacks else abridged(death.frames, _FRAMES), "    ")
     if lost_its_peers(death) and death.exception:  # the finding quotes any other
@@ -145,14 +146,20 @@ def _print_processes(deaths: Sequence[Death]) -> None:
             f"+{death.time - began:.2f} s",
             death.step or None,
             "lost its peers" if lost_its_peers(death) else describe_end(death).removeprefix("was "),
-            without_folders(death.where),
+            ("* " if _is_sampled(death) else "") + without_folders(death.where),
         )
         for death in deaths[:_ROWS]
     ]
     click.echo()
     print_table((">Rank", ">Pid", ">Time", ">Step", "End", "Where"), rows, max_width=line_width())
+    if any(map(_is_sampled, deaths[:_ROWS])):
+        click.echo("* It was last seen there, and may have gone on before it ended.")
     if deaths[_ROWS:]:
         click.echo(f"And {len(deaths) - _ROWS:,} more: --json lists all.")
+
+
+def _is_sampled(death: Death) -> bool:
+    return bool(death.where) and death.where_age_s is not None
 
 
 def _end(death: Death) -> str:

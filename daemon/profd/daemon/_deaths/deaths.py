@@ -22,7 +22,7 @@ from profd.daemon._agents import exits, queries
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
 from profd.daemon._captures.lifecycle import Lifecycle
-from profd.daemon._deaths.evidence import Observed, ending, examine
+from profd.daemon._deaths.evidence import Observed, ending, examine, unseen_workers
 from profd.daemon._deaths.last_steps import LastSteps
 from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._store.postmortems import PostmortemStore
@@ -76,9 +76,8 @@ class Deaths:
         """The deaths of other ranks in the run that this living one is part of."""
         if (observed := self._observed.get(agent.pid)) is None:
             return []
-        living = observed.as_death(time.time())
-        found = (p for p in reversed(self._recent.values()) if belongs(living, p.processes))
-        return list(next(found, Postmortem(id="")).processes)
+        found = self._run_of(observed.as_death(time.time()))
+        return list(found.processes) if found else []
 
     async def stacks(self, agent: Agent) -> ProcessStacks:
         """A process that has failed may take long to exit, or for ever, and cannot answer."""
@@ -156,10 +155,14 @@ class Deaths:
             async with self._in_order:
                 death = await asyncio.to_thread(examine, observed, ended, self._monitor)
                 if not _matters(death, observed):
-                    if death.cause != CLEAN or (death.role != WORKER and death.rank is not None):
+                    is_rank = death.role != WORKER and death.rank is not None
+                    # A rank that has left its group may be slower to exit than those that lose it.
+                    if is_rank and death.cause == CLEAN and self._run_of(death):
+                        await self._add(death, observed)
+                    elif death.cause != CLEAN or is_rank:
                         self._ordinary.append(death)
                     return
-                if (postmortem_id := await self._add(death)) is None:
+                if (postmortem_id := await self._add(death, observed)) is None:
                     return
             if observed.ring is not None:
                 death = await self._last_steps.capture(death, observed.agent, observed.ring)
@@ -172,10 +175,13 @@ class Deaths:
         finally:
             self._forget(observed)
 
-    async def _add(self, death: Death) -> str | None:
-        """Returns the id of the post-mortem that it has joined or begun, unless that is full."""
+    def _run_of(self, death: Death) -> Postmortem | None:
         found = (p for p in reversed(self._recent.values()) if belongs(death, p.processes))
-        postmortem = next(found, None) or Postmortem(id=secrets.token_hex(4))
+        return next(found, None)
+
+    async def _add(self, death: Death, observed: Observed) -> str | None:
+        """Returns the id of the post-mortem that it has joined or begun, unless that is full."""
+        postmortem = self._run_of(death) or Postmortem(id=secrets.token_hex(4))
         if len(postmortem.processes) >= MAX_PROCESSES:
             return None
         self._recent[postmortem.id] = postmortem
@@ -194,6 +200,9 @@ class Deaths:
                 )
         workers = (each for each in postmortem.processes if str(each.pid) in named)
         added += [replace(each, role=WORKER, rank=death.rank) for each in workers]
+        seen = {*self._observed, *(each.pid for each in (*added, *postmortem.processes))}
+        if unseen := {int(pid) for pid in named} - seen:
+            added += unseen_workers(death, observed, unseen)
         await self._save(postmortem.id, added)
         return postmortem.id
 

@@ -7,21 +7,23 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 
 from google.protobuf import json_format
 from msgspec.structs import replace
 
 from profd import host
-from profd._diagnosis.deaths.order import is_peer_error
+from profd._diagnosis.deaths.order import CRASHES, is_peer_error
 from profd._diagnosis.hangs.frames import describe_stack
 from profd.agent._process import identity
 from profd.agent._recorders.ring.memory import SharedMemory
+from profd.agent._shared.exit_file import SLOT_BYTES, SLOTS, SLOTS_AT
 from profd.agent._shared.protocol import MAX_LINE, MAX_VALUES, NO_STATUS_YET, STATUS_AT
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.rings import GET_SEALS
 from profd.daemon._agents.sanitizing import sanitize, sanitize_collectives, sanitize_frames
-from profd.daemon._deaths import last_moments
+from profd.daemon._deaths import last_moments, last_place
 from profd.daemon._deaths.stall import Stall
 from profd.daemon._deaths.vitals import Monitor, Vitals
 from profd.model import Death, Frame, Gauge, ProcessStacks, Role, _postmortems, jobs, wire
@@ -45,6 +47,7 @@ _MAX_EXCEPTION = 1200
 _SAME_FRAMES = 20
 _MAX_READINGS = 200
 _STEPS_AFTER_ABORT = 2
+_OF_THE_JOB = ("rank", "world_size", "job", "job_ids", "host", "command", "restart")
 
 
 class Observed:
@@ -134,7 +137,8 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
         death, cause=cause, may_be_clean=cause == _postmortems.UNKNOWN and not is_abrupt
     )
     if death.cause == _postmortems.CLEAN:
-        return replace(death, step=note.step if note else None)
+        death = replace(death, step=note.step if note else None)
+        return last_place.with_last_call(death, _read(observed.note_file, SLOT_BYTES, SLOTS_AT))
     death = _with_last_moments(death, observed)
     if note is not None:
         death = _with_note(death, note) if is_apt else replace(death, step=note.step)
@@ -142,7 +146,7 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
     notes = [_NO_STATUS] if status is None else []
     if may_be_killed and observed.vitals.is_cgroup_hidden:
         notes.append(_NO_CGROUP)
-    death = _with_last_reading(death, observed)
+    death = _with_last_place(_with_last_reading(death, observed), observed)
     return replace(
         death,
         where=describe_stack(death.frames),
@@ -151,6 +155,28 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
         memory_limit_bytes=observed.vitals.limit,
         notes=(*death.notes, *notes),
     )
+
+
+def unseen_workers(trainer: Death, observed: Observed, pids: Collection[int]) -> list[Death]:
+    """Those of these that crashed before their own agents had reached the daemon."""
+    alike = {name: getattr(trainer, name) for name in _OF_THE_JOB}
+    found = []
+    for crash in last_place.crashes(_slots(observed)):
+        if crash.is_child and crash.pid in pids and trainer.started < crash.time <= trainer.ended:
+            death = Death(
+                pid=crash.pid,
+                role=_postmortems.WORKER,
+                ancestors=(trainer.pid, *trainer.ancestors),
+                started=trainer.started,
+                time=crash.time,
+                ended=crash.time,
+                cause=_postmortems.SIGNAL,
+                signal=crash.signal,
+                **alike,
+            )
+            death = last_place.with_crash(death, crash)
+            found.append(replace(death, where=describe_stack(death.frames)))
+    return found
 
 
 def ending(observed: Observed, now: float) -> Death | None:
@@ -164,6 +190,7 @@ def ending(observed: Observed, now: float) -> Death | None:
         cause=failure if note.status else _postmortems.CLEAN,
         exit_status=note.status,
     )
+    death = last_place.with_last_call(death, _read(observed.note_file, SLOT_BYTES, SLOTS_AT))
     return replace(death, where=describe_stack(death.frames))
 
 
@@ -245,10 +272,25 @@ def _with_last_reading(death: Death, observed: Observed) -> Death:
     return death
 
 
+def _with_last_place(death: Death, observed: Observed) -> Death:
+    slots = _slots(observed)
+    own = [crash for crash in last_place.crashes(slots) if not crash.is_child]
+    if not own and observed.parent is not None and death.signal in CRASHES:
+        told = last_place.crashes(_slots(observed.parent))
+        own = [crash for crash in told if crash.pid == death.pid and crash.time > death.started]
+    if own and not death.exception:
+        death = last_place.with_crash(death, own[-1], os.WCOREDUMP(observed.status or 0))
+    return last_place.with_last_call(death, slots)
+
+
+def _slots(observed: Observed) -> bytes:
+    return _read(observed.note_file, SLOTS * SLOT_BYTES, SLOTS_AT)
+
+
 def _read_note(file: int | None) -> ExitNote | None:
     line = _read(file, MAX_LINE, 0).partition(b"\n")[0]
     with suppress(Exception):  # the types that protobuf raises depend on its version
-        if line.count(b",") <= MAX_VALUES:
+        if line.startswith(b"{") and line.count(b",") <= MAX_VALUES:
             plain = json.loads(mask_json(line))
             return json_format.ParseDict(plain, ExitNote(), ignore_unknown_fields=True)
     return None

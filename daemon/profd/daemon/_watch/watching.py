@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import structlog
 from msgspec.structs import replace
 
-from profd._diagnosis.deaths.order import describe_end
+from profd._diagnosis.deaths.order import describe_end, describe_place
 from profd._diagnosis.incidents.explanation import explain
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents import run_log
@@ -201,8 +201,8 @@ class IncidentRouter:
             rank=death.rank,
             step=death.step or 0,
             duration_ms=(death.since_step_s or 0) * 1e3,
-            where=death.where,
-            frames=death.frames,
+            where=describe_place(death).removeprefix("in "),
+            frames=death.frames if death.where_age_s is None else (),
             capture_id=death.capture_id,
             finding=f"{death.label.capitalize()} {describe_end(death).rstrip('.')}.",
             postmortem_id=postmortem_id,

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from profd._diagnosis import devices
 from profd._diagnosis.deaths.order import (
+    CRASHES,
     dead_ranks,
     describe_end,
     first_failures,
@@ -22,7 +23,7 @@ from profd._diagnosis.deaths.order import (
     was_stalled,
 )
 from profd._diagnosis.hangs import roots
-from profd._diagnosis.hangs.explanation import Hang, Waiting, explain_hang, name_ranks
+from profd._diagnosis.hangs.explanation import MISMATCHES, Hang, Waiting, explain_hang, name_ranks
 from profd._diagnosis.hangs.frames import may_wait_for_ranks
 from profd._diagnosis.hangs.ranks import MISSING, Rank
 from profd._diagnosis.memory.growth import evident_growth
@@ -50,9 +51,14 @@ _USE_DUMPS = (
     "If torch has dumped its flight recorder, by default into ~/.cache/torch, give that folder to "
     "`profctl postmortem`."
 )
+_USE_FAULTHANDLER = "With PYTHONFAULTHANDLER=1, the next post-mortem has the exact line."
+_CAUGHT_IN_WORKERS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE)
+"""There torch's handlers take the place of faulthandler's, so that advice would not help."""
+_NO_WORKER_LINE = (
+    "It left no line, as when its C stack overflows. Try num_workers=0 with PYTHONFAULTHANDLER=1."
+)
 _WATCHDOG = "got SIGABRT from NCCL's watchdog"
 _TIMED_OUT = f"timed out and {_WATCHDOG}"
-_MISMATCHES = (roots.DIFFERENT_SIZES, roots.DIFFERENT_COLLECTIVE)
 
 
 class DeathDiagnosis(Struct, frozen=True, kw_only=True):
@@ -79,10 +85,11 @@ def diagnose_death(postmortem: Postmortem) -> DeathDiagnosis:
     if not deaths:
         raise Invalid("The post-mortem has no processes.")
     first, hang = first_failures(deaths), Hang()
-    # gloo aborts a rank that is sent too much, so the fault may be the sender's.
-    if all(death.signal == signal.SIGABRT and not death.exception for death in first):
+    # gloo aborts a rank that is sent too much, so the fault may be the sender's. And a rank
+    # may exit in good order, while another is still in a collective that only it has called.
+    if all(d.cause == CLEAN or (d.signal == signal.SIGABRT and not d.exception) for d in first):
         hang = explain_hang([*_missing_ranks(deaths), *dead_ranks(deaths)])
-    if first and hang.kind not in _MISMATCHES:
+    if first and hang.kind not in MISMATCHES:
         kind, hang = first[0].cause, Hang()
         culprits = sorted({death.rank for death in first if death.rank is not None})
         sentences = list(_first_failure(first, deaths))
@@ -146,11 +153,14 @@ def _place(death: Death) -> Iterator[str]:
         step += f", which had lasted {duration((death.since_step_s or 0) * 1e3)}"
     inside = f", inside {death.operators[-1]}" if death.operators else ""
     if death.where and death.where_age_s is None:
-        yield f"That was{step}, in {death.where}." if step else f"That was in {death.where}."
+        inside = "" if death.exception else inside
+        yield f"That was{step}{inside}, in {death.where}.".replace("was,", "was")
     elif step or inside:
         yield f"That was{step}{inside}.".replace("was,", "was")
     if death.where and death.where_age_s is not None:
         yield f"It was last seen {duration(death.where_age_s * 1e3)} earlier, in {death.where}."
+    if death.in_native_thread:
+        yield "The signal came on a thread that was running no Python, so that has no line."
 
 
 def _advice(death: Death) -> Iterator[str]:
@@ -161,14 +171,15 @@ def _advice(death: Death) -> Iterator[str]:
         yield f"It last had {size(death.memory[-1].bytes)}{limit}."
     elif death.signal == signal.SIGKILL and not death.exception:
         yield "The kernel counted no OOM kill, so a person, a scheduler or a watchdog sent that."
-    elif death.signal in (signal.SIGABRT, signal.SIGSEGV) and not death.exception:
+    elif death.signal in CRASHES and not death.exception:
         is_rank = death.signal == signal.SIGABRT and (death.world_size or 0) > 1
         if is_rank and uses_nccl(death):
             yield "NCCL's watchdog aborts a rank on an error of CUDA's or NCCL's: see its stderr."
         elif is_rank:
             yield "gloo also aborts a rank that is sent more than it expects: see its stderr."
-        else:
-            yield "PYTHONFAULTHANDLER=1 prints the exact line next time."
+        elif not (death.in_native_thread or (death.frames and death.where_age_s is None)):
+            is_torchs = death.role == WORKER and death.signal in _CAUGHT_IN_WORKERS
+            yield _NO_WORKER_LINE if is_torchs else _USE_FAULTHANDLER
     elif "CUDA error" in death.exception:
         yield (
             "CUDA reports a kernel's fault in some later call, so the cause may be on an earlier "

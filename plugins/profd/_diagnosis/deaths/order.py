@@ -9,8 +9,8 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from profd._diagnosis.hangs.frames import collective_in, may_wait_for_ranks
-from profd._diagnosis.hangs.ranks import ABORTED, DEAD, LEFT, Rank
+from profd._diagnosis.hangs.frames import collective_in, in_training_step, may_wait_for_ranks
+from profd._diagnosis.hangs.ranks import ABORTED, DEAD, GIL_HELD, LEFT, Rank
 from profd.agent._shared.stall import stall_threshold_s
 from profd.model._postmortems import CLEAN, LAUNCHER, OUT_OF_MEMORY, WORKER, Death, Postmortem
 from profd.model._stacks import ProcessStacks
@@ -21,6 +21,8 @@ _FAMILY_WITHIN_S = 120.0
 _TOGETHER_S = 1.0
 _SAME_FAULT_S = 5.0
 _STALLED_S = 10.0
+_UNSAMPLED_S = 2.0
+"""An agent that can run takes several samples a second."""
 
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _MEANINGS = {
@@ -57,6 +59,11 @@ def describe_end(death: Death) -> str:
     if death.exit_status is not None:
         return f"exited with status {death.exit_status}"
     return "ended in a way that is unknown"
+
+
+def describe_place(death: Death) -> str:
+    """A sample only shows where the process had been. Empty if nothing is known."""
+    return death.where and f"{'in' if death.where_age_s is None else 'last seen in'} {death.where}"
 
 
 def signal_name(number: int) -> str:
@@ -167,13 +174,16 @@ def dead_ranks(deaths: Sequence[Death]) -> list[Rank]:
             calls = (*record.calls[:-1], replace(record.calls[-1], finished=False))
             is_recorded = collective_in(death.frames) not in _UNRECORDED
             record = replace(record, calls=calls, time=0.0) if is_recorded else record
-        place = f", in {death.where}" if death.where else ""
+        place = f", {describe_place(death)}" if death.where else ""
         detail = describe_end(death) + place if condition else "it ended with no record"
+        frames = () if _has_moved_on(death) else death.frames
+        if not (frames or condition or record) and (death.where_age_s or 0) > _UNSAMPLED_S:
+            condition = GIL_HELD
         found.append(
             Rank(
                 death.rank,
                 record,
-                death.frames,
+                frames,
                 condition,
                 detail,
                 step=death.step,
@@ -181,6 +191,8 @@ def dead_ranks(deaths: Sequence[Death]) -> list[Rank]:
                 has_ended=True,
                 lost_its_peers=lost_its_peers(death),
                 gauges=death.gauges,
+                has_left=death.cause == CLEAN,
+                last_call=death.last_call,
             )
         )
     return found
@@ -195,8 +207,8 @@ def with_the_dead(
     ended = {death.rank: death for death in (*endings, *deaths) if death.role != WORKER}
     others = [death for death in deaths if death.role in (WORKER, LAUNCHER)]
     for rank in dead_ranks([*others, *(d for d in ended.values() if d.role != LAUNCHER)]):
-        has_left = not rank.condition and ended[rank.number].cause == CLEAN
-        found[rank.number] = Rank(rank.number, condition=LEFT) if has_left else rank
+        left = Rank(rank.number, condition=LEFT, last_call=rank.last_call)
+        found[rank.number] = left if rank.has_left and not rank.condition else rank
     return list(found.values())
 
 
@@ -211,6 +223,18 @@ def one_line(exception: str) -> str:
         return sizes[0]
     text = " ".join(_RULE.sub("", exception).split())
     return text if len(text) <= _MAX_LINE else f"{text[:_MAX_LINE]}…"
+
+
+def _has_moved_on(death: Death) -> bool:
+    """Whether its last sample is from an earlier step, or an earlier part of its last one."""
+    if (age_s := death.where_age_s) is None or death.collectives:  # those were read at that place
+        return False
+    is_in_backward = any(name.startswith("autograd::engine") for name in death.operators)
+    return (
+        (death.since_step_s is not None and age_s > death.since_step_s)
+        or (death.last_call is not None and death.time - age_s < death.last_call.time)
+        or (is_in_backward and not in_training_step(death.frames))
+    )
 
 
 def _is_family(one: Death, other: Death) -> bool:

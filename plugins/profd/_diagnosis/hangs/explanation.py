@@ -9,13 +9,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from profd._diagnosis.hangs import departures, roots
-from profd._diagnosis.hangs.frames import collective_in, in_backward, may_wait_for_ranks
+from profd._diagnosis.hangs.frames import (
+    collective_in,
+    in_backward,
+    in_training_step,
+    may_wait_for_ranks,
+)
 from profd._diagnosis.hangs.graph import DEFAULT_GROUP, Graph, Wait
 from profd._diagnosis.hangs.outliers import Group, group_by_place, outliers
+from profd._diagnosis.hangs.pairing import Slip, early_leavers
 from profd._diagnosis.hangs.ranks import ABORTED, GIL_HELD, LEFT, STOPPED, Rank
 from profd._diagnosis.hangs.roots import Root, aborted_in, find_roots
-from profd.model._collectives import Backlog
+from profd.model._collectives import Backlog, Collective
 from profd.model._ranks import format_ranks
+from profd.model._text import plural
 
 _DESCRIBED = 3
 _MAX_RANKS_TEXT = 60
@@ -26,6 +33,8 @@ _DISPUTED = (
 _STOPPED_ADVICE = (
     "Unless that work is so long, look for a kernel that never ends, or for an Xid (`dmesg`)."
 )
+_ABORTED = "aborted, as gloo does to one sent too much"
+MISMATCHES = (roots.DIFFERENT_SIZES, roots.DIFFERENT_COLLECTIVE)
 _BASES = {
     departures.PEERS: "did not do what the other ranks did at that point",
     departures.HABIT: "had not made such a call at that point before",
@@ -76,7 +85,7 @@ def explain_hang(ranks: Iterable[Rank], name: Namer = name_ranks) -> Hang:
 
 
 def _explain(graph: Graph, name: Namer) -> Hang:
-    hang = _by_collectives(graph)
+    hang = _with_early_leavers(graph, _by_collectives(graph))
     if hang.culprits and hang.kind != roots.UNREAD:
         return hang
     groups = group_by_place(graph.ranks.values())
@@ -93,6 +102,32 @@ def _explain(graph: Graph, name: Namer) -> Hang:
         kind = roots.DIFFERENT_COLLECTIVE
     finding = " ".join(_compare_places(groups, culprits, name))
     return Hang(kind=kind, finding=finding, culprits=culprits, waits=hang.waits)
+
+
+def _with_early_leavers(graph: Graph, hang: Hang) -> Hang:
+    """Their call meets a step's. gloo then aborts whichever rank has the smaller tensor."""
+    is_abort = hang.kind == roots.DIED and all(
+        graph.ranks[number].condition == ABORTED for number in hang.culprits
+    )
+    is_open = hang.kind in ("", roots.UNREAD, roots.UNEXPLAINED) and any(
+        rank.lost_its_peers for rank in graph.ranks.values()
+    )
+    is_possible = is_abort or is_open or hang.kind in MISMATCHES
+    left, stayed = early_leavers(graph) if is_possible else ([], [])
+    if not left:
+        return hang
+    leaver, stayer = graph.ranks[left[0]], graph.ranks[stayed[0]]
+    did = "began another step" if in_training_step(stayer.frames) else "stayed in the loop"
+    finding = (
+        f"{_subject(left)} left the loop early: after {plural(leaver.step or 0, 'step')} "
+        f"{'they' if left[1:] else 'it'} went on to {collective_in(leaver.frames)}, in "
+        f"{leaver.where}, while {name_ranks(stayed)} {did}, and met that call in "
+        f"{stayer.where}. Give every rank the same number of batches."
+    )
+    if is_abort:
+        finding += f" {_subject(hang.culprits, 'was', 'were')} {_ABORTED}."
+    kind = hang.kind if hang.kind in MISMATCHES else roots.DIFFERENT_COLLECTIVE
+    return replace(hang, kind=kind, finding=finding, culprits=tuple(left))
 
 
 def _by_collectives(graph: Graph) -> Hang:
@@ -122,7 +157,7 @@ def _compare_places(groups: list[Group], culprits: Collection[int], name: Namer)
     placed = [group for group in groups if group[0].frames or group[0].is_silent]
     for group in sorted(placed, key=lambda g: g[0].number not in culprits)[: _DESCRIBED + 1]:
         rank = group[0]
-        one, many = ("was last seen", "were last seen") if rank.has_ended else ("is", "are")
+        one, many = _tense(rank)
         subject = name([each.number for each in group]).capitalize()
         yield f"{subject} {many if group[1:] else one} {_doing(rank)}."
     if len(placed) == 1 and (backlog := placed[0][0].backlog):
@@ -159,6 +194,12 @@ def _doing(rank: Rank) -> str:
     return f"in backward, called{where}" if in_backward(rank.frames) else where.lstrip()
 
 
+def _tense(rank: Rank) -> tuple[str, str]:
+    if rank.has_ended and rank.frames:
+        return "was last seen", "were last seen"
+    return ("was", "were") if rank.has_ended else ("is", "are")
+
+
 def _subject(ranks: Collection[int], one: str = "", many: str = "") -> str:
     return f"{name_ranks(ranks).capitalize()} {one if len(ranks) == 1 else many or one}".rstrip()
 
@@ -188,6 +229,8 @@ class _Words:
         self._culprits = root.culprits
 
     def sentences(self) -> Iterator[str]:
+        if self._root.slip is not None:
+            return self._slip(self._root.slip)
         return {
             roots.ABSENT: self._absent,
             roots.DIED: self._absent,
@@ -235,8 +278,7 @@ class _Words:
         elif not state:
             last = next((call for call in reversed(rank.record.calls) if call.where), None)
             state = "in no collective" + (f", after {last.name} in {last.where}" if last else "")
-        is_past = rank.has_ended and rank.frames
-        one, many = ("was last seen", "were last seen") if is_past else ("is", "are")
+        one, many = _tense(rank)
         return f"never arrived: it {one} {state}", f"never arrived: they {many} {state}"
 
     def _mismatch(self) -> Iterator[str]:
@@ -259,8 +301,22 @@ class _Words:
         if self._root.basis != departures.OWN_SIZE or wait.is_mismatched:
             yield f"The ranks {what} #{wait.call.sequence} of {_group(wait)}: {listed}."
         if aborted := aborted_in(self._graph, wait):
-            yield f"{_subject(aborted, 'was', 'were')} aborted, as gloo does to one sent too much."
+            yield f"{_subject(aborted, 'was', 'were')} {_ABORTED}."
         yield from self._basis()
+
+    def _slip(self, slip: Slip) -> Iterator[str]:
+        [wait], extra, partner = self._root.waits, slip.extra, slip.partner
+        what = f"{extra.name}, at {_telling_line(extra, partner)}," if extra.where else extra.name
+        behind, ahead = name_ranks(slip.behind), name_ranks(slip.ahead)
+        if slip.culprits == slip.behind:
+            yield f"{_subject(slip.behind)} called {what} and {ahead} did not."
+        else:
+            yield f"{_subject(slip.ahead)} skipped the {what} that {behind} called."
+        line = f"at {_telling_line(partner, extra)}" if partner.where else "from C++, such as DDP's"
+        yield f"As #{extra.sequence} of {_group(wait)}, it paired with a call {line}."
+        call = wait.calls[slip.behind[0]]
+        at = f", at {_telling_line(call, extra)}," if call.where else ","
+        yield f"That left {behind} in {call.name} #{call.sequence}{at} which {ahead} had passed."
 
     def _cycle(self) -> Iterator[str]:
         yield "The ranks wait for each other in a cycle."
@@ -357,6 +413,12 @@ class _Words:
         is_elsewhere = is_queued or not may_wait_for_ranks(rank.frames)
         has_left = rank.frames and line == rank.where and is_elsewhere
         return f", {'now in' if has_left else 'at'} {line}" if line else ""
+
+
+def _telling_line(call: Collective, other: Collective) -> str:
+    """Both may have been made by one helper, and then its callers tell them apart."""
+    pairs = zip((call.where, *call.callers), (other.where, *other.callers), strict=False)
+    return next((line for line, theirs in pairs if line != theirs), call.where)
 
 
 def _call(wait: Wait) -> str:

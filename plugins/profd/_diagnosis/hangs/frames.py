@@ -46,6 +46,11 @@ def collective_in(frames: Sequence[Frame]) -> str:
     return (calls[0] if calls else stack[-1]).function
 
 
+def in_training_step(frames: Sequence[Frame]) -> bool:
+    """Whether the stack is anywhere in a backward pass, or in a call of DDP's."""
+    return shows(_stack(frames), f"{libraries.BACKWARD}|{libraries.DDP}")
+
+
 def in_backward(frames: Sequence[Frame]) -> bool:
     """Whether the stack ends in autograd's backward pass, where DDP waits for other ranks."""
     return shows(_stack(frames[-1:]), libraries.BACKWARD)

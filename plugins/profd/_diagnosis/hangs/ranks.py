@@ -46,6 +46,8 @@ class Rank:
         has_ended: bool = False,
         lost_its_peers: bool = False,
         gauges: Iterable[Gauge] = (),
+        has_left: bool = False,
+        last_call: Collective | None = None,
     ) -> None:
         """`frames` are the training thread's. `detail` says how it died, or why it is missing."""
         self.number = number
@@ -57,6 +59,10 @@ class Rank:
         """Whether it has kept its usual pace, or had until it ended."""
         self.has_ended = has_ended
         self.lost_its_peers = lost_its_peers
+        self.has_left = has_left
+        """It has exited without an error."""
+        self.last_call = last_call
+        """Of a rank that has ended: that of its `Death`."""
         self.device_faults = devices.faults(devices.readings(gauges))
         backlog = record and record.backlog
         self.backlog = backlog if backlog and backlog.waited_s >= _MIN_WAIT_S else None

@@ -18,6 +18,7 @@ from profd._diagnosis.hangs.departures import (
 )
 from profd._diagnosis.hangs.frames import collective_in
 from profd._diagnosis.hangs.graph import Graph, Wait
+from profd._diagnosis.hangs.pairing import Slip, find_slip
 from profd._diagnosis.hangs.ranks import (
     ABORTED,
     DEAD,
@@ -47,10 +48,17 @@ class Root(NamedTuple):
     """Those in which it shows."""
     basis: str = ""
     """For ranks that disagree: what set the culprits apart. Empty if nothing did."""
+    slip: Slip | None = None
 
 
 def find_roots(graph: Graph) -> list[Root]:
     """What is proven comes first. A rank that could not be read is named only if nothing is."""
+    for wait in graph.waits:
+        # What the ranks have called since follows from that, but a rank's own death does not.
+        if (slip := find_slip(graph, wait)) and not any(
+            rank.condition == DEAD and not rank.has_left for rank in graph.ranks.values()
+        ):
+            return [Root(DIFFERENT_COLLECTIVE, slip.culprits, [wait], slip=slip)]
     roots = [_mismatch(graph, wait) for wait in graph.waits if wait.is_mismatched]
     roots = roots or list(_oversized(graph))
     # gloo aborts a rank that receives more than it expects, which is not that rank's fault.

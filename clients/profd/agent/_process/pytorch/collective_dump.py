@@ -4,7 +4,7 @@ torch's bindings keep the GIL throughout, and the recorder of NCCL's first back 
 each unfinished entry, which may never answer. So the C++ function is called through ctypes, on a
 thread that nothing waits for. It is the one that makes a pickle: that for JSON throws on a thread's
 name that is not UTF-8, which would abort the process. Stack traces are left out, as they import
-dynamo.
+dynamo, and `call_sites` stands in for them.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import Any
 
 from profd.agent._process import identity, limits, threads
 from profd.agent._process.errand import Errand
-from profd.agent._process.pytorch import cxx, event_queries, features, symbols
+from profd.agent._process.pytorch import call_sites, cxx, event_queries, features, symbols
 from profd.agent._process.pytorch.collectives import condense
 
 _QUIET_S = 0.1
@@ -97,6 +97,7 @@ def _read(quiet_s: float, may_ask_cuda: bool) -> dict[str, Any]:
         return {"problem": _TOO_LARGE}
     # One at a time, with the collector off: thousands of new objects could start a full collection.
     dumps: list[Any] = [threads.atomically(partial(pickle.loads, each)) for each in data]
+    call_sites.add_frames(entry for dump in dumps for entry in dump.get("entries") or ())
     record = condense(dumps, _members())
     return {**record, "time": time()} if record["groups"] or record["calls"] else {}
 

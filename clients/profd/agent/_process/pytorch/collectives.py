@@ -9,13 +9,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
+from zlib import crc32
 
-from profd.agent._shared.paths import describe_torch_stack
+from profd.agent._shared.paths import describe_torch_stack, is_library
 
 Entry = Mapping[str, Any]
 
+SITE_OWN_FRAMES, SITE_DEPTH = 3, 32
+"""A call is known by its stack up to this many of the job's own frames, as one may be a helper."""
 _HISTORY = 200
-_KEPT_OF_EACH_GROUP = 4
+_KEPT_OF_EACH_GROUP, _KEPT_FINISHED = 4, 8
 # Together these keep a record within one message.
 _MAX_CALLS = 300
 _MAX_GROUPS = 200
@@ -94,7 +97,7 @@ def _kept(entries: Sequence[Entry], finished: Sequence[bool]) -> list[int]:
         groups.setdefault(entry["process_group"][0], ([], []))[finished[at]].append(at)
     count, kept = _KEPT_OF_EACH_GROUP, set[int]()
     for waiting, done in groups.values():
-        kept.update(done[-count:], waiting[:count], waiting[-1:])
+        kept.update(done[-_KEPT_FINISHED:], waiting[:count], waiting[-1:])
     return sorted(kept)
 
 
@@ -121,8 +124,21 @@ def _call(entry: Entry, finished: bool, members: Mapping[str, Sequence[int]]) ->
     if (peer := re.search(_PEER, name)) and int(peer[1]) < len(members.get(group, ())):
         call["peer"] = members[group][int(peer[1])]
     if frames := entry.get("frames"):
-        call["where"] = describe_torch_stack(frames)
+        call.update(place_of(frames), outside_loop=bool(entry.get("outside_loop")))
     return call
+
+
+def place_of(frames: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A call's `where`, `callers` and `site`. The last has no paths, as hosts may differ."""
+    lines: list[str] = []
+    own: list[str] = []
+    for frame in (each for each in frames if each["filename"].endswith((".py", ">"))):
+        if len(own) < SITE_OWN_FRAMES and len(lines) <= SITE_DEPTH:
+            lines.append(f"{frame['name']}:{frame['line']}")
+            if not is_library(frame["filename"]):
+                own.append(describe_torch_stack([frame])[-_MAX_TEXT:])
+    site = crc32(" ".join(lines).encode(errors="replace"))
+    return {"where": describe_torch_stack(frames), "callers": own[1:], "site": site}
 
 
 def _shape(sizes: Sequence[Sequence[int]]) -> str:

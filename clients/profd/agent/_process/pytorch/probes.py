@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import ast  # torch has imported these two
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from itertools import count
 from time import time_ns
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import getweakrefcount
 
@@ -22,6 +22,7 @@ from torch.compiler import is_dynamo_compiling
 
 from profd.agent._process import guard
 from profd.agent._process.patches import Patches
+from profd.agent._process.stacks import function_name
 
 Before = Callable[..., "Callable[[bool], object] | None"]
 """Takes the call's first arguments. What it returns runs after the call: did that succeed?"""
@@ -39,12 +40,8 @@ class Probe:
     ) -> None:
         """`before` gets that many `arguments`. `timers` go by how an expression's source begins."""
         self._function = function = inspect.unwrap(function)
-        self._plain = self._probed = getattr(function, "__code__", None)
-        try:
-            self._probed = _rewrite(function, before, arguments, timers)
-        except Exception as error:
-            if guard.raised_by_signal_handler(error):
-                raise
+        self._plain = getattr(function, "__code__", None)
+        self._probed = _try_rewrite(function, before, arguments, timers) or self._plain
         self.works = self._probed is not self._plain
         """False if the function's source is missing, or has changed since it was imported."""
 
@@ -85,6 +82,27 @@ def probe_for_good(owner: Any, name: str, before: Before, arguments: int) -> Non
     Patches().wrap(owner, name, wrap)
 
 
+def probe_decorated(decorator: Any, candidates: Iterable[object], before: Before) -> None:
+    """For good, in each candidate that has this decorator. `before` gets the function below it."""
+    functions = [each for each in candidates if type(each) is FunctionType]
+    wrappers = [code for code in decorator.__code__.co_consts if isinstance(code, CodeType)]
+    found = [each for each in functions if any(each.__code__ is code for code in wrappers[:1])]
+    if found and (probed := _try_rewrite(found[0], before, 1, {})):
+        for function in found:
+            function.__code__ = probed
+
+
+def _try_rewrite(
+    function: Any, before: Before, arguments: int, timers: Mapping[str, Timer]
+) -> CodeType | None:
+    try:
+        return _rewrite(function, before, arguments, timers)
+    except Exception as error:
+        if guard.raised_by_signal_handler(error):
+            raise
+        return None
+
+
 def _rewrite(
     function: Any, before: Before, arguments: int, timers: Mapping[str, Timer]
 ) -> CodeType:
@@ -92,7 +110,8 @@ def _rewrite(
     tree = _parse(function)
     if _outline(_compile(tree, plain)) != _outline(plain):
         raise ValueError("the source has changed")
-    names, prefix = plain.co_varnames[:arguments], f"_profd_{next(_numbers)}"
+    names = (_enclosed(plain) or plain.co_varnames)[:arguments]
+    prefix = f"_profd_{next(_numbers)}"
     # The names stay for good, since a call may still be running when the probe is taken out.
     hooks: dict[str, object] = {prefix: _entry(before), f"{prefix}_now": _now}
 
@@ -119,12 +138,20 @@ def _rewrite(
     return probed
 
 
+def _enclosed(code: CodeType) -> tuple[str, ...]:
+    """The variables that a decorator's wrapper takes from the decorator."""
+    return code.co_freevars if code.co_flags & inspect.CO_NESTED else ()
+
+
 def _parse(function: Any) -> Any:
-    """The function's definition at its own line, in a class of the right name if it is a method."""
+    """The function's definition at its own line, in a class or a function of the right name."""
     module, first = function.__globals__, function.__code__.co_firstlineno
     # Not through linecache, which would keep the file and change what later tracebacks show.
     lines = module["__loader__"].get_source(module["__name__"]).split("\n")
     block = "".join(inspect.getblock([line + "\n" for line in lines[first - 1 :]]))
+    if enclosed := ", ".join(_enclosed(function.__code__)):
+        decorator = function_name(function.__code__).rpartition(".<locals>")[0] or "_"
+        return ast.parse("\n" * (first - 2) + f"def {decorator}({enclosed}):\n{block}")
     owner = function.__qualname__.rpartition(".")[0]
     if owner:
         return ast.parse("\n" * (first - 2) + f"class {owner}:\n{block}")

@@ -12,6 +12,7 @@ SOURCES = (
     f"{_FOLDER}/../kineto/scope_guard.cpp",
     f"{_FOLDER}/../../_device/events.cpp",
     f"{_FOLDER}/../../_checks/spawn.cpp",
+    f"{_FOLDER}/../../_process/crash_stacks.cpp",
 )
 LIBRARY = os.path.join(_FOLDER, "libring.so")
 FAILURE = os.path.join(_FOLDER, "unbuilt.txt")

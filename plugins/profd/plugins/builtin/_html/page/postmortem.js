@@ -2,9 +2,9 @@
 
 const MAX_PROCESSES = 16;
 
-function lastStack({ frames, where_age_s: age }) {
+function lastStack({ frames, exception, where_age_s: age }) {
   if (!frames.length) return [];
-  const title = age === null ? "Traceback" : `Stack, ${seconds(Math.max(age, 0))} before the end`;
+  const title = age !== null ? `Last seen, ${seconds(Math.max(age, 0))} before the end` : exception ? "Traceback" : "Stack at the end";
   const rows = frames.map((frame) =>
     element("div", { title: frame?.file ?? "" }, frame ? `${frame.function} (${frame.file.split("/").at(-1)}:${frame.line})` : "…"));
   return [element("dt", {}, title), element("dd", {}, element("pre", { className: "source" }, ...rows))];
@@ -13,8 +13,8 @@ function lastStack({ frames, where_age_s: age }) {
 function processList(processes) {
   if (processes.length < 2) return [];
   const began = Math.min(...processes.map((death) => death.time));
-  const items = processes.slice(0, MAX_PROCESSES).map(({ label, end, where, time: ended }) =>
-    element("li", {}, element("b", {}, label), ` ${end}${where ? `, in ${shortPlace(where)}` : ""} (+${(ended - began).toFixed(2)} s)`));
+  const items = processes.slice(0, MAX_PROCESSES).map(({ label, end, where, where_age_s: age, time: ended }) =>
+    element("li", {}, element("b", {}, label), ` ${end}${where ? `, ${age === null ? "" : "last seen "}in ${shortPlace(where)}` : ""} (+${(ended - began).toFixed(2)} s)`));
   if (processes.length > MAX_PROCESSES) items.push(element("li", {}, `and ${count(processes.length - MAX_PROCESSES)} more`));
   return [element("dt", {}, "Processes that ended"), element("dd", {}, element("ul", {}, ...items))];
 }
