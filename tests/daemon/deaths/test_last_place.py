@@ -6,8 +6,10 @@ import sys
 import pytest
 import torch
 
+from profd.agent._shared.exit_file import CALL, IN_CALL, SLOT_BYTES
 from profd.client import diagnose_death, diagnose_hang
-from profd.model import Role, Selector
+from profd.daemon._deaths import last_place
+from profd.model import Death, Frame, Role, Selector
 from tests.daemon.deaths.test_deaths import Trainers
 from tests.support.kernel import needs_status
 from tests.support.site import JOBS, eventually
@@ -147,3 +149,33 @@ def test_a_barrier_that_one_rank_alone_calls_is_named_alive_and_dead(site):
             f"0 called barrier, at checkpoint {line_of('only the writer comes here')}"
             in found.finding
         )
+
+
+SAVING = (Frame(function="save", file="train.py", line=9),)
+IN_BARRIER = (
+    b'{"call": {"name": "barrier", "where": "", "callers": [], "site": 1}, '
+    b'"frames": [{"function": "meet", "file": "train.py", "line": 3}]}\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "function"),
+    [
+        (IN_BARRIER, {"where_age_s": 6}, "meet"),
+        (IN_BARRIER, {"where_age_s": 1}, "save"),
+        (IN_BARRIER, {"where_age_s": 6, "since_step_s": 1}, "save"),
+        (IN_BARRIER[:-9], {"where_age_s": 6}, "save"),
+    ],
+    ids=["in it", "sampled since", "a step since", "damaged"],
+)
+def test_an_open_call_is_the_place_of_death_unless_the_process_went_on(text, fields, function):
+    slot = (CALL.pack(IN_CALL, False, 5) + text).ljust(SLOT_BYTES, b"\0")
+    death = last_place.with_last_call(Death(time=10, frames=SAVING, **fields), slot)
+    assert (death.frames[-1].function, death.where_age_s is None) == (function, function == "meet")
+
+
+@pytest.mark.parametrize("end", [{"signal": 9}, {"exit_status": 1}, {"signal": 11, "ended": 99}])
+def test_a_signal_that_a_process_survived_is_not_its_death(end):
+    crash = last_place.Crash(signal.SIGSEGV, 1, False, 5, SAVING)
+    assert last_place.with_crash(Death(signal=11, ended=6), crash).frames == SAVING
+    assert last_place.with_crash(Death(**{"ended": 6, **end}), crash).frames == ()
