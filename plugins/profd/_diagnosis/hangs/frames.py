@@ -48,7 +48,7 @@ def collective_in(frames: Sequence[Frame]) -> str:
 
 def in_training_step(frames: Sequence[Frame]) -> bool:
     """Whether the stack is anywhere in a backward pass, or in a call of DDP's."""
-    return shows(_stack(frames), f"{libraries.BACKWARD}|{libraries.DDP}")
+    return shows(as_stack(frames), f"{libraries.BACKWARD}|{libraries.DDP}")
 
 
 def in_backward(frames: Sequence[Frame]) -> bool:

@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 from zlib import crc32
 
-from profd.agent._shared.paths import describe_torch_stack, is_library
+from profd.agent._shared.paths import describe_torch_stack, is_own
 
 Entry = Mapping[str, Any]
 
@@ -135,7 +135,7 @@ def place_of(frames: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for frame in (each for each in frames if each["filename"].endswith((".py", ">"))):
         if len(own) < SITE_OWN_FRAMES and len(lines) <= SITE_DEPTH:
             lines.append(f"{frame['name']}:{frame['line']}")
-            if not is_library(frame["filename"]):
+            if is_own(frame["filename"]):
                 own.append(describe_torch_stack([frame])[-_MAX_TEXT:])
     site = crc32(" ".join(lines).encode(errors="replace"))
     return {"where": describe_torch_stack(frames), "callers": own[1:], "site": site}
