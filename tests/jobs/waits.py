@@ -193,6 +193,28 @@ def killed_in_pool():
         pool.map(score, range(3))
 
 
+def failed_child():
+    results = multiprocessing.Queue()
+    multiprocessing.Process(target=os._exit, args=[3]).start()
+    results.get()
+
+
+def builtin_task():
+    concurrent.futures.ProcessPoolExecutor(2).submit(time.sleep, 240).result()
+
+
+def evaluate():
+    torch.ones(1 << 20).add_(1)
+
+
+def openmp_after_fork():
+    torch.set_num_threads(2)
+    evaluate()
+    child = multiprocessing.Process(target=evaluate)
+    child.start()
+    child.join()
+
+
 def nested_future():
     pool = concurrent.futures.ThreadPoolExecutor(1, "io")
 

@@ -20,6 +20,8 @@ from profd.agent._process.identity import join_command
 T = TypeVar("T")
 
 _ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+EXIT_CODE = 49
+"""A field of /proc/PID/stat, counted from the one after the command's name."""
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
@@ -84,6 +86,14 @@ def children_by_parent(root: int) -> dict[int, list[int]]:
         if state(pid):
             children[_query(pid, psutil.Process.ppid, 0)].append(pid)
     return children
+
+
+def unreaped(parent: int) -> dict[int, int]:
+    """The children that have ended and not been waited for, with their statuses as from `wait`."""
+    children: list[psutil.Process] = _query(parent, psutil.Process.children, [])
+    ended = (child.pid for child in children if not state(child.pid))
+    fields = {pid: proc_file(pid, "stat").rpartition(")")[2].split() for pid in ended}
+    return {pid: int(found[EXIT_CODE]) for pid, found in fields.items() if found[EXIT_CODE:]}
 
 
 def owner(pid: int) -> int | None:

@@ -57,7 +57,7 @@ SERVES_WORK = (
     rf"{POOL_WORKER}|{PINS_MEMORY}|/_utils/worker\.py:_worker_loop$|/pin_memory\.py:do_one_step$"
     r"|/queues\.py:_feed$|/(resource_tracker|forkserver)\.py:main$|/pool\.py:_handle_\w+$"
 )
-RUNS_THREAD = rf"{SERVES_WORK}|/(threading|process)\.py:(run|_bootstrap\w*)$"
+RUNS_THREAD = rf"{SERVES_WORK}|/(threading|process|thread)\.py:(run|_bootstrap\w*)$"
 SOCKET = r"/(socket|ssl)\.py:"
 SELECTOR = r"/selectors\.py:"
 SERVER = r"/(socketserver|asyncio/(events|base_events|runners)|uvloop/__init__)\.py:"

@@ -28,8 +28,9 @@ def complete(stacks: ProcessStacks, snapshot: ProcessSnapshot, is_local: bool) -
     if not (is_local and snapshot.threads and is_halted(stacks.process)):
         return stacks
     if snapshot.source == FROM_PY_SPY and not stacks.children:
-        children = tuple(ProcessStacks(process=each) for each in family.descendants(pid))
-        stacks = replace(stacks, children=children)
+        living = (ProcessStacks(process=each) for each in family.descendants(pid))
+        dead = map(family.dead_child, family.failed_children(pid))
+        stacks = replace(stacks, children=(*living, *dead))
     unread = [each for each in stacks.children if _is_unread_python(each)]
     if unread or snapshot.source == FROM_PY_SPY:
         look = family.Look([pid, *(each.process.pid for each in stacks.children)])

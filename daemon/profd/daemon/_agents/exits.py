@@ -18,7 +18,7 @@ _PIDFD_INFO = struct.Struct("Q52xi")
 """The mask of what is wanted or given, and the status."""
 _EXITING = 4
 # Fields of /proc/PID/stat, counted from the one after the command's name.
-_STATE, _FLAGS, _START, _EXIT_CODE = 0, 6, 19, 49
+_STATE, _FLAGS, _START = 0, 6, 19
 _POLL_S = 0.5
 _REAPED_WITHIN_S, _REAP_POLL_S = 3.0, 0.02
 """A parent may never reap its child, and the post-mortem must not wait for that."""
@@ -57,11 +57,11 @@ def on_exit_status(
 def status_in_proc(pid: int, start_time: float) -> int | None:
     """The status of a process that is exiting, or whose parent has yet to reap it."""
     fields = host.proc_file(pid, "stat").rpartition(")")[2].split()
-    if len(fields) <= _EXIT_CODE or not int(fields[_FLAGS]) & _EXITING:
+    if len(fields) <= host.EXIT_CODE or not int(fields[_FLAGS]) & _EXITING:
         return None
     if int(fields[_START]) != round(start_time * os.sysconf("SC_CLK_TCK")):
         return None
-    if status := int(fields[_EXIT_CODE]):
+    if status := int(fields[host.EXIT_CODE]):
         return status
     # Zero is also what is shown too early, and to a reader that may not trace the process.
     return 0 if fields[_STATE] == "Z" and _may_trace(pid) else None

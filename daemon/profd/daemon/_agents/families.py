@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -10,10 +11,11 @@ from msgspec.structs import replace
 from profd._diagnosis.hangs import family
 from profd.daemon._agents import queries
 from profd.daemon._agents.registry import Agent
-from profd.model import Death, Process, ProcessStacks, Role
-from profd.model._postmortems import WORKER
+from profd.model import Death, Process, ProcessStacks
+from profd.model._postmortems import CLEAN
 
 _DEAD_CHILDREN = 8
+_WORKS_AHEAD_S = 60.0
 
 
 async def read(
@@ -38,7 +40,9 @@ async def read(
     (stacks, calls[agent.pid]), below = await asyncio.gather(
         own, asyncio.gather(*map(read_child, children))
     )
-    ended = [_as_child(death) for death in dead if _was_child(death, agent)][-_DEAD_CHILDREN:]
+    unreaped = await asyncio.to_thread(family.failed_children, agent.pid)
+    by_pid = {each.pid: each for each in (*unreaped, *(d for d in dead if _was_child(d, agent)))}
+    ended = list(map(family.dead_child, by_pid.values()))[-_DEAD_CHILDREN:]
     whole = await asyncio.to_thread(
         look.complete, replace(stacks, children=(*below, *ended)), calls
     )
@@ -46,14 +50,8 @@ async def read(
 
 
 def _was_child(death: Death, agent: Agent) -> bool:
-    """And died during the running step. An earlier death has not held the job up."""
+    """And failed shortly before the running step, or in it. Pools end theirs with SIGTERM."""
     process = agent.process
     since = process.answered - process.since_step_s if process.since_step_s else process.started
-    # A worker is some batches ahead.
-    return agent.pid in death.ancestors and death.time > since - 60
-
-
-def _as_child(death: Death) -> ProcessStacks:
-    role = Role.WORKER if death.role == WORKER else Role.PROCESS
-    process = Process(pid=death.pid, parent=death.ancestors[0], role=role, command=death.command)
-    return ProcessStacks(process=process, ending=death)
+    has_failed = death.cause != CLEAN and not death.may_be_clean and death.signal != signal.SIGTERM
+    return agent.pid in death.ancestors and has_failed and death.time > since - _WORKS_AHEAD_S

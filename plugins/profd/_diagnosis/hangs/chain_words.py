@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -76,6 +77,8 @@ def _cycle(chain: Chain) -> Iterator[str]:
     yield "They wait for each other in a cycle: a deadlock." if cycle[1:] else "That is a deadlock."
     if any(node.is_writing for node in cycle):
         yield "Read what the child sends before waiting for it to end."
+    elif any(libraries.shows(node.calls, r"/queues?\.py:join$") for node in cycle):
+        yield "A queue's join() returns only once task_done() has been called for every item."
     elif all(node.kind is Kind.POOL for node in cycle):
         yield "The pool's workers all wait for tasks that are queued behind them."
 
@@ -140,10 +143,16 @@ def _state(node: Node) -> str:
     if text and node.calls and places.own_frames(node.stack):
         text += f", within {line_label(node.calls[-1])}"
     named = [frame for frame in thread.native_frames if not frame.function.startswith("0x")]
-    shown = [f"{f.function} ({f.file.rpartition('/')[2]})" for f in named[-_NATIVE_SHOWN:]]
+    labels = (f"{_plain(f.function)} ({f.file.rpartition('/')[2]})" for f in named)
+    shown = list(dict.fromkeys(labels))[-_NATIVE_SHOWN:]
     if thread.native_frames and thread.native_frames[-1].file not in [f.file for f in named[-1:]]:
         shown.append(thread.native_frames[-1].file.rpartition("/")[2])
     return f"{text or 'is'}, in native code: {' > '.join(shown)}" if shown else text
+
+
+def _plain(symbol: str) -> str:
+    """Without its parameters, its template's, and any lambda inside it."""
+    return re.split("[(<]", symbol.replace("(anonymous namespace)::", ""))[0] or symbol
 
 
 def _name(node: Node, waiter: Node | None = None) -> str:

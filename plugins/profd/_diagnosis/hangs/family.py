@@ -5,6 +5,7 @@ The daemon and a client share it. All of it blocks.
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 
@@ -12,7 +13,8 @@ from msgspec.structs import replace
 
 from profd import host
 from profd.host import threads
-from profd.model import Process, ProcessStacks, Role, Thread
+from profd.model import Death, Process, ProcessStacks, Role, Thread
+from profd.model._postmortems import WORKER
 from profd.model._secrets import mask
 from profd.model._watching import Wait
 
@@ -34,6 +36,26 @@ def descendants(pid: int) -> list[Process]:
             command = mask(host.command(child))[:_MAX_TEXT]
             found.append(Process(pid=child, parent=parent.pid, role=role, command=command))
     return found[1:]
+
+
+def failed_children(parent: int) -> list[Death]:
+    """Those whose parent has yet to notice. They may have died before any agent was heard."""
+    return [
+        Death(
+            pid=pid,
+            ancestors=(parent,),
+            signal=os.WTERMSIG(status) or None,
+            exit_status=None if os.WIFSIGNALED(status) else os.WEXITSTATUS(status),
+        )
+        for pid, status in host.unreaped(parent).items()
+        if status
+    ]
+
+
+def dead_child(death: Death) -> ProcessStacks:
+    role = Role.WORKER if death.role == WORKER else Role.PROCESS
+    process = Process(pid=death.pid, parent=death.ancestors[0], role=role, command=death.command)
+    return ProcessStacks(process=process, ending=death)
 
 
 class Look:

@@ -86,10 +86,11 @@ class Node:
         if not self.stack:
             return "resource_tracker" in self.owner.process.command
         serves = [at for at, f in enumerate(self.stack) if matches(f, libraries.SERVES_WORK)]
-        below = self.stack[serves[-1] + 1 :] if serves else ()
-        return (
-            bool(serves) and not self.is_writing and all(matches(f, _WAITING_CODE) for f in below)
-        )
+        if not serves or self.is_writing:
+            return False
+        if below := self.stack[serves[-1] + 1 :]:
+            return _trailing(below, _WAITING_CODE) == len(below)
+        return "futex" in self.thread.system_call  # it waits on a queue in C, and runs no task in C
 
     def _kind(self) -> Kind:
         last, wait = self.calls[-1:], self.wait
