@@ -312,13 +312,15 @@ class Agent:
         self.exit_note.write_if_waiting_to_exit()
         return {"threads": {"threads": stacks.threads(self.history.thread)}}
 
-    def get_memory(self, request_id: object, seconds: float, snapshot: bool) -> Message:
+    def get_memory(
+        self, request: object, seconds: float, snapshot: bool, names: list[str]
+    ) -> Message:
         if not seconds:
             return {"memory": self.history.memory.levels()}
         if self._inspector is None or guard.failure:
             problem = _switched_off()[1] if guard.failure else "it has not imported torch"
             return {"memory": {**self.history.memory.levels(), "problem": problem}}
-        self._inspector.request(request_id, seconds, snapshot)
+        self._inspector.request(request, seconds, snapshot, names)
         return _commands.LATER
 
     def set_gauges(self, readings: dict[str, float]) -> None:

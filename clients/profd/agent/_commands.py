@@ -39,7 +39,8 @@ def parse(message: Message, agent: Agent) -> Callable[[], Message | None] | None
             case {"get_memory": body}:
                 seconds = min(max(0.0, float(body.get("seconds", 0))), _MAX_WATCH_S)
                 request_id, snapshot = message.get("request_id"), bool(body.get("snapshot"))
-                return partial(agent.get_memory, request_id, seconds, snapshot)
+                names = [str(name) for name in body.get("names", ())]
+                return partial(agent.get_memory, request_id, seconds, snapshot, names)
             case {"set_gauges": body}:
                 given = body.get("gauges", ())
                 return partial(

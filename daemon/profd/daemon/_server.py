@@ -30,6 +30,7 @@ from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._deaths.deaths import Deaths
 from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._devices.health import Health
+from profd.daemon._resources import following
 from profd.daemon._store.backlog import Backlog
 from profd.daemon._store.checker import Checker
 from profd.daemon._store.incidents import IncidentStore
@@ -87,6 +88,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         router = IncidentRouter(registry, rules, incidents, *capturers, deaths, bus)
         stack.callback(asyncio.create_task(router.workers.follow()).cancel)
         stack.callback(asyncio.create_task(goodput.follow(registry)).cancel)
+        stack.callback(asyncio.create_task(following.follow(registry.resources)).cancel)
 
         stack.callback(settings.agent_socket.unlink, missing_ok=True)
         registry.listen(_agent_socket(settings), lifecycle, deaths, router, Health())

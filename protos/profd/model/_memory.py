@@ -10,6 +10,10 @@ from profd.model._records import Process
 
 _Count = Annotated[int, Meta(ge=0)]
 
+# The values of `Usage.resource`.
+DESCRIPTORS, THREADS, CHILDREN = "descriptors", "threads", "children"
+SHARED_MEMORY, MAPPINGS = "shared_memory", "mappings"
+
 
 class TensorBytes(Struct, frozen=True, kw_only=True):
     parameters: int | None = None
@@ -26,6 +30,26 @@ class Leak(Struct, frozen=True, kw_only=True):
     bytes_per_s: float = 0.0
     description: str = ""
     advice: str = ""
+    count_per_step: float | None = None
+    count_per_s: float = 0.0
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """Of something that a process can run out of, other than memory."""
+
+    resource: str = ""
+    pid: int = 0
+    age_s: tuple[float, ...] = ()
+    used: tuple[_Count, ...] = ()
+    limit: _Count | None = None
+    limit_name: str = ""
+    kind: str = ""
+    own_share: float = 0.0
+
+    @property
+    def share(self) -> float:
+        """Of its limit, at the last reading."""
+        return self.used[-1] / self.limit if self.used and self.limit else 0.0
 
 
 class DeviceMemory(Struct, frozen=True, kw_only=True):
@@ -63,6 +87,8 @@ class ProcessMemory(Struct, frozen=True, kw_only=True):
     other_bytes: int = 0
     limit_bytes: int | None = None
     seconds_to_limit: float | None = None
+    first_limit: str = ""
+    resources: tuple[Usage, ...] = ()
     leaks: tuple[Leak, ...] = ()
     finding: str = ""
     notes: tuple[str, ...] = ()

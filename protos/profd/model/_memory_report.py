@@ -34,6 +34,9 @@ class Holder(Struct, frozen=True, kw_only=True):
     is_bounded: bool = False
     has_graph: bool = False
     opaque: str = ""
+    items_per_s: float = 0.0
+    capacity: int = 0
+    classes: tuple[str, ...] = ()
 
 
 class MemoryReport(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from profd.model._collectives import Collectives
+from profd.model._memory import Usage
 from profd.model._records import Gauge
 from profd.model._watching import Frame, Step, Thread
 
@@ -66,6 +67,7 @@ class Death(Struct, frozen=True, kw_only=True):
     device_memory: tuple[MemoryReading, ...] = ()
     gauges: tuple[Gauge, ...] = ()
     memory_limit_bytes: int | None = None
+    resources: tuple[Usage, ...] = ()
     collectives: Collectives | None = None
     capture_id: str = ""
     notes: tuple[str, ...] = ()

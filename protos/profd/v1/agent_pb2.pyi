@@ -872,17 +872,23 @@ class GetMemory(google.protobuf.message.Message):
 
     SECONDS_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     """For how long to watch. With zero, the answer comes at once, and has only its first four fields."""
     snapshot: builtins.bool
     """Also take a snapshot of CUDA's caching allocator."""
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Also find the lines of the job's own code that use these names."""
+
     def __init__(
         self,
         *,
         seconds: builtins.float = ...,
         snapshot: builtins.bool = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["seconds", b"seconds", "snapshot", b"snapshot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names", "seconds", b"seconds", "snapshot", b"snapshot"]) -> None: ...
 
 global___GetMemory = GetMemory
 
@@ -945,9 +951,13 @@ class Holder(google.protobuf.message.Message):
     IS_BOUNDED_FIELD_NUMBER: builtins.int
     HAS_GRAPH_FIELD_NUMBER: builtins.int
     OPAQUE_FIELD_NUMBER: builtins.int
+    ITEMS_PER_S_FIELD_NUMBER: builtins.int
+    CAPACITY_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"growing"; "carried", for a tensor with a graph that is computed from itself; "large", for a
-    container of many objects; or "cycles", for objects of one class that are garbage.
+    container of many objects; "cycles", for objects of one class that are garbage; or "use", for a
+    line that uses one of the names that were asked for.
     """
     name: builtins.str
     """Such as "self.history", and the class, function or module that has it."""
@@ -965,6 +975,13 @@ class Holder(google.protobuf.message.Message):
     has_graph: builtins.bool
     """Its bytes leave out the graphs of its tensors, and what native objects of this type hold."""
     opaque: builtins.str
+    items_per_s: builtins.float
+    capacity: builtins.int
+    """The most items that it will hold. Zero if that is unknown."""
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The classes of what its newest items are or refer to, with their bases, and "shared tensor"."""
+
     def __init__(
         self,
         *,
@@ -981,8 +998,11 @@ class Holder(google.protobuf.message.Message):
         is_bounded: builtins.bool = ...,
         has_graph: builtins.bool = ...,
         opaque: builtins.str = ...,
+        items_per_s: builtins.float = ...,
+        capacity: builtins.int = ...,
+        classes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "bytes_per_step", b"bytes_per_step", "has_graph", b"has_graph", "is_bounded", b"is_bounded", "items", b"items", "kind", b"kind", "length", b"length", "name", b"name", "opaque", b"opaque", "owner", b"owner", "type", b"type", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "bytes_per_step", b"bytes_per_step", "capacity", b"capacity", "classes", b"classes", "has_graph", b"has_graph", "is_bounded", b"is_bounded", "items", b"items", "items_per_s", b"items_per_s", "kind", b"kind", "length", b"length", "name", b"name", "opaque", b"opaque", "owner", b"owner", "type", b"type", "where", b"where"]) -> None: ...
 
 global___Holder = Holder
 

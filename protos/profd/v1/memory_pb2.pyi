@@ -56,9 +56,13 @@ class Leak(google.protobuf.message.Message):
     BYTES_PER_S_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     ADVICE_FIELD_NUMBER: builtins.int
+    COUNT_PER_STEP_FIELD_NUMBER: builtins.int
+    COUNT_PER_S_FIELD_NUMBER: builtins.int
     pid: builtins.int
     kind: builtins.str
-    """"container", "buffer", "graph", "cycles", "copy_on_write" or "unknown"."""
+    """"container", "buffer", "graph", "cycles", "copy_on_write" or "unknown", for memory. Else the
+    resource that leaks, as in Usage.
+    """
     where: builtins.str
     """The function, file and line that adds to it. Empty if none was found."""
     holder: builtins.str
@@ -69,6 +73,9 @@ class Leak(google.protobuf.message.Message):
     description: builtins.str
     """For the user: what it is, and what to do."""
     advice: builtins.str
+    count_per_step: builtins.float
+    """In place of the bytes, for a resource that is counted."""
+    count_per_s: builtins.float
     def __init__(
         self,
         *,
@@ -80,12 +87,67 @@ class Leak(google.protobuf.message.Message):
         bytes_per_s: builtins.float = ...,
         description: builtins.str = ...,
         advice: builtins.str = ...,
+        count_per_step: builtins.float | None = ...,
+        count_per_s: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_bytes_per_step", b"_bytes_per_step", "bytes_per_step", b"bytes_per_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bytes_per_step", b"_bytes_per_step", "advice", b"advice", "bytes_per_s", b"bytes_per_s", "bytes_per_step", b"bytes_per_step", "description", b"description", "holder", b"holder", "kind", b"kind", "pid", b"pid", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bytes_per_step", b"_bytes_per_step", "_count_per_step", b"_count_per_step", "bytes_per_step", b"bytes_per_step", "count_per_step", b"count_per_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bytes_per_step", b"_bytes_per_step", "_count_per_step", b"_count_per_step", "advice", b"advice", "bytes_per_s", b"bytes_per_s", "bytes_per_step", b"bytes_per_step", "count_per_s", b"count_per_s", "count_per_step", b"count_per_step", "description", b"description", "holder", b"holder", "kind", b"kind", "pid", b"pid", "where", b"where"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bytes_per_step", b"_bytes_per_step"]) -> typing.Literal["bytes_per_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_count_per_step", b"_count_per_step"]) -> typing.Literal["count_per_step"] | None: ...
 
 global___Leak = Leak
+
+@typing.final
+class Usage(google.protobuf.message.Message):
+    """How much a process has of something that it can run out of, other than memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESOURCE_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    USED_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    LIMIT_NAME_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    OWN_SHARE_FIELD_NUMBER: builtins.int
+    resource: builtins.str
+    """"descriptors", "threads", "children", "mappings", or "shared_memory", which is the bytes in use
+    in all of its /dev/shm.
+    """
+    pid: builtins.int
+    limit: builtins.int
+    """The most that it can have, and what sets that, such as "ulimit -n"."""
+    limit_name: builtins.str
+    kind: builtins.str
+    """What most of the newest ones are, such as "sockets". Empty if that is unknown."""
+    own_share: builtins.float
+    """The part of the latest gain that is known to be this process's own."""
+    @property
+    def age_s(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Columns of readings, oldest first. Older readings lie further apart."""
+
+    @property
+    def used(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        resource: builtins.str = ...,
+        pid: builtins.int = ...,
+        age_s: collections.abc.Iterable[builtins.float] | None = ...,
+        used: collections.abc.Iterable[builtins.int] | None = ...,
+        limit: builtins.int | None = ...,
+        limit_name: builtins.str = ...,
+        kind: builtins.str = ...,
+        own_share: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limit", b"_limit", "limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limit", b"_limit", "age_s", b"age_s", "kind", b"kind", "limit", b"limit", "limit_name", b"limit_name", "own_share", b"own_share", "pid", b"pid", "resource", b"resource", "used", b"used"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
+
+global___Usage = Usage
 
 @typing.final
 class DeviceMemory(google.protobuf.message.Message):
@@ -191,6 +253,8 @@ class ProcessMemory(google.protobuf.message.Message):
     OTHER_BYTES_FIELD_NUMBER: builtins.int
     LIMIT_BYTES_FIELD_NUMBER: builtins.int
     SECONDS_TO_LIMIT_FIELD_NUMBER: builtins.int
+    FIRST_LIMIT_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
     LEAKS_FIELD_NUMBER: builtins.int
     FINDING_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
@@ -204,8 +268,12 @@ class ProcessMemory(google.protobuf.message.Message):
     """How far its size fell back from a peak, and what is neither that nor in tensors."""
     other_bytes: builtins.int
     limit_bytes: builtins.int
-    """The most that it and its workers can reach, and how long that takes at this rate."""
+    """The most memory that it and its workers can reach."""
     seconds_to_limit: builtins.float
+    """Until the first limit of any kind, at these rates, and what that is on: "memory",
+    "device_memory", or a resource as in Usage.
+    """
+    first_limit: builtins.str
     finding: builtins.str
     """A few sentences on it and its workers. Empty for a worker."""
     @property
@@ -213,8 +281,12 @@ class ProcessMemory(google.protobuf.message.Message):
     @property
     def tensors(self) -> global___TensorBytes: ...
     @property
+    def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Usage]:
+        """With only the last reading of each."""
+
+    @property
     def leaks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Leak]:
-        """The fastest first."""
+        """That of the first limit comes first, and then the fastest."""
 
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -236,13 +308,15 @@ class ProcessMemory(google.protobuf.message.Message):
         other_bytes: builtins.int = ...,
         limit_bytes: builtins.int | None = ...,
         seconds_to_limit: builtins.float | None = ...,
+        first_limit: builtins.str = ...,
+        resources: collections.abc.Iterable[global___Usage] | None = ...,
         leaks: collections.abc.Iterable[global___Leak] | None = ...,
         finding: builtins.str = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         snapshot: global___MemorySnapshot | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_growth_bytes_per_s", b"_growth_bytes_per_s", "_growth_bytes_per_step", b"_growth_bytes_per_step", "_limit_bytes", b"_limit_bytes", "_seconds_to_limit", b"_seconds_to_limit", "growth_bytes_per_s", b"growth_bytes_per_s", "growth_bytes_per_step", b"growth_bytes_per_step", "limit_bytes", b"limit_bytes", "process", b"process", "seconds_to_limit", b"seconds_to_limit", "snapshot", b"snapshot", "tensors", b"tensors"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_growth_bytes_per_s", b"_growth_bytes_per_s", "_growth_bytes_per_step", b"_growth_bytes_per_step", "_limit_bytes", b"_limit_bytes", "_seconds_to_limit", b"_seconds_to_limit", "bytes", b"bytes", "finding", b"finding", "growth_bytes_per_s", b"growth_bytes_per_s", "growth_bytes_per_step", b"growth_bytes_per_step", "leaks", b"leaks", "limit_bytes", b"limit_bytes", "notes", b"notes", "other_bytes", b"other_bytes", "process", b"process", "seconds_to_limit", b"seconds_to_limit", "snapshot", b"snapshot", "step_peak_bytes", b"step_peak_bytes", "tensors", b"tensors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_growth_bytes_per_s", b"_growth_bytes_per_s", "_growth_bytes_per_step", b"_growth_bytes_per_step", "_limit_bytes", b"_limit_bytes", "_seconds_to_limit", b"_seconds_to_limit", "bytes", b"bytes", "finding", b"finding", "first_limit", b"first_limit", "growth_bytes_per_s", b"growth_bytes_per_s", "growth_bytes_per_step", b"growth_bytes_per_step", "leaks", b"leaks", "limit_bytes", b"limit_bytes", "notes", b"notes", "other_bytes", b"other_bytes", "process", b"process", "resources", b"resources", "seconds_to_limit", b"seconds_to_limit", "snapshot", b"snapshot", "step_peak_bytes", b"step_peak_bytes", "tensors", b"tensors"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_growth_bytes_per_s", b"_growth_bytes_per_s"]) -> typing.Literal["growth_bytes_per_s"] | None: ...
     @typing.overload

@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import profd.v1.capture_pb2
 import profd.v1.collectives_pb2
+import profd.v1.memory_pb2
 import profd.v1.watch_pb2
 import typing
 
@@ -96,6 +97,7 @@ class Death(google.protobuf.message.Message):
     DEVICE_MEMORY_FIELD_NUMBER: builtins.int
     GAUGES_FIELD_NUMBER: builtins.int
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     CAPTURE_ID_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
@@ -173,6 +175,10 @@ class Death(google.protobuf.message.Message):
         """The last readings of its workers' memory, shared memory and CUDA's allocator, if it had any."""
 
     @property
+    def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.memory_pb2.Usage]:
+        """What else it could run out of. Each is a loader worker's, if that came nearer to its limit."""
+
+    @property
     def collectives(self) -> profd.v1.collectives_pb2.Collectives:
         """Set for a rank on gloo that ended in Python, or for one that died where it was last read."""
 
@@ -215,12 +221,13 @@ class Death(google.protobuf.message.Message):
         device_memory: collections.abc.Iterable[global___MemoryReading] | None = ...,
         gauges: collections.abc.Iterable[profd.v1.capture_pb2.Gauge] | None = ...,
         memory_limit_bytes: builtins.int | None = ...,
+        resources: collections.abc.Iterable[profd.v1.memory_pb2.Usage] | None = ...,
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
         capture_id: builtins.str = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "collectives", b"collectives", "exit_status", b"exit_status", "memory_limit_bytes", b"memory_limit_bytes", "rank", b"rank", "restart", b"restart", "signal", b"signal", "since_step_s", b"since_step_s", "step", b"step", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "device_memory", b"device_memory", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "job", b"job", "job_ids", b"job_ids", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "device_memory", b"device_memory", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "job", b"job", "job_ids", b"job_ids", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "resources", b"resources", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
     @typing.overload

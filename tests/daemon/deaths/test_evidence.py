@@ -13,6 +13,7 @@ from profd import host
 from profd.daemon._agents import exits
 from profd.daemon._deaths.evidence import Observed, examine
 from profd.daemon._deaths.vitals import Monitor
+from profd.daemon._resources.following import Resources
 from profd.model import Process
 from tests.support.kernel import mountinfo
 
@@ -43,6 +44,7 @@ class Kernel:
 
     def observe(self, status, pages=(100,), note=None):
         agent = SimpleNamespace(with_health=tuple, pid=PID, ancestors=[], process=Process(pid=PID))
+        agent.resources = Resources(PID)
         observed = Observed(agent, None)
         observed.status = status
         for count in pages:

@@ -1,10 +1,9 @@
 """Compares several walks, and describes the holders that have gained in each."""
 
-import gc
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from time import monotonic
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from profd.agent._memory import garbage, objects, sizes
@@ -20,6 +19,7 @@ _ITEMS_WEIGHED = 32
 _MIN_LARGE = 10_000
 _MIN_UNTOUCHED = 16 << 20
 _MAX_TEXT = 300
+_MAX_CLASSES, _MAX_NAME = 20, 40
 
 Holder = dict[str, Any]
 """A `Holder` message."""
@@ -57,7 +57,9 @@ class Census:
     def measured_bytes_per_s(self) -> float:
         return float(sum(holder.get("bytes_per_s", 0) for _, holder in self._found))
 
-    def holders(self, running: Collection[CodeType], with_garbage: bool) -> Iterator[Holder]:
+    def holders(
+        self, running: Collection[CodeType], with_garbage: bool, asked: list[str]
+    ) -> Iterator[Holder]:
         """Of each kind, those that gain or hold the most."""
         lines = Lines(running, self._pace)
         finders = {"growing": lines.adding_to, "carried": lines.carrying, "large": lines.reading}
@@ -71,12 +73,15 @@ class Census:
         for holder in garbage.commonest(self._pace) if with_garbage else ():
             where = lines.reading(name := holder["name"], "")[-_MAX_TEXT:]
             yield {**holder, "kind": "cycles", "name": name[:_MAX_TEXT], "where": where}
+        for name, where in lines.using(asked)[:_MAX_HOLDERS]:
+            yield {"kind": "use", "name": name, "where": where[-_MAX_TEXT:]}
 
     def _examine(self, place: Place, value: Any, readings: list[_Reading]) -> None:
         first, last = readings[0], readings[-1]
         amounts, gain = [each.amount for each in readings], last.amount - first.amount
         is_counted = type(value) is CACHE or base_of(value, CONTAINERS)
-        holder: Holder = {"type": objects.type_name(value)[:_MAX_TEXT], "bytes": last.amount}
+        kind = place.behind or objects.type_name(value)
+        holder: Holder = {"type": kind[:_MAX_TEXT], "bytes": last.amount}
         # A container that gains rarely may do so between only two of the walks.
         is_growing = gain > 0 and amounts == sorted(amounts)
         is_growing = is_growing and (is_counted or len(set(amounts)) == len(amounts))
@@ -92,6 +97,7 @@ class Census:
             holder.setdefault("is_bounded", first.is_preallocated)
             gained, steps = gain * holder["bytes"] / last.amount, last.step - first.step
             holder["bytes_per_s"] = gained / (last.time - first.time)
+            holder["items_per_s"] = gain / (last.time - first.time)
             holder["bytes_per_step"] = gained / steps if steps else 0
         holder["kind"] = "growing" if is_growing else "large" if is_counted else "carried"
         self._found.append((place, holder))
@@ -101,10 +107,10 @@ class Census:
         fields: Holder = {"length": length}
         if type(container) is CACHE:
             fields.update(_describe_cache(container))
-            container = _cached(container)
+            container = objects.cached(container)
         base = base_of(container, CONTAINERS)
         if base is deque:
-            fields["is_bounded"] = deque.maxlen.__get__(container) is not None
+            fields.update(_bound(deque.maxlen.__get__(container)))
         count = min(gain if gain > 0 else length, _ITEMS_WEIGHED)
         older, *items = objects.newest(container, base, count + 1) or [(None, None)]
         # An item may refer to its container or its neighbours, as a traceback's frames do.
@@ -112,6 +118,7 @@ class Census:
         size = scale.weigh(older)
         if items:
             scale.by_kind.clear()
+            scale.classes.clear()
             scale.has_graph, scale.opaque = False, ""
             size = sum(scale.weigh(pair[base is not dict :]) for pair in items) / len(items)
         return {
@@ -120,21 +127,18 @@ class Census:
             "items": max(scale.by_kind, key=scale.by_kind.__getitem__, default="") if items else "",
             "has_graph": scale.has_graph,
             "opaque": scale.opaque[:_MAX_TEXT],
+            "classes": [name[:_MAX_NAME] for name in scale.classes][:_MAX_CLASSES] if items else [],
         }
 
 
 def _describe_cache(cache: Any) -> Holder:
-    fields: Holder = {"type": "cache", "is_bounded": CACHE.cache_info(cache).maxsize is not None}
+    fields: Holder = {"type": "cache", **_bound(CACHE.cache_info(cache).maxsize)}
     function = objects.namespace(cache).get("__wrapped__")
-    if type(function) is type(_cached):
+    if type(function) is FunctionType:
         code = function.__code__
         fields["where"] = describe(((code.co_name, code.co_filename, code.co_firstlineno),))
     return fields
 
 
-def _cached(cache: Any) -> dict[Any, Any]:
-    """The dict of an unbounded `functools` cache. Listing a bounded one's links takes long."""
-    if CACHE.cache_info(cache).maxsize is not None:
-        return {}
-    own = objects.namespace(cache)
-    return next((d for d in gc.get_referents(cache) if type(d) is dict and d is not own), {})
+def _bound(capacity: int | None) -> Holder:
+    return {"is_bounded": capacity is not None, "capacity": capacity or 0}

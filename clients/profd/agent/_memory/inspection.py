@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 from types import CodeType
 from typing import Any
@@ -42,11 +43,12 @@ class Inspector(Errand):
         self._history = history
         self._exiting = Latch()
 
-    def request(self, request_id: object, seconds: float, snapshot: bool) -> None:
+    def request(self, request_id: object, seconds: float, snapshot: bool, names: list[str]) -> None:
         if self._join(request_id):
             self._result = {"problem": _NO_ROOM}
             if (limits.headroom(new_threads=1) or 0) >= _MIN_HEADROOM:
-                self._start(_Inspection(self._history, seconds, snapshot, self._exiting).run)
+                inspection = _Inspection(self._history, seconds, snapshot, self._exiting)
+                self._start(partial(inspection.run, names))
 
     def on_exit(self) -> bool:
         self._exiting.set()  # Python would end the thread anywhere, also inside torch
@@ -69,15 +71,15 @@ class _Inspection:
         self._codes: dict[int, CodeType] = {}
         self._peak = self._swing = 0
 
-    def run(self) -> dict[str, Any]:
+    def run(self, names: list[str]) -> dict[str, Any]:
         try:
-            return self._report()
+            return self._report(names)
         except (Exception, _Ended) as error:  # it must not switch the agent off
             return {"problem": f"its objects could not be read ({type(error).__name__})"}
         finally:
             self._history.on_step_end = None
 
-    def _report(self) -> dict[str, Any]:
+    def _report(self, names: list[str]) -> dict[str, Any]:
         history, breakdown = self._history, Breakdown()
         census = Census(history, self._pace)
         skipping.skipped.clear()
@@ -99,7 +101,7 @@ class _Inspection:
                 _MIN_GAIN, 2 * census.measured_bytes_per_s * report["seconds"]
             )
             with_garbage = is_unexplained and identity.worker_id() is None
-            report["holders"] = list(census.holders(self._codes.values(), with_garbage))
+            report["holders"] = list(census.holders(self._codes.values(), with_garbage, names))
         report.update(breakdown.fields(census.parameters), skipped=sorted(skipping.skipped))
         return {**report, "step_peak_bytes": self._swing, "is_partial": not census.is_whole}
 

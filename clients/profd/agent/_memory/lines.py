@@ -14,6 +14,7 @@ from profd.agent._shared.paths import describe, is_own
 
 _ADDS = r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_"
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
 _MAX_CODE_BYTES = 40_000
 
 
@@ -28,6 +29,8 @@ class _Use(NamedTuple):
     """It assigns the name from its own value, and nothing in the same loop starts it anew."""
     carries_item: bool
     """It assigns an item of it from an item of it."""
+    is_managed: bool
+    """It begins a `with`."""
 
 
 class Lines:
@@ -38,7 +41,11 @@ class Lines:
 
         It is by id, since hashing code hashes its constants, which may be any objects.
         """
+        self._near: set[str] = set()
+        """The functions that were seen to run, and the names that those use."""
         for code in running:
+            if code.co_name != "<module>" and is_own(code.co_filename):
+                self._near.update((code.co_name, *code.co_names))
             self._add_code(code, {"__main__"} if code.co_name == "<module>" else set())
         for name, module in objects.own_modules(pace):
             for _, value in objects.attributes(module):
@@ -71,6 +78,13 @@ class Lines:
         found = [use for use in self._uses(holder.rpartition(".")[2], owner) if not use.is_setup]
         best = max(found, key=lambda u: (u.is_in_owner, "__getitem__" in u.where), default=None)
         return best.where if best else ""
+
+    def using(self, names: list[str]) -> list[tuple[str, str]]:
+        """Each line outside a `with` that uses one of these: those near running code, if any."""
+        uses = [(name, use) for name in names for use in self._uses(name, "")]
+        found = [(n, use.where) for n, use in uses if not use.is_managed and not use.is_setup]
+        near = [p for p in found if p[1].partition(" ")[0].rpartition(".")[2] in self._near]
+        return near or found
 
     def _add(self, value: Any, owners: set[str], depth: int = 3) -> None:
         if type(value) is FunctionType:
@@ -110,7 +124,7 @@ class Lines:
         lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
         loads: dict[int, int] = {}
         stores: dict[int, int] = {}
-        adding, assigning, rereading, loops = set(), set(), set(), []
+        adding, assigning, rereading, managed, loops = set(), set(), set(), set(), []
         # `dis` would call each constant's `__repr__`.
         for each in dis.get_instructions(code.replace(co_consts=(None,) * len(code.co_consts))):
             self._pace()
@@ -124,6 +138,8 @@ class Lines:
                     (loads if verb == "LOAD" else stores).setdefault(line, each.offset)
             if each.opname == "STORE_SUBSCR":
                 assigning.add(line)
+            elif each.opname in _WITH:
+                managed.add(line)
             elif each.opname in _ATTRIBUTES and re.match(_ADDS, each.argval):
                 adding.add(line)
             elif each.opname.startswith("INPLACE_") or (
@@ -143,6 +159,7 @@ class Lines:
                 line in adding or line in assigning,
                 carries,
                 line in assigning & rereading,
+                line in managed,
             )
 
 

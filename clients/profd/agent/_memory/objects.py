@@ -9,6 +9,7 @@ plain `str`.
 from __future__ import annotations
 
 import ctypes
+import gc
 import io
 import sys
 from collections import deque
@@ -25,8 +26,11 @@ CONTAINERS = (list, dict, deque, set, tuple, frozenset)
 BUFFERS = (bytes, str, bytearray, io.BytesIO, io.StringIO)
 CACHE = type(lru_cache(len))
 _MAX_NAMES = 2000
-_MRO, _DICT, _NAME, _MODULE, _DICT_OFFSET = (
-    vars(type)[f"__{name}__"].__get__ for name in ("mro", "dict", "name", "module", "dictoffset")
+_IMMUTABLE = 1 << 8
+"""A flag that no class has which is written in Python."""
+_MRO, _DICT, _NAME, _MODULE, _DICT_OFFSET, _FLAGS = (
+    vars(type)[f"__{name}__"].__get__
+    for name in ("mro", "dict", "name", "module", "dictoffset", "flags")
 )
 # It takes an address: ctypes would ask an object for its `__class__`.
 _GET_DICT = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
@@ -101,6 +105,26 @@ def attributes(value: object) -> Iterator[tuple[str, Any]]:
             if type(slot) is MemberDescriptorType:
                 with suppress(AttributeError, TypeError):
                     yield name, slot.__get__(value)
+
+
+def hidden(value: object) -> list[Any]:
+    """What an object of one of Python's own C types refers to, as the collector sees it.
+
+    Another library's type might list millions in that one call, or run the job's code.
+    """
+    kind = next(each for each in _MRO(type(value)) if _FLAGS(each) & _IMMUTABLE)
+    module = None if kind is object else _MODULE(kind)
+    if type(module) is not str or module.partition(".")[0] not in sys.stdlib_module_names:
+        return []
+    own = namespace(value)
+    return [each for each in gc.get_referents(value) if each is not own]
+
+
+def cached(cache: Any) -> dict[Any, Any]:
+    """The dict of an unbounded `functools` cache. Listing a bounded one's links takes long."""
+    if CACHE.cache_info(cache).maxsize is not None:
+        return {}
+    return next((each for each in reversed(hidden(cache)) if type(each) is dict), {})
 
 
 def newest(container: Any, base: Any, count: int) -> list[tuple[Any, Any]]:

@@ -13,7 +13,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from profd.agent._memory import objects
-from profd.agent._memory.objects import BUFFERS, CONTAINERS, base_of
+from profd.agent._memory.objects import BUFFERS, CONTAINERS, ancestors, base_of, class_name
 from profd.agent._memory.skipping import Skippable
 
 Storage = tuple[int, int, bool]
@@ -59,6 +59,13 @@ def storages(tensor: object) -> Iterator[Storage]:
             yield identity, size, tensor_field(tensor, "is_cpu")
 
 
+def _is_shared(tensor: object) -> bool:
+    if not _has_own_pages(tensor):  # CUDA's storages all say that they are
+        return False
+    storage = tensor_field(tensor, "untyped_storage")()
+    return bool(vars(sys.modules["torch"]._C.StorageBase)["is_shared"](storage))
+
+
 def _has_memory(tensor: object) -> bool:
     """A meta tensor and a symbolic zero have storages with a size, and nothing in them."""
     if tensor_field(tensor, "is_meta") or tensor_field(tensor, "_is_zerotensor")():
@@ -100,6 +107,8 @@ class Scale:
         self.opaque = ""
         """The type of a native object, which may hold memory that Python does not know of."""
         self.by_kind = Counter[str]()
+        self.classes: dict[str, None] = {}
+        """Of what is neither a container nor a plain value, as they were met."""
         self._pace = pace
         self._seen: set[int] = set()
         self._apart = set(map(id, apart))
@@ -130,6 +139,8 @@ class Scale:
             self._seen.update(each[0] for each in fresh)
             kind, size = "tensors", _TENSOR_BYTES + sum(each[1] for each in fresh)
             self.has_graph |= bool(fresh) and tensor_field(value, "requires_grad")
+            if fresh and _is_shared(value):
+                self.classes["shared tensor"] = None
         elif base := base_of(value, self._arrays):
             kind, size = "numpy arrays", base.__sizeof__(value)  # with its data, if it owns that
             inner = [base.base.__get__(value)]
@@ -148,6 +159,7 @@ class Scale:
                 if is_function
                 else gc.get_referents(value)[: _SAMPLED * 4]
             )
+            self.classes.update(dict.fromkeys(map(class_name, ancestors(type(value))[:-1])))
             self.opaque = self.opaque if gc.is_tracked(value) else objects.type_name(value)
         self.by_kind[kind] += round(weight * (-(-size // 16) + gc.is_tracked(value)) * 16)
         return inner, factor

@@ -1,8 +1,8 @@
 """Walks from the job's variables to the containers and buffers that they hold, nearest first."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from profd.agent._memory import objects, sizes, variables
@@ -15,6 +15,7 @@ _MAX_OBJECTS = 60_000
 _MAX_DEPTH = 14
 _ENTERED = {dict: 300, list: 64, tuple: 64, deque: 16}
 """A longer container is only counted."""
+_MIN_BLOCK = 50
 _MIN_BUFFER = 4096
 _MAX_KEY = 40
 _HOOKS = "_backward_hooks"
@@ -32,6 +33,8 @@ class Place(NamedTuple):
     owner: str
     """That class, or else the function or module of the variable."""
     depth: int = 0
+    behind: str = ""
+    """The type of the C object that has that name, if this is a nameless part of it."""
 
 
 Visit = Callable[[Place, Any, int], None]
@@ -106,7 +109,7 @@ class Walk:
                 if base := base_of(value, CONTAINERS):
                     self._enter_container(place, value, base)
                 if type(value) is CACHE:
-                    self._visit(place, value, CACHE.cache_info(value).currsize)
+                    self._enter_cache(place, value)
                 elif base is None or type(value) is not base:
                     self._enter_object(place, value)
 
@@ -122,14 +125,16 @@ class Walk:
 
     def _enter_object(self, place: Place, value: Any) -> None:
         name, owner, found = place.name, place.owner, []
-        if type(value) is MethodType:
-            self._add(place._replace(depth=place.depth + 1), value.__self__)
-        elif type(value) is FunctionType:
+        if type(value) is FunctionType:
             found = _kept_by_function(value)
         elif base_of(value, (type,)):
             found = objects.class_members(value) if objects.is_own_class(value) else []
         elif not base_of(value, (ModuleType,)):
             found = list(objects.attributes(value))
+            if not base_of(value, CONTAINERS):
+                named = {id(inner) for _, inner in found}
+                parts = [each for each in objects.hidden(value) if id(each) not in named]
+                self._enter_hidden(place, value, parts)
             if objects.is_own_class(type(value)):
                 name, owner = "self", objects.type_name(value)
         for field, inner in found:
@@ -137,6 +142,42 @@ class Walk:
                 self._add(
                     Place(f"{place.path}.{field}", f"{name}.{field}", owner, place.depth + 1), inner
                 )
+
+    def _enter_cache(self, place: Place, cache: Any) -> None:
+        self._visit(place, cache, length := CACHE.cache_info(cache).currsize)
+        if length <= _ENTERED[list]:
+            parts = objects.hidden(cache)
+            table = [each for each in parts if type(each) is dict][-1]  # it has just been counted
+            values = [value for _, value in objects.newest(table, dict, _ENTERED[list])]
+            self._enter_hidden(place, cache, [*(p for p in parts if p is not table), *values])
+
+    def _enter_hidden(self, place: Place, value: Any, parts: list[Any]) -> None:
+        """The parts of a C object, such as a generator's variables, go by that object's name."""
+        place = place._replace(behind=place.behind or objects.type_name(value))
+        if _next_block(value, parts) is not None:
+            self._count_blocks(place, value, parts)
+            return
+        counts = Counter[str]()
+        for part in parts[: _ENTERED[dict]]:
+            if not (type(part) is dict and "__builtins__" in part):  # a module's globals
+                counts[kind := objects.type_name(part)] += 1
+                path = f"{place.path}<{kind} {counts[kind]}>"
+                self._add(place._replace(path=path, depth=place.depth + 1), part)
+
+    def _count_blocks(self, place: Place, block: Any, parts: list[Any]) -> None:
+        """A linked list of blocks of items, as `itertools.tee` has, counts as one container."""
+        length, newest = 0, parts
+        while (block := _next_block(block, parts)) is not None and id(block) not in self._seen:
+            self._pace()
+            self._seen.add(id(block))
+            newest, parts = [each for each in parts if each is not block], objects.hidden(block)
+            length += len(newest) - 1  # one is the iterator that they all come from
+        self._visit(place, newest, length + len(parts) - 1)
+
+
+def _next_block(block: Any, parts: list[Any]) -> Any:
+    is_linked = len(parts) >= _MIN_BLOCK and type(parts[-1]) is type(block)
+    return parts[-1] if is_linked else None
 
 
 def _key_text(key: object) -> str:

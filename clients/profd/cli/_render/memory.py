@@ -8,6 +8,7 @@ from typing import Any
 import click
 import msgspec
 
+from profd._diagnosis.memory.resources import RESOURCES, amount
 from profd.cli._render.snapshots import print_snapshot, snapshot_json
 from profd.cli._terminal.layout import line_width, print_paragraph
 from profd.cli._terminal.output import note, safe, styled
@@ -29,16 +30,16 @@ _HEADINGS = (
 
 
 def memory_json(found: Sequence[ProcessMemory]) -> dict[str, Any]:
-    processes, leaks = [], []
+    processes, hosts = [], {id(leak): each.process.host for each in found for leak in each.leaks}
+    leaks = [{**msgspec.to_builtins(leak), "host": hosts[id(leak)]} for leak in _in_order(found)]
     for each in found:
         fields = msgspec.to_builtins(each)
         who = {key: fields["process"][key] for key in ("pid", "rank", "role", "host")}
-        leaks += [{**leak, "host": each.process.host} for leak in fields.pop("leaks")]
-        del fields["process"]
+        del fields["process"], fields["leaks"]
         processes.append(
             {**who, **fields, "snapshot": each.snapshot and snapshot_json(each.snapshot)}
         )
-    return {"processes": processes, "leaks": sorted(leaks, key=lambda leak: -leak["bytes_per_s"])}
+    return {"processes": processes, "leaks": leaks}
 
 
 def print_memory(found: Sequence[ProcessMemory], with_hosts: bool, wants_snapshot: bool) -> None:
@@ -46,7 +47,7 @@ def print_memory(found: Sequence[ProcessMemory], with_hosts: bool, wants_snapsho
     explained = [each for each in found if each.finding]
     for each in sorted(explained, key=lambda e: e.seconds_to_limit or 1e30)[:_FINDINGS_SHOWN]:
         print_paragraph(f"{each.process.label.capitalize()}: {each.finding}")
-    _print_leaks([leak for each in found for leak in each.leaks])
+    _print_leaks(_in_order(found))
     if explained:
         click.echo()
         headings = (*["Host"] * with_hosts, ">PID", "Role", *_HEADINGS)
@@ -65,19 +66,23 @@ def print_memory(found: Sequence[ProcessMemory], with_hosts: bool, wants_snapsho
             note(f"{each.process.label.capitalize()}: {text}")
 
 
+def _in_order(found: Sequence[ProcessMemory]) -> list[Leak]:
+    """Those of a resource that runs out first, and then the fastest."""
+    first = {each.first_limit for each in found}
+    leaks = (leak for each in found for leak in each.leaks)
+    return sorted(leaks, key=lambda leak: (leak.kind not in first, -leak.bytes_per_s))
+
+
 def _print_leaks(leaks: list[Leak]) -> None:
     """Ranks and workers run the same code, so each leak is shown once."""
     alike: dict[tuple[str, str, str], list[Leak]] = {}
-    for leak in sorted(leaks, key=lambda leak: -leak.bytes_per_s):
+    for leak in leaks:
         alike.setdefault((leak.kind, leak.holder, leak.where), []).append(leak)
     for number, (leak, *others) in enumerate(list(alike.values())[:_LEAKS_SHOWN], 1):
         whose = f"each of {len(others) + 1} processes" if others else f"pid {leak.pid}"
-        rate = _rate(leak.bytes_per_step, leak.bytes_per_s)
-        click.echo(
-            f"\nLeak {number}: {styled(safe(leak.holder or 'unknown'), bold=True)}, "
-            f"{rate} in {whose}"
-        )
-        if number > 1:
+        name = styled(safe(leak.holder or "unknown"), bold=True)
+        click.echo(f"\nLeak {number}: {name}, {_rate_of(leak)} in {whose}")
+        if number > 1 and leak.description:
             print_paragraph(leak.description, "  What:  ")
         if leak.where:
             click.echo(f"  Where: {styled(safe(leak.where), bold=True)}")
@@ -107,6 +112,14 @@ def _cells(found: ProcessMemory) -> list[object]:
         growth,
         *(None if n is None else size(n) for n in parts),
     ]
+
+
+def _rate_of(leak: Leak) -> str:
+    if leak.kind not in RESOURCES:
+        return _rate(leak.bytes_per_step, leak.bytes_per_s)
+    per_step, noun = leak.count_per_step or leak.bytes_per_step, RESOURCES[leak.kind].noun
+    rate = amount(leak.kind, per_step or leak.count_per_s or leak.bytes_per_s)
+    return f"{rate}{' of' if leak.bytes_per_s else ''} {noun}/{'step' if per_step else 's'}"
 
 
 def _rate(per_step: float | None, per_s: float) -> str:

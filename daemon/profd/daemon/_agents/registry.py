@@ -22,6 +22,7 @@ from profd.daemon._agents.connection import Connection, ProtocolViolation
 from profd.daemon._agents.rings import open_ring
 from profd.daemon._agents.sanitizing import sanitize, sanitize_gauges
 from profd.daemon._bus import Bus
+from profd.daemon._resources.following import Resources
 from profd.model import Gauge, Process, ProcessGoodput, Role, wire
 from profd.model._command import program
 from profd.v1 import capture_pb2
@@ -67,6 +68,7 @@ class Agent:
         self.uses_device = False
         self.health: dict[str, float] = {}
         """The gauges of its GPU. They are among the process's too."""
+        self.resources = Resources(pid)
         self._asked_for_ring = False
 
     def update(self, status: capture_pb2.Process, asked: float | None = None) -> None:
@@ -174,6 +176,13 @@ class Registry:
             return None
         ancestors = (self.agents[pid] for pid in agent.ancestors if pid in self.agents)
         return next((a.pid for a in ancestors if not _is_fork_server(a.process)), None)
+
+    def resources(self) -> list[Resources]:
+        """Every process's. A trainer's get to know its workers', for its post-mortem."""
+        for agent in self.agents.values():
+            if (trainer := self.trainer_of(agent)) is not None:
+                self.agents[trainer].resources.add_worker(agent.resources)
+        return [agent.resources for agent in self.agents.values()]
 
     async def _accept(self, server: socket.socket) -> None:
         with server:

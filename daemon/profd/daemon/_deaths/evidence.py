@@ -149,6 +149,7 @@ def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
         memory=tuple(MemoryReading(age_s=round(moment - at, 2), bytes=n) for at, n in readings),
         gauges=observed.agent.with_health(_still_true(death)),
         memory_limit_bytes=observed.vitals.limit,
+        resources=observed.agent.resources.at_death(moment),
         notes=(*death.notes, *notes),
     )
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from profd._diagnosis import devices
+from profd._diagnosis.deaths.limits import about_limits
 from profd._diagnosis.deaths.order import (
     dead_ranks,
     describe_end,
@@ -130,7 +131,7 @@ def _first_failure(first: list[Death], deaths: Sequence[Death]) -> Iterator[str]
         yield from _about_device(death)
     else:
         yield from _advice(death)
-        yield from _about_memory(death)
+        yield from list(about_limits(death)) or _about_memory(death)
     if faults := devices.faults(devices.readings(death.gauges)):
         yield f"Its GPU {faults}."
 

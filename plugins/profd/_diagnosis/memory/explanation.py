@@ -17,25 +17,30 @@ from profd._diagnosis.memory.growth import (
     points_of,
 )
 from profd._diagnosis.memory.leaks import Evidence, find_leaks
-from profd._diagnosis.memory.wording import notes_on, with_finding
-from profd.model import Process, ProcessMemory
+from profd._diagnosis.memory.resource_leaks import Shortage, leaks_of
+from profd._diagnosis.memory.wording import notes_on, with_finding, with_first_limit
+from profd.model import Process, ProcessMemory, Thread
+from profd.model._memory import Usage
 from profd.model._memory_report import MemoryCurve, MemoryReport
 
 _PACE_S = 30.0
 
 
-class Worker(NamedTuple):
+class Seen(NamedTuple):
+    """What is known of one process."""
+
     process: Process
     report: MemoryReport
-    own_bytes: Sequence[Point]
-    """The pages that it shares with no other process."""
+    own_bytes: Sequence[Point] = ()
+    """For a worker: the pages that it shares with no other process."""
+    resources: Sequence[Usage] = ()
+    shortages: Sequence[Shortage] = ()
+    threads: Sequence[Thread] = ()
 
 
-def explain_memory(
-    process: Process, report: MemoryReport, workers: Sequence[Worker]
-) -> list[ProcessMemory]:
+def explain_memory(trainer: Seen, workers: Sequence[Seen]) -> list[ProcessMemory]:
     """The process comes first, with the finding."""
-    curve = report.curve
+    process, report, curve = trainer.process, trainer.report, trainer.report.curve
     of_workers, on_host, on_device = (
         growth_in(curve, each) or Growth()
         for each in (curve.workers_bytes, curve.own_bytes, curve.device_bytes)
@@ -45,7 +50,10 @@ def explain_memory(
     own = _of_process(process, report, steps_per_s)
     pace_now = report.steps / report.seconds if report.seconds else 0
     found = [_of_worker(_per_step(each, pace_now), steps_per_s, of_workers) for each in workers]
-    return [with_finding(own, found, report, of_workers, on_device, steps_per_s), *found]
+    own = with_finding(own, found, report, of_workers, on_device, steps_per_s)
+    own, *found = map(_with_resources, (own, *found), (trainer, *workers))
+    shortages = [shortage for each in (trainer, *workers) for shortage in each.shortages]
+    return [with_first_limit(own, found, shortages), *found]
 
 
 def growth_in(curve: MemoryCurve, sizes: Sequence[int]) -> Growth | None:
@@ -78,7 +86,13 @@ def _of_process(process: Process, report: MemoryReport, steps_per_s: float) -> P
     )
 
 
-def _per_step(worker: Worker, steps_per_s: float) -> Worker:
+def _with_resources(found: ProcessMemory, seen: Seen) -> ProcessMemory:
+    leaks = (*found.leaks, *leaks_of(seen.shortages, seen.report, seen.threads))
+    last = (replace(each, age_s=each.age_s[-1:], used=each.used[-1:]) for each in seen.resources)
+    return replace(found, leaks=leaks, resources=tuple(last))
+
+
+def _per_step(worker: Seen, steps_per_s: float) -> Seen:
     """A worker takes no steps, so its holders' rates are for a step of its trainer."""
     if not steps_per_s:
         return worker
@@ -88,9 +102,9 @@ def _per_step(worker: Worker, steps_per_s: float) -> Worker:
     return worker._replace(report=replace(worker.report, holders=tuple(holders)))
 
 
-def _of_worker(worker: Worker, steps_per_s: float, together: Growth) -> ProcessMemory:
+def _of_worker(worker: Seen, steps_per_s: float, together: Growth) -> ProcessMemory:
     """Workers that are replaced in each epoch grow one by one, but their sum is a sawtooth."""
-    process, report, own = worker
+    process, report, own = worker.process, worker.report, worker.own_bytes
     growth = lasting_growth(own)
     rate = growth.bytes_per_s if growth and together.bytes_per_s else 0.0
     resident = points_of(report.curve.age_s, report.curve.step, report.curve.own_bytes)

@@ -26,6 +26,7 @@ Point = tuple[float, float]
 
 class Growth(NamedTuple):
     bytes_per_s: float = 0.0
+    """Or a count a second, for a curve of counts."""
     seconds: float = 0.0
     """For how long it is known to have lasted."""
     steps_per_s: float = 0.0
@@ -44,9 +45,11 @@ def evident_growth(
     return found if found.gain >= _EVIDENT_BYTES and found.seconds >= _EVIDENT_S else None
 
 
-def growth_of(ages: Sequence[float], steps: Sequence[int], sizes: Sequence[float]) -> Growth | None:
+def growth_of(
+    ages: Sequence[float], steps: Sequence[int], sizes: Sequence[float], least_gain: int = _MIN_GAIN
+) -> Growth | None:
     """From a curve's columns, oldest first. None if it is too early to tell."""
-    return lasting_growth(points_of(ages, steps, sizes), points_of(ages, steps, steps))
+    return lasting_growth(points_of(ages, steps, sizes), points_of(ages, steps, steps), least_gain)
 
 
 def points_of(ages: Sequence[float], steps: Sequence[int], sizes: Sequence[float]) -> list[Point]:
@@ -62,7 +65,9 @@ def pace(steps: Sequence[Point], last_s: float) -> float:
     return max(recent[-1][1] - recent[0][1], 0) / seconds if seconds > 0 else 0.0
 
 
-def lasting_growth(points: Sequence[Point], steps: Sequence[Point] = ()) -> Growth | None:
+def lasting_growth(
+    points: Sequence[Point], steps: Sequence[Point] = (), least_gain: int = _MIN_GAIN
+) -> Growth | None:
     """None if it is too early to tell. `steps` are left out for a process that counts none.
 
     Memory grows if its floor has risen in every part of a recent stretch, and goes on rising.
@@ -73,7 +78,7 @@ def lasting_growth(points: Sequence[Point], steps: Sequence[Point] = ()) -> Grow
     verdict: Growth | None = Growth()
     for span in (whole, whole / 2, *(each for each in _RECENT_S if each < whole / 2)):
         recent = [point for point in settled if point[0] >= points[-1][0] - span]
-        if span < _MIN_SPAN_S or not _rises(recent, settled):
+        if span < _MIN_SPAN_S or not _rises(recent, settled, least_gain):
             continue
         seconds = recent[-1][0] - recent[0][0]
         steps_per_s = pace(steps, seconds)
@@ -83,7 +88,7 @@ def lasting_growth(points: Sequence[Point], steps: Sequence[Point] = ()) -> Grow
     return verdict
 
 
-def _rises(recent: Sequence[Point], settled: Sequence[Point]) -> bool:
+def _rises(recent: Sequence[Point], settled: Sequence[Point], least_gain: int) -> bool:
     if len(recent) < 4 or (length := recent[-1][0] - recent[0][0]) <= 0:
         return False
     parts: list[list[float]] = [[] for _ in range(4)]
@@ -93,7 +98,7 @@ def _rises(recent: Sequence[Point], settled: Sequence[Point]) -> bool:
     gain, earlier = _slope(recent) * length, settled[: -len(parts[-1])]
     is_even = all(b - a >= _EVENNESS * gain / len(parts) for a, b in pairwise(floors))
     is_peak = max(parts[-1]) > max(size for _, size in earlier)
-    is_rising = len(floors) > 2 and gain >= _MIN_GAIN and is_even and is_peak
+    is_rising = len(floors) > 2 and gain >= least_gain and is_even and is_peak
     return is_rising and _goes_on(recent, _EVENNESS * gain / len(recent))
 
 

@@ -37,12 +37,12 @@ class Evidence(NamedTuple):
 
 def find_leaks(seen: Evidence) -> list[Leak]:
     rate = seen.growth.bytes_per_s
-    gaining = [each for each in seen.report.holders if each.kind == "growing"]
-    left = rate - sum(_rate_of(seen, each) for each in gaining)
-    found = {id(each): _leak(seen, each) for each in gaining if _is_leaking(seen, each)}
+    growing = [each for each in seen.report.holders if each.kind == "growing"]
+    left = rate - sum(_rate_of(seen, each) for each in growing)
+    found = {id(each): _leak(seen, each) for each in growing if _is_leaking(seen, each)}
     # A holder with a limit whose items cannot be measured may account for the rest.
     is_filling = any(
-        each.is_bounded and (each.has_graph or (each.length and not each.items)) for each in gaining
+        each.is_bounded and (each.has_graph or (each.length and not each.items)) for each in growing
     )
     if rate and left > (1 - _EXPLAINED_SHARE) * rate and not is_filling:
         seconds = seen.growth.seconds
@@ -77,12 +77,12 @@ def _is_leaking(seen: Evidence, holder: Holder) -> bool:
 def _likeliest(report: MemoryReport, rate: float) -> Holder | None:
     """Of those whose rate cannot be measured. Any job has some garbage, so that must be heavy."""
     gain = rate * report.seconds
-    gaining = [each for each in report.holders if each.kind == "growing"]
+    growing = [each for each in report.holders if each.kind == "growing"]
     candidates = (
-        *(each for each in gaining if each.has_graph),
+        *(each for each in growing if each.has_graph),
         *(each for each in report.holders if each.kind == "cycles" and each.bytes >= gain / 2),
         *(each for each in report.holders if each.kind == "carried"),
-        *(each for each in gaining if each.opaque),
+        *(each for each in growing if each.opaque),
     )
     return next(iter(candidates), None)
 
@@ -103,15 +103,19 @@ def _leak(seen: Evidence, holder: Holder, rate: float | None = None) -> Leak:
             items, advice = "tensors with their graphs", _GRAPH_ADVICE
             if 2 * _rate_of(seen, holder) >= (rate or 0):  # the values themselves are most of it
                 advice = f"{_BOUND_ADVICE} {advice}"
-        text = (
-            f"{subject} is {_a(holder.type)} that keeps gaining {items}, and has "
-            f"{holder.length:,} items."
-        )
+        text = gaining(holder, items)
     else:
         kind, advice = "buffer", _GRAPH_ADVICE if holder.has_graph else _BOUND_ADVICE
         text = f"{subject} is {_a(holder.type)} that keeps getting larger."
     fields = {"holder": name, "where": holder.where, "description": text}
     return _with_rate(seen, rate or _rate_of(seen, holder), kind=kind, advice=advice, **fields)
+
+
+def gaining(holder: Holder, items: str) -> str:
+    return (
+        f"{_subject(holder)} is {_a(holder.type)} that keeps gaining {items}, and has "
+        f"{holder.length:,} items."
+    )
 
 
 def _copy_on_write(seen: Evidence) -> Iterator[Leak]:
