@@ -157,6 +157,18 @@ def together(steps):
     time.sleep(0.3)  # gloo's thread needs the GIL to free that tensor, and tells nobody when it has
 
 
+def fork_each(functions, names):
+    """One job for each name, so that torch is imported once. Each says its name and pid."""
+    load_optimizers()
+    for name in names:
+        if not os.fork():
+            say("started", [name, os.getpid()])
+            functions[name]()
+            os._exit(0)
+    for _ in names:
+        os.wait()
+
+
 def main(functions):
     faulthandler.enable()  # a crash then shows where it was
     functions[sys.argv[1]](*sys.argv[2:])

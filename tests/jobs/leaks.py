@@ -213,6 +213,21 @@ def copy_on_write():
     train(batches=DataLoader(Texts(), batch_size=248, num_workers=1))
 
 
+def endless():
+    while True:
+        yield torch.ones(32 * KB)
+
+
+def repeated():
+    again = itertools.cycle(endless())
+    train(lambda step, model: next(again))  # repeated
+
+
+def lagging():
+    ahead, behind = itertools.tee(endless())
+    train(lambda step, model: (next(ahead), step or next(behind)))  # lagging
+
+
 def native():
     """With some garbage that explains nothing."""
     gc.disable()
@@ -426,14 +441,7 @@ def peak():
 
 
 def several(*names):
-    """Forks one job for each name, so that torch is imported once. Each says its name and pid."""
-    kit.load_optimizers()
-    for name in names:
-        if not os.fork():
-            kit.say("started", [name, os.getpid()])
-            globals()[name]()
-            os._exit(0)
-    os.wait()
+    kit.fork_each(globals(), names)
 
 
 if __name__ == "__main__":

@@ -77,15 +77,17 @@ def batches():
     train(keep, loader)
 
 
-def in_worker():
-    def open_shard():
+class Shards(Rows):
+    def __getitem__(self, index):
         return os.open(__file__, os.O_RDONLY)  # in_worker
 
+
+def in_worker():
     def start(_):
         limit_files(4000)
         limit_files_when_told(spare=60)
 
-    train(batches=DataLoader(Rows(open_shard), num_workers=1, worker_init_fn=start, collate_fn=list))
+    train(batches=DataLoader(Shards(), num_workers=1, worker_init_fn=start, collate_fn=list))
 
 
 def sockets():
@@ -121,6 +123,13 @@ def zombies():
             os.posix_spawn("/bin/true", ["true"], {})  # zombies
 
     train(notify)
+
+
+def as_a_user():
+    """`ulimit -u` does not bind root. Only root can reach the daemon, so that comes first."""
+    signal.signal(signal.SIGUSR1, lambda *_: os.setuid(61_000 + os.getpid() % 1000))
+    resource.setrlimit(resource.RLIMIT_NPROC, (60, 60))
+    zombies()
 
 
 def commands():
@@ -196,15 +205,7 @@ def tidy():
 
 
 def several(*names):
-    """Forks one job for each name, so that torch is imported once. Each says its name and pid."""
-    kit.load_optimizers()
-    for name in names:
-        if not os.fork():
-            kit.say("started", [name, os.getpid()])
-            globals()[name]()
-            return
-    while kit.command(60) is not None:
-        pass
+    kit.fork_each(globals(), names)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Starts the jobs of tests/jobs/leaks.py, and knows the truth about each."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import linear_regression
 
 from tests.support.site import JOBS, eventually
@@ -22,6 +23,8 @@ LEAKS = {
     "hooks": ("container", "model.1._forward_hooks"),
     "worker_cache": ("container", "self.decoded"),
     "copy_on_write": ("copy_on_write", "self.texts"),
+    "repeated": ("container", "again"),
+    "lagging": ("container", "behind"),
     "native": ("unknown", ""),
 }
 STEADY = ("plain", "small_log", "window", "filling_window", "bounded_cache", "own_lru", "warm_up")
@@ -29,10 +32,10 @@ STEADY += ("sawtooth", "collected_cycles", "varying_shapes", "epochs", "mapped_f
 STEADY += ("filling_cache", "replay_buffer")
 
 
-def start(site, names, steps=420):
+def start(site, names, steps=420, module="leaks"):
     """Their pids by name, once each has taken this many steps."""
     site.client.info()
-    server = site.job("leaks.several", *names, ready=False)
+    server = site.job(f"{module}.several", *names, ready=False)
     pids = dict(server.expect("started") for _ in names)
 
     def are_ready():
@@ -54,12 +57,13 @@ def true_rate(site, name, pid):
     return linear_regression(numbers, [step.memory_bytes for step in history.steps]).slope
 
 
-def explained(site, pids):
+def explained(site, pids, **options):
+    look = partial(site.client.memory, **options)
     with ThreadPoolExecutor(4) as pool:
-        return dict(zip(pids, pool.map(site.client.memory, pids.values()), strict=True))
+        return dict(zip(pids, pool.map(look, pids.values()), strict=True))
 
 
-def line_of(name):
+def line_of(name, module="leaks"):
     """The line that has the job's name as its comment."""
-    lines = (JOBS / "leaks.py").read_text().splitlines()
+    lines = (JOBS / f"{module}.py").read_text().splitlines()
     return next((at for at, line in enumerate(lines, 1) if line.endswith(f"  # {name}")), None)

@@ -37,6 +37,7 @@ class Holder(Struct, frozen=True, kw_only=True):
     items_per_s: float = 0.0
     capacity: int = 0
     classes: tuple[str, ...] = ()
+    is_near: bool = False
 
 
 class MemoryReport(Struct, frozen=True, kw_only=True):

@@ -954,6 +954,7 @@ class Holder(google.protobuf.message.Message):
     ITEMS_PER_S_FIELD_NUMBER: builtins.int
     CAPACITY_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
+    IS_NEAR_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"growing"; "carried", for a tensor with a graph that is computed from itself; "large", for a
     container of many objects; "cycles", for objects of one class that are garbage; or "use", for a
@@ -978,6 +979,8 @@ class Holder(google.protobuf.message.Message):
     items_per_s: builtins.float
     capacity: builtins.int
     """The most items that it will hold. Zero if that is unknown."""
+    is_near: builtins.bool
+    """For a use: its function was seen to run, or is named by one that was."""
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The classes of what its newest items are or refer to, with their bases, and "shared tensor"."""
@@ -1001,8 +1004,9 @@ class Holder(google.protobuf.message.Message):
         items_per_s: builtins.float = ...,
         capacity: builtins.int = ...,
         classes: collections.abc.Iterable[builtins.str] | None = ...,
+        is_near: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "bytes_per_step", b"bytes_per_step", "capacity", b"capacity", "classes", b"classes", "has_graph", b"has_graph", "is_bounded", b"is_bounded", "items", b"items", "items_per_s", b"items_per_s", "kind", b"kind", "length", b"length", "name", b"name", "opaque", b"opaque", "owner", b"owner", "type", b"type", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "bytes_per_step", b"bytes_per_step", "capacity", b"capacity", "classes", b"classes", "has_graph", b"has_graph", "is_bounded", b"is_bounded", "is_near", b"is_near", "items", b"items", "items_per_s", b"items_per_s", "kind", b"kind", "length", b"length", "name", b"name", "opaque", b"opaque", "owner", b"owner", "type", b"type", "where", b"where"]) -> None: ...
 
 global___Holder = Holder
 

@@ -1,6 +1,9 @@
 """No object makes a look at the memory run the job's code, or fail."""
 
 import ctypes
+import functools
+import itertools
+import queue
 import sys
 import types
 from types import SimpleNamespace
@@ -93,6 +96,7 @@ ODD = {
     "default arguments": with_defaults,
     "a constant": with_a_constant,
     "a module's name": named_module,
+    "a C object's subclass": lambda: spying(itertools.cycle, "__getattribute__", "__next__")([[1]]),
     "a key too long to print": lambda: {10**5000: [1]},
 }
 
@@ -122,6 +126,68 @@ def test_it_runs_none_of_an_objects_code(job, name):
         job.__modules__.update({"odd": job.odd, Text("again"): job})
     ran.clear()
     assert "plain" in look() and ran == [] and not skipping.skipped
+
+
+def in_a_cycle():
+    return (kept := itertools.cycle(map(bytearray, itertools.repeat(999)))), kept.__next__
+
+
+def in_a_tee():
+    ahead, behind = itertools.tee(map(bytearray, itertools.repeat(999)))
+    return behind, ahead.__next__
+
+
+def in_a_generator():
+    def produce():
+        made = []
+        while True:
+            yield made.append(bytearray(999))
+
+    return (kept := produce()), kept.__next__
+
+
+def in_a_queue():
+    return (kept := queue.SimpleQueue()), lambda: kept.put(bytearray(999))
+
+
+def around_a_list(wrap):
+    items = []
+    return lambda: (wrap(items), lambda: items.append(bytearray(999)))
+
+
+def in_a_cache(maxsize):
+    def wrap(items):
+        source = [items]
+        (kept := functools.lru_cache(maxsize)(source.pop))()
+        return kept
+
+    return around_a_list(wrap)
+
+
+BEHIND = {
+    "cycle": in_a_cycle,
+    "tee": in_a_tee,
+    "generator": in_a_generator,
+    "queue": in_a_queue,
+    "partial": around_a_list(lambda items: functools.partial(print, file=items)),
+    "method": around_a_list(lambda items: items.append),
+    "iterators": around_a_list(lambda items: enumerate(zip(items, "a", strict=False))),
+    "cache": in_a_cache(None),
+    "bounded cache": in_a_cache(8),
+}
+
+
+@pytest.mark.parametrize("name", BEHIND)
+def test_what_grows_behind_a_c_object_goes_by_that_objects_name(job, name):
+    job.kept, add = BEHIND[name]()
+    counter = census.Census(SimpleNamespace(count=0), lambda: None)
+    for walk in range(3):
+        for _ in range(100):
+            add()
+        counter.look([], is_last=walk == 2)
+    [holder] = counter.holders([], False, [])
+    assert holder["name"].startswith("kept") and holder["length"] == pytest.approx(300, abs=6)
+    assert holder["bytes"] == pytest.approx(300 * 1080, rel=0.1) and not skipping.skipped
 
 
 def test_an_object_that_cannot_be_read_is_left_out_alone(job, monkeypatch):

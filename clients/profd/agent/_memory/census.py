@@ -13,7 +13,7 @@ from profd.agent._memory.walk import Place, Walk
 from profd.agent._shared.paths import describe
 from profd.agent._steps.history import History
 
-_MAX_HOLDERS = 12
+_MAX_HOLDERS, _MAX_USES = 12, 40
 _MAX_WEIGHED = 100
 _ITEMS_WEIGHED = 32
 _MIN_LARGE = 10_000
@@ -73,8 +73,9 @@ class Census:
         for holder in garbage.commonest(self._pace) if with_garbage else ():
             where = lines.reading(name := holder["name"], "")[-_MAX_TEXT:]
             yield {**holder, "kind": "cycles", "name": name[:_MAX_TEXT], "where": where}
-        for name, where in lines.using(asked)[:_MAX_HOLDERS]:
-            yield {"kind": "use", "name": name, "where": where[-_MAX_TEXT:]}
+        uses = [(*use, name) for name in asked for use in lines.using(name)]
+        for is_near, where, name in sorted(uses, reverse=True)[:_MAX_USES]:
+            yield {"kind": "use", "name": name, "where": where[-_MAX_TEXT:], "is_near": is_near}
 
     def _examine(self, place: Place, value: Any, readings: list[_Reading]) -> None:
         first, last = readings[0], readings[-1]

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from profd.agent._memory import objects
 from profd.agent._memory.objects import CACHE, base_of
 from profd.agent._memory.skipping import Skippable
+from profd.agent._process.identity import worker_id
 from profd.agent._process.stacks import function_name
 from profd.agent._shared.paths import describe, is_own
 
 _ADDS = r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_"
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_DATASETS = ("__getitem__", "__iter__")
 _WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
 _MAX_CODE_BYTES = 40_000
 
@@ -41,16 +43,17 @@ class Lines:
 
         It is by id, since hashing code hashes its constants, which may be any objects.
         """
-        self._near: set[str] = set()
-        """The functions that were seen to run, and the names that those use."""
-        for code in running:
-            if code.co_name != "<module>" and is_own(code.co_filename):
-                self._near.update((code.co_name, *code.co_names))
+        for code in (running := list(running)):
             self._add_code(code, {"__main__"} if code.co_name == "<module>" else set())
         for name, module in objects.own_modules(pace):
             for _, value in objects.attributes(module):
                 with Skippable(value):
                     self._add(value, {name})
+        if worker_id() is not None:  # it mostly waits, so its dataset is seldom seen to run
+            running += [code for code, _ in self._owners.values() if code.co_name in _DATASETS]
+        ran = (code for code in running if is_own(code.co_filename) and code.co_name != "<module>")
+        self._near = {name for code in ran for name in (code.co_name, *code.co_names)}
+        """The functions that were seen to run, and the names that those use."""
 
     def adding_to(self, holder: str, owner: str) -> str:
         """A library's object is added to by any call, so its only use will do."""
@@ -63,8 +66,10 @@ class Lines:
             is_itself = found is uses[0]
             if adding := [use for use in found if use.adds or (use.carries and is_itself)]:
                 return max(adding, key=lambda use: (use.is_in_owner, not use.is_setup)).where
-        running = ([use for use in found if not use.is_setup] for found in uses)
-        return next((found[0].where for found in running if len(found) == 1), "")
+        running = [[use for use in found if not use.is_setup] for found in uses]
+        running += [[use for use in found if use.is_in_owner] for found in running]
+        lines = ({use.where.partition(" ")[2]: use.where for use in found} for found in running)
+        return next((where for found in lines if len(found) == 1 for where in found.values()), "")
 
     def carrying(self, holder: str, owner: str) -> str:
         name = re.sub(r"\[[^]]*\]", "", holder).rpartition(".")[2]
@@ -79,12 +84,10 @@ class Lines:
         best = max(found, key=lambda u: (u.is_in_owner, "__getitem__" in u.where), default=None)
         return best.where if best else ""
 
-    def using(self, names: list[str]) -> list[tuple[str, str]]:
-        """Each line outside a `with` that uses one of these: those near running code, if any."""
-        uses = [(name, use) for name in names for use in self._uses(name, "")]
-        found = [(n, use.where) for n, use in uses if not use.is_managed and not use.is_setup]
-        near = [p for p in found if p[1].partition(" ")[0].rpartition(".")[2] in self._near]
-        return near or found
+    def using(self, name: str) -> list[tuple[bool, str]]:
+        """The lines outside a `with` that use it, and whether each is near code that ran."""
+        found = (use.where for use in self._uses(name, "") if not (use.is_managed or use.is_setup))
+        return [(each.partition(" ")[0].rpartition(".")[2] in self._near, each) for each in found]
 
     def _add(self, value: Any, owners: set[str], depth: int = 3) -> None:
         if type(value) is FunctionType:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
+from sys import stdlib_module_names
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -114,7 +115,7 @@ def hidden(value: object) -> list[Any]:
     """
     kind = next(each for each in _MRO(type(value)) if _FLAGS(each) & _IMMUTABLE)
     module = None if kind is object else _MODULE(kind)
-    if type(module) is not str or module.partition(".")[0] not in sys.stdlib_module_names:
+    if type(module) is not str or module.partition(".")[0] not in stdlib_module_names:
         return []
     own = namespace(value)
     return [each for each in gc.get_referents(value) if each is not own]

@@ -167,10 +167,11 @@ class Walk:
     def _count_blocks(self, place: Place, block: Any, parts: list[Any]) -> None:
         """A linked list of blocks of items, as `itertools.tee` has, counts as one container."""
         length, newest = 0, parts
-        while (block := _next_block(block, parts)) is not None and id(block) not in self._seen:
+        for _ in range(_MAX_OBJECTS):
+            if (block := _next_block(block, parts)) is None:
+                break
             self._pace()
-            self._seen.add(id(block))
-            newest, parts = [each for each in parts if each is not block], objects.hidden(block)
+            newest, parts = parts[:-1], objects.hidden(block)
             length += len(newest) - 1  # one is the iterator that they all come from
         self._visit(place, newest, length + len(parts) - 1)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from profd._diagnosis.memory.explanation import Seen, explain_memory, growth_in
 from profd._diagnosis.memory.resource_leaks import Shortage, shortages
-from profd._diagnosis.memory.resources import RESOURCES
+from profd._diagnosis.memory.resources import makers
 from profd.agent._shared.protocol import MAX_EXTRA_S
 from profd.daemon._agents.queries import ANSWER_TIMEOUT_S
 from profd.daemon._agents.registry import Agent
@@ -37,8 +37,8 @@ async def explain(
     are_growing = bool(of_workers and of_workers.bytes_per_s)
     short = await asyncio.to_thread(_shortages, agent, children, levels)
     watched = [each for each in children if are_growing or short[each]][:_MAX_WORKERS]
-    asked = (_look(each, seconds if each in watched else 0, short[each]) for each in children)
-    trainer, *others = await asyncio.gather(_look(agent, seconds, short[agent], snapshot), *asked)
+    asked = (_look(each, seconds if each in watched else 0) for each in children)
+    trainer, *others = await asyncio.gather(_look(agent, seconds, snapshot), *asked)
     if trainer is None:
         return [_unanswered(agent)]
     answered = [
@@ -63,19 +63,19 @@ def _shortages(
     return found | {w: [each for each in found[w] if each.is_own] for w in workers}
 
 
-async def _look(
-    agent: Agent, seconds: float, short: list[Shortage], snapshot: bool = False
-) -> Seen | None:
+async def _look(agent: Agent, seconds: float, snapshot: bool = False) -> Seen | None:
     """Looking takes a thread and a descriptor, which must not be the last that the job has."""
-    rooms = (u.limit - u.used[-1] for u in agent.resources.now() if u.limit and u.resource in _USED)
+    usages = agent.resources.now()
+    rooms = (u.limit - u.used[-1] for u in usages if u.limit and u.resource in _USED)
     has_room = min(rooms, default=_SPARE) >= _SPARE
-    names = [name for each in short for name in RESOURCES[each.usage.resource].makers]
+    risen = [each for each in usages if each.used[-1] > each.used[len(each.used) // 4]]
+    names = [name for each in risen for name in makers(each)]
     if (report := await ask(agent, seconds if has_room else 0, snapshot, names)) is None:
         return None
     if seconds and not has_room:
         report = replace(report, problem="it has almost no threads or descriptors left")
     threads: list[Thread] = []
-    if any(each.usage.resource == THREADS for each in short):
+    if seconds and any(each.resource == THREADS for each in risen):
         answer = await agent.connection.ask(ANSWER_TIMEOUT_S, get_threads={})
         threads = [wire.value(each, Thread) for each in answer.threads.threads] if answer else []
     return Seen(agent.process, report, resources=agent.resources.now(), threads=threads)

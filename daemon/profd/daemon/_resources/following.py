@@ -156,7 +156,7 @@ class Meter:
                 self._due[name, work] = began + rest_s
 
     def _count(self, name: str, subject: Subject, track: _Track) -> None:
-        reading = READERS[name].count(subject, self._kernel)
+        reading = READERS[name].read(subject, self._kernel)
         # Children that have all been ended, as at an exit, do not take their limit with them.
         track.add(reading if reading.used else track.last._replace(used=0), time.time())
 

@@ -117,7 +117,7 @@ def _shared_memory(process: Subject, kernel: Kernel) -> Reading:
 
 
 def _shm_of(pid: int) -> os.statvfs_result:
-    """Only a tmpfs is asked: a FUSE or network file system might never answer."""
+    """The mount is the job's. Only a tmpfs is asked, as a FUSE one might never answer."""
     rows = (line.split() for line in limits.read(f"/proc/{pid}/mounts").splitlines())
     if [row[2] for row in rows if row[1:2] == [_SHM]][-1:] != ["tmpfs"]:
         raise FileNotFoundError
@@ -164,7 +164,7 @@ def _within(used: int, rooms: Iterable[tuple[int, str]]) -> Reading:
 
 
 class Reader(NamedTuple):
-    count: Callable[[Subject, Kernel], Reading]
+    read: Callable[[Subject, Kernel], Reading]
     items: Callable[[Subject, Kernel], Iterable[Item]]
     interval_s: float = 0.5
 

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 
 from profd._diagnosis.memory import resources
 from profd._diagnosis.memory.growth import Growth, lasting_growth
-from profd._diagnosis.memory.resources import RESOURCES, amount, level
-from profd.model._memory import MAPPINGS, Usage
+from profd._diagnosis.memory.resources import NEAR_LIMIT, RESOURCES, amount, level
+from profd.model._memory import SHARED_MEMORY, Usage
 from profd.model._postmortems import OUT_OF_MEMORY, Death
 from profd.model._text import duration
 
-_NEAR = 0.9
-_SUDDEN_S = 6.0
+_SUDDEN_S = 30.0
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -42,21 +41,23 @@ def about_limits(death: Death) -> Iterator[str]:
         yield resources.advice(usage)
         yield "In the next run, `profctl memory` looks for what holds them."
     else:
-        yield "It was not seen to grow, so much was taken at once, or the limit is just too low."
+        yield "It was not seen to grow: a burst may have taken the rest, or the limit is too low."
+        if usage.resource == SHARED_MEMORY:  # a container's is 64 MB by default
+            yield RESOURCES[SHARED_MEMORY].advice
 
 
 def _verdict(usage: Usage, error: str) -> tuple[int, str]:
     """How sure it is that this resource is the cause, and the words for that."""
     resource = RESOURCES[usage.resource]
-    is_hinted = re.search(resource.hints, error)
+    is_likely = re.search(resource.likely_errors, error)
     expected = usage.used[-1] + 2 * _last_rate(usage) * (usage.age_s[-1] + 1)
-    is_near = usage.limit is not None and expected >= _NEAR * usage.limit
-    if (resource.errors and re.search(resource.errors, error)) or (is_hinted and is_near):
+    is_near = usage.limit is not None and expected >= NEAR_LIMIT * usage.limit
+    is_explained = is_near and (is_likely or re.search(resource.possible_errors, error))
+    if is_explained or re.search(resource.sure_errors, error):
         return 3, "{subject} ran out of {noun}."
-    # A failure to allocate is nearly always about memory itself.
-    if is_hinted and usage.resource != MAPPINGS:
+    if is_likely:  # one batch can take it all between two readings
         return 2, "{subject} may have run out of {noun}."
-    if usage.share >= _NEAR and _gain(usage) >= 1:
+    if usage.share >= NEAR_LIMIT and _gain(usage) >= 1 and "memory" not in error.lower():
         return 1, "{subject} was near its limit on {noun}, which may be the cause."
     return 0, ""
 

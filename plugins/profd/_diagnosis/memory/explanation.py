@@ -18,7 +18,12 @@ from profd._diagnosis.memory.growth import (
 )
 from profd._diagnosis.memory.leaks import Evidence, find_leaks
 from profd._diagnosis.memory.resource_leaks import Shortage, leaks_of
-from profd._diagnosis.memory.wording import notes_on, with_finding, with_first_limit
+from profd._diagnosis.memory.wording import (
+    notes_on,
+    notes_on_limits,
+    with_finding,
+    with_first_limit,
+)
 from profd.model import Process, ProcessMemory, Thread
 from profd.model._memory import Usage
 from profd.model._memory_report import MemoryCurve, MemoryReport
@@ -89,7 +94,8 @@ def _of_process(process: Process, report: MemoryReport, steps_per_s: float) -> P
 def _with_resources(found: ProcessMemory, seen: Seen) -> ProcessMemory:
     leaks = (*found.leaks, *leaks_of(seen.shortages, seen.report, seen.threads))
     last = (replace(each, age_s=each.age_s[-1:], used=each.used[-1:]) for each in seen.resources)
-    return replace(found, leaks=leaks, resources=tuple(last))
+    notes = (*found.notes, *notes_on_limits(seen.resources))
+    return replace(found, leaks=leaks, resources=tuple(last), notes=notes)
 
 
 def _per_step(worker: Seen, steps_per_s: float) -> Seen:

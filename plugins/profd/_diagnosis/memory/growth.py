@@ -83,7 +83,7 @@ def lasting_growth(
         seconds = recent[-1][0] - recent[0][0]
         steps_per_s = pace(steps, seconds)
         if not steps or steps_per_s * seconds >= _MIN_STEPS or seconds >= _STEPLESS_SPAN_S:
-            return Growth(_slope(recent), seconds, steps_per_s)
+            return Growth(slope(recent), seconds, steps_per_s)
         verdict = None
     return verdict
 
@@ -95,7 +95,7 @@ def _rises(recent: Sequence[Point], settled: Sequence[Point], least_gain: int) -
     for time, size in recent:
         parts[min(max(int(4 * (time - recent[0][0]) / length), 0), 3)].append(size)
     floors = [min(part) for part in parts if part]
-    gain, earlier = _slope(recent) * length, settled[: -len(parts[-1])]
+    gain, earlier = slope(recent) * length, settled[: -len(parts[-1])]
     is_even = all(b - a >= _EVENNESS * gain / len(parts) for a, b in pairwise(floors))
     is_peak = max(parts[-1]) > max(size for _, size in earlier)
     is_rising = len(floors) > 2 and gain >= least_gain and is_even and is_peak
@@ -114,7 +114,12 @@ def _goes_on(points: Sequence[Point], least_rise: float) -> bool:
     return bool(rose_at) and points[-1][0] - rose_at[-1] < 1.75 * longest_rest
 
 
-def _slope(points: Sequence[Point]) -> float:
-    """Theil and Sen's, which a step's own swings do not move."""
-    pairs = combinations(points[:: len(points) // _MAX_POINTS + 1], 2)
+def slope(points: Sequence[Point]) -> float:
+    """Theil and Sen's, which a step's own swings do not move.
+
+    The points are taken evenly, or a curve's many recent ones would outvote the rest.
+    """
+    width = (points[-1][0] - points[0][0]) / _MAX_POINTS if points else 0
+    spread = {(point[0] - points[0][0]) // width: point for point in points} if width > 0 else {}
+    pairs = combinations(list(spread.values())[-2 * _MAX_POINTS :], 2)
     return median([(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairs if b[0] > a[0]] or [0.0])

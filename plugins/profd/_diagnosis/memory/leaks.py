@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from profd._diagnosis.memory.growth import SETTLING_BYTES, Growth
 from profd.model import Leak
@@ -17,6 +17,14 @@ _MAX_GAPS = 1.5
 _MIN_HIDDEN_BYTES = 16 << 20
 _GRAPH_ADVICE = "Keep `.item()` or `.detach()` of it, or compute it under `torch.no_grad()`."
 _BOUND_ADVICE = "Empty it from time to time, give it a limit, or keep only a running total."
+_ADVICE_BY_TYPE = {
+    "cycle": (
+        "`itertools.cycle` keeps every item of its first pass, to repeat them. Use a generator "
+        "with `while True: yield from loader`."
+    ),
+    "_tee": "`itertools.tee` keeps each item until all of its iterators have passed it. Drop one.",
+}
+_KNOWN_AS = {"cycle": "itertools.cycle", "_tee": "itertools.tee", "partial": "functools.partial"}
 _UNKNOWN_ADVICE = (
     "Native code, a library's own cache or old cycles may hold it, or the heap may be fragmented. "
     "Try `gc.collect()` every few steps, MALLOC_ARENA_MAX=2 or jemalloc, and memray with --native."
@@ -103,7 +111,7 @@ def _leak(seen: Evidence, holder: Holder, rate: float | None = None) -> Leak:
             items, advice = "tensors with their graphs", _GRAPH_ADVICE
             if 2 * _rate_of(seen, holder) >= (rate or 0):  # the values themselves are most of it
                 advice = f"{_BOUND_ADVICE} {advice}"
-        text = gaining(holder, items)
+        text, advice = gaining(holder, items), _ADVICE_BY_TYPE.get(holder.type, advice)
     else:
         kind, advice = "buffer", _GRAPH_ADVICE if holder.has_graph else _BOUND_ADVICE
         text = f"{subject} is {_a(holder.type)} that keeps getting larger."
@@ -139,6 +147,7 @@ def _copy_on_write(seen: Evidence) -> Iterator[Leak]:
 
 
 def _a(noun: str) -> str:
+    noun = _KNOWN_AS.get(noun, noun)
     return f"{'an' if noun[:1].lower() in 'aeio' else 'a'} {noun}"
 
 
@@ -147,6 +156,6 @@ def _subject(holder: Holder) -> str:
     return f"`{holder.name}`{owner}"
 
 
-def _with_rate(seen: Evidence, rate: float, **fields: str) -> Leak:
+def _with_rate(seen: Evidence, rate: float, **fields: Any) -> Leak:
     per_step = rate / seen.steps_per_s if seen.steps_per_s else None
     return Leak(pid=seen.pid, bytes_per_s=rate, bytes_per_step=per_step, **fields)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from profd._diagnosis.memory import resources
-from profd._diagnosis.memory.growth import Growth, growth_of
+from profd._diagnosis.memory.growth import growth_of, slope
 from profd._diagnosis.memory.leaks import gaining
-from profd._diagnosis.memory.resources import RESOURCES, amount
+from profd._diagnosis.memory.resources import RESOURCES, amount, makers
 from profd.model import Leak
 from profd.model._memory import MAPPINGS, SHARED_MEMORY, Usage
 from profd.model._memory_report import Holder, MemoryCurve, MemoryReport
@@ -24,14 +24,15 @@ class Shortage(NamedTuple):
     """A resource that grows."""
 
     usage: Usage
-    growth: Growth
+    per_s: float
+    per_step: float | None
 
     @property
     def seconds_left(self) -> float:
         if self.usage.limit is None:
             return float("inf")
         room = self.usage.limit - self.usage.used[-1]
-        return max(room / self.growth.bytes_per_s - self.usage.age_s[-1], 0)
+        return max(room / self.per_s - self.usage.age_s[-1], 0)
 
     @property
     def is_own(self) -> bool:
@@ -40,9 +41,8 @@ class Shortage(NamedTuple):
 
     @property
     def pace(self) -> str:
-        rate, steps_per_s = self.growth.bytes_per_s, self.growth.steps_per_s
-        per = "step" if steps_per_s else "second"
-        return f"{amount(self.usage.resource, rate / (steps_per_s or 1))} a {per}"
+        rate = amount(self.usage.resource, self.per_step or self.per_s)
+        return f"{rate} a {'step' if self.per_step else 'second'}"
 
 
 def shortages(usages: Sequence[Usage], steps: MemoryCurve) -> list[Shortage]:
@@ -52,7 +52,11 @@ def shortages(usages: Sequence[Usage], steps: MemoryCurve) -> list[Shortage]:
         counts = [_step_at(steps, age_s) for age_s in usage.age_s]
         growth = growth_of(usage.age_s, counts, usage.used, RESOURCES[usage.resource].least_gain)
         if growth and growth.bytes_per_s:
-            found.append(Shortage(usage, growth))
+            # Against the steps themselves, as their pace may have changed meanwhile.
+            rows = zip(usage.age_s, counts, usage.used, strict=True)
+            oldest = usage.age_s[-1] + growth.seconds
+            per_step = slope([(step, used) for age_s, step, used in rows if age_s <= oldest])
+            found.append(Shortage(usage, growth.bytes_per_s, per_step or None))
     found = [each for each in found if each.is_own or each.usage.share >= _FILLED_BY_OTHERS]
     found.sort(key=lambda each: each.seconds_left)
     # Threads' stacks and shared tensors are mappings too, so those seldom add anything.
@@ -63,15 +67,14 @@ def leaks_of(
     found: Sequence[Shortage], report: MemoryReport, threads: Sequence[Thread]
 ) -> Iterator[Leak]:
     for shortage in (each for each in found if each.is_own):
-        usage, (rate, _, steps_per_s) = shortage
-        resource, per_step = RESOURCES[usage.resource], rate / steps_per_s if steps_per_s else None
+        usage, rate, per_step = shortage
         sentences = [resources.what_they_are(usage, threads)]
         if holder := _holder(shortage, report):
             where = holder.where
             sentences.append(gaining(holder, "objects that hold them"))
         else:
-            uses = (h for h in report.holders if h.kind == "use" and h.name in resource.makers)
-            lines = list(dict.fromkeys(use.where for use in uses))
+            uses = [h for h in report.holders if h.kind == "use" and h.name in makers(usage)]
+            lines = sorted({use.where for use in uses if use.is_near} or {u.where for u in uses})
             where = lines[0] if len(lines) == 1 else ""
             if report.seconds:
                 sentences.append("No variable that profd can reach holds them.")
@@ -104,5 +107,10 @@ def _holder(shortage: Shortage, report: MemoryReport) -> Holder | None:
 
 
 def _step_at(curve: MemoryCurve, age_s: float) -> int:
-    earlier = (step for age, step in zip(curve.age_s, curve.step, strict=False) if age >= age_s)
-    return max(earlier, default=0)
+    """Between two readings of the curve, or just past the last."""
+    rows = list(zip(curve.age_s, curve.step, strict=False))
+    at = min(sum(age >= age_s for age, _ in rows), len(rows) - 1)
+    if at < 1 or rows[at - 1][0] <= rows[at][0]:
+        return 0
+    (older, first), (newer, last) = rows[at - 1 : at + 1]
+    return round(first + (last - first) * (older - age_s) / (older - newer))

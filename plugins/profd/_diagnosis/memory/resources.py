@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from profd.model._text import size
 from profd.model._watching import Thread
 
 _RUNNERS = ("/threading.py", "/concurrent/futures/thread.py")
+_NEVER = "(?!)"
+_NO_TASK = r"Resource temporarily unavailable|can't start new thread"
+NEAR_LIMIT = 0.9
 
 
 class Resource(NamedTuple):
@@ -19,63 +23,66 @@ class Resource(NamedTuple):
     """Less growth than this is a pool or a queue that fills."""
     classes: str
     """A pattern for the names of the classes whose objects hold some."""
-    makers: tuple[str, ...]
-    """The names by which code usually takes some."""
-    errors: str
-    """A pattern for the errors that prove it has run out."""
-    hints: str
-    """And one for those that it would explain, but which have other causes too."""
+    makers: dict[str, str]
+    """The names by which code usually takes some, by a pattern for their `Usage.kind`."""
     advice: str
+    sure_errors: str = _NEVER
+    """Patterns for the errors that prove it has run out, that suggest it, and that only fit it."""
+    likely_errors: str = _NEVER
+    possible_errors: str = _NEVER
 
 
 RESOURCES = {
     DESCRIPTORS: Resource(
-        "file descriptors",
-        16,
-        r"shared tensor|FileIO|socket|mmap|Connection|FileID|Popen|Pool|SharedMemory|.*LoaderIter",
-        (
-            *("open", "mkstemp", "NamedTemporaryFile", "TemporaryFile", "File", "FileHandler"),
-            *("SummaryWriter", "socket", "socketpair", "create_connection", "pipe", "Pipe", "dup"),
-        ),
-        r"Too many open files(?! in system)",
-        r"received 0 items of ancdata|unable to open shared memory object",
-        "Close each one when it is done with, as `with` does. A higher `ulimit -n` only buys time.",
+        noun="file descriptors",
+        least_gain=16,
+        classes=r"shared tensor|FileIO|socket|mmap|Connection|FileID|Popen|Pool|.*LoaderIter",
+        makers={
+            "files|$": "open mkstemp NamedTemporaryFile TemporaryFile File FileHandler dup memmap",
+            "files.*tfevents": "SummaryWriter",
+            "sockets|$": "socket socketpair create_connection accept",
+            "pipes|$": "pipe Pipe Popen Pool Process DataLoader",
+        },
+        advice="Close each one after use, as `with` does. A higher `ulimit -n` only buys time.",
+        sure_errors=r"Too many open files(?! in system)",
+        likely_errors=r"received 0 items of ancdata|unable to open shared memory object",
     ),
     CHILDREN: Resource(
-        "child processes",
-        4,
-        r"Popen|BaseProcess|Pool|ProcessPoolExecutor|.*LoaderIter",
-        ("Popen", "fork", "posix_spawn", "Process", "Pool", "ProcessPoolExecutor", "DataLoader"),
-        "",
-        r"Resource temporarily unavailable|can't start new thread",
-        "Make a pool or a loader once, or close it after use, and `wait` for or `join` each child.",
+        noun="child processes",
+        least_gain=4,
+        classes=r"Popen|BaseProcess|Pool|ProcessPoolExecutor|.*LoaderIter",
+        makers={
+            "$|forks|.*(python|pt_data_worker)": "Process Pool ProcessPoolExecutor DataLoader fork",
+            "(?!forks)": "Popen posix_spawn",
+        },
+        advice="Make a pool or a loader once, or close it after use, and wait for each child.",
+        possible_errors=_NO_TASK,
     ),
     THREADS: Resource(
-        "threads",
-        8,
-        r"Thread|ThreadPool|ThreadPoolExecutor",
-        ("Thread", "Timer", "ThreadPool", "ThreadPoolExecutor", "start_new_thread"),
-        "",
-        r"Resource temporarily unavailable|can't start new thread|[Tt]hread creation failed",
-        "Let each thread end, or give the work to one pool that is made once.",
+        noun="threads",
+        least_gain=8,
+        classes=r"Thread|ThreadPool|ThreadPoolExecutor",
+        makers={"$|.*Thread": "Thread Timer ThreadPool ThreadPoolExecutor start_new_thread"},
+        advice="Let each thread end, or give the work to one pool that is made once.",
+        likely_errors=r"can't start new thread|[Tt]hread creation failed",
+        possible_errors=_NO_TASK,
     ),
     SHARED_MEMORY: Resource(
-        "shared memory",
-        4 << 20,
-        r"shared tensor|SharedMemory",
-        ("share_memory_", "SharedMemory"),
-        r"(shared memory|</torch_).*No space left|No space left.*/dev/shm",
-        r"SIGBUS|Bus error|unable to write to file </torch_",
-        "Free each segment after use, or give /dev/shm more room, as with docker's --shm-size.",
+        noun="shared memory",
+        least_gain=4 << 20,
+        classes=r"shared tensor|SharedMemory",
+        makers={"tensors": "share_memory_", "files": "SharedMemory"},
+        advice="Keep less there, or give /dev/shm more room, as with docker's --shm-size.",
+        sure_errors=r"</torch_.*No space left|No space left.*/dev/shm",
+        likely_errors=r"SIGBUS|Bus error|unable to write to file </torch_",
     ),
     MAPPINGS: Resource(
-        "memory mappings",
-        200,
-        r"shared tensor|mmap|memmap",
-        ("mmap", "memmap", "from_file"),
-        "",
-        r"Cannot allocate memory|allocate memory|MemoryError|can't start new thread",
-        "Close each mapping after use, or copy out what is needed and drop it.",
+        noun="memory mappings",
+        least_gain=200,
+        classes=r"shared tensor|mmap|memmap",
+        makers={"files": "mmap memmap from_file"},
+        advice="Close each mapping after use, or copy out what is needed and drop it.",
+        possible_errors=r"allocate memory|MemoryError|can't start new thread",
     ),
 }
 _CLONE = "Keep a `.clone()` of what a loader's workers send, and not the tensor itself."
@@ -93,6 +100,11 @@ def level(usage: Usage) -> str:
     if usage.limit is None:
         return used
     return f"{used} of {amount(usage.resource, usage.limit)} ({usage.limit_name})"
+
+
+def makers(usage: Usage) -> list[str]:
+    by_kind = RESOURCES[usage.resource].makers.items()
+    return [name for kind, names in by_kind if re.match(kind, usage.kind) for name in names.split()]
 
 
 def advice(usage: Usage) -> str:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from profd._diagnosis.memory.growth import SETTLING_BYTES, Growth
 from profd._diagnosis.memory.resource_leaks import Shortage
-from profd._diagnosis.memory.resources import RESOURCES, level
+from profd._diagnosis.memory.resources import NEAR_LIMIT, RESOURCES, level
 from profd.model import ProcessMemory
+from profd.model._memory import Usage
 from profd.model._memory_report import Holder, MemoryReport
 from profd.model._text import rough_duration, size
 
@@ -46,9 +47,9 @@ def with_finding(
         sentences = ["It has run too briefly to tell growth from warm-up. Try again in a moment."]
     elif not rate:
         sentences = ["Its memory is not growing."]
-    elif filling and not leaks and _seconds_to_fill(filling) <= (seconds or float("inf")):
+    elif filling and not leaks and (seconds is None or _seconds_to_fill(filling) <= seconds):
         seconds, first = None, ""
-        sentences = [f"No leak was found. {_still_filling(filling, rate, pace)}"]
+        sentences = [_still_filling(filling, rate, pace)]
     else:
         where = "Its workers'" if of_workers.bytes_per_s > rate / 2 else "Its"
         sentences = [f"{'Its device' if on_device > on_host else where} memory grows by {pace}."]
@@ -86,7 +87,11 @@ def with_first_limit(
     leaks = (leak for each in (own, *workers) for leak in each.leaks)
     its_leaks = [leak for leak in leaks if (leak.pid, leak.kind) == (usage.pid, usage.resource)]
     what = [leak.description for leak in its_leaks if leak.description]
-    if first.seconds_left >= (own.seconds_to_limit or float("inf")):
+    kinds = {each.usage.resource for each in shortages if each.is_own} - {usage.resource}
+    if others := [each.noun for name, each in RESOURCES.items() if name in kinds]:
+        what.append(f"It is also gaining {' and '.join(others)}.")
+    memory_s = float("inf") if own.seconds_to_limit is None else own.seconds_to_limit
+    if first.seconds_left >= memory_s:
         return replace(own, finding=" ".join([own.finding, *sentences, *what]))
     unless = ", unless the epoch ends first" if is_worker else ""
     sentences.append(f"At that rate it runs out in {rough_duration(first.seconds_left)}{unless}.")
@@ -150,3 +155,10 @@ def notes_on(report: MemoryReport, takes_steps: bool) -> Iterator[str]:
             "It took no step while it was watched, so what its steps hold and add is unknown. "
             "Try again, or give a longer --duration."
         )
+
+
+def notes_on_limits(usages: Sequence[Usage]) -> Iterator[str]:
+    """A process that has reached a limit no longer grows, and may hang rather than die."""
+    for usage in usages:
+        if usage.share >= NEAR_LIMIT:
+            yield f"It is near its limit on {RESOURCES[usage.resource].noun}, at {level(usage)}."
