@@ -41,7 +41,8 @@ def check(site, pids, duration_s=3):
         assert leak.holder == holder and words in leak.description, leak
         assert (leak.count_per_step or leak.bytes_per_step) == pytest.approx(rate, rel=0.2), leak
         line = f"shortages.py:{leaks.line_of(name, 'shortages')})"
-        assert leak.where.endswith(line), leak
+        # The file has two lines that start commands, and nothing tells which makes the zombies.
+        assert line in (leak.description if name == "zombies" else leak.where), leak
         assert (leak.pid == pids[name]) == (name != "in_worker")
 
 

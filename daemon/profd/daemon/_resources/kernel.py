@@ -11,6 +11,7 @@ import re
 import resource
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -77,7 +78,7 @@ class Kernel:
         for folder in cgroups:
             if most := self.number(f"{folder}/pids.max"):
                 yield most - (self.number(f"{folder}/pids.current") or 0), "its cgroup's pids.max"
-        user = limits.fields(f"/proc/{pid}/status").get("Uid:")
+        user = os.stat(f"/proc/{pid}").st_uid
         if user and (most := rlimits(pid).get("processes")):  # it does not bind root
             is_far = most > _FAR_FROM_LIMIT * on_host
             yield most - (on_host if is_far else self.once("users", _by_user)[user]), "ulimit -u"
@@ -106,9 +107,11 @@ def _pids() -> Iterator[int]:
     return (int(name) for name in os.listdir("/proc") if name.isdecimal())
 
 
-def _by_user() -> dict[int | None, int]:
-    tasks: dict[int | None, int] = defaultdict(int)
+def _by_user() -> dict[int, int]:
+    """A process's folder of tasks has two links, and one more for each thread."""
+    tasks: dict[int, int] = defaultdict(int)
     for pid in _pids():
-        status = limits.fields(f"/proc/{pid}/status")
-        tasks[status.get("Uid:")] += status.get("Threads:", 0)
+        with suppress(OSError):
+            folder = os.stat(f"/proc/{pid}/task")
+            tasks[folder.st_uid] += folder.st_nlink - 2
     return tasks
