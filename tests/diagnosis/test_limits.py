@@ -2,13 +2,14 @@
 
 import signal
 
+import msgspec
 import pytest
 
 from profd._diagnosis.memory.explanation import Seen, explain_memory
 from profd._diagnosis.memory.resource_leaks import shortages
 from profd.client import diagnose_death
 from profd.daemon._resources.following import Resources
-from profd.daemon._resources.readers import Reading
+from profd.daemon._resources.readers import Item, Reading
 from profd.model import Death, Postmortem, Process
 from profd.model._memory import Usage
 from profd.model._memory_report import Holder, MemoryCurve, MemoryReport
@@ -101,3 +102,11 @@ def test_a_leak_that_comes_once_in_ten_minutes_outlasts_the_thinning_of_its_curv
     assert len(found.used) <= 120 and set(found.used) == set(range(0, 40, 4))
     [shortage] = shortages([found], MemoryCurve())
     assert shortage.per_s == pytest.approx(4 / 600, rel=0.2)
+
+
+def test_what_the_new_ones_are_is_masked_and_can_be_stored():
+    track = (resources := Resources(7)).tracks["children"]
+    track.add(Reading(9, 100, ""), 1.0)
+    track.note([Item("upload", "commands such as `upload \udcff --password=hunter2hunter2`", 9)])
+    stored = msgspec.json.encode(resources.at_death(2.0))
+    assert b"upload" in stored and b"hunter2" not in stored

@@ -73,7 +73,8 @@ class _Track:
             (self.listed, amounts.total(), Counter(dict(amounts.most_common(_GROUPS))))
         )
         [(group, most)] = (amounts - earlier).most_common(1) or [("", 0)]
-        self.kind = mask(texts[group])[:_MAX_TEXT] if most > gain / 2 > 0 else ""
+        kind = mask(texts[group])[:_MAX_TEXT] if most > gain / 2 > 0 else ""
+        self.kind = kind.encode(errors="replace").decode()  # a file's name need not be UTF-8
         self.own_share = min(max(gain / max(self.listed - used, 1), 0), 1)
 
 
@@ -150,7 +151,8 @@ class Meter:
                     continue
                 used_s = time.thread_time()
                 for each in processes:
-                    with suppress(OSError):
+                    # Sandboxes such as gVisor leave some of /proc empty.
+                    with suppress(OSError, IndexError, ValueError):
                         work(name, each.subject, each.tracks[name])
                 rest_s = max((time.thread_time() - used_s) / _BUDGET, reader.interval_s)
                 self._due[name, work] = began + rest_s

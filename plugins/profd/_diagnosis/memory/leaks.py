@@ -115,6 +115,8 @@ def _leak(seen: Evidence, holder: Holder, rate: float | None = None) -> Leak:
     else:
         kind, advice = "buffer", _GRAPH_ADVICE if holder.has_graph else _BOUND_ADVICE
         text = f"{subject} is {_a(holder.type)} that keeps getting larger."
+    if rate and kind == "graph":
+        text += " A graph cannot be weighed, so this rate includes the gaps it leaves in the heap."
     fields = {"holder": name, "where": holder.where, "description": text}
     return _with_rate(seen, rate or _rate_of(seen, holder), kind=kind, advice=advice, **fields)
 
