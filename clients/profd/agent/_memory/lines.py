@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from profd.agent._memory import objects
 from profd.agent._memory.objects import CACHE, base_of
 from profd.agent._memory.skipping import Skippable
+from profd.agent._process.identity import worker_id
 from profd.agent._process.stacks import function_name
 from profd.agent._shared.paths import describe, is_own
 
 _ADDS = r"append|extend|add|insert|setdefault|update|put|push|heappush|write|register_"
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_DATASETS = ("__getitem__", "__iter__")
+_WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
 _MAX_CODE_BYTES = 40_000
 
 
@@ -28,6 +31,8 @@ class _Use(NamedTuple):
     """It assigns the name from its own value, and nothing in the same loop starts it anew."""
     carries_item: bool
     """It assigns an item of it from an item of it."""
+    is_managed: bool
+    """It begins a `with`."""
 
 
 class Lines:
@@ -38,12 +43,17 @@ class Lines:
 
         It is by id, since hashing code hashes its constants, which may be any objects.
         """
-        for code in running:
+        for code in (running := list(running)):
             self._add_code(code, {"__main__"} if code.co_name == "<module>" else set())
         for name, module in objects.own_modules(pace):
             for _, value in objects.attributes(module):
                 with Skippable(value):
                     self._add(value, {name})
+        if worker_id() is not None:  # it mostly waits, so its dataset is seldom seen to run
+            running += [code for code, _ in self._owners.values() if code.co_name in _DATASETS]
+        ran = (code for code in running if is_own(code.co_filename) and code.co_name != "<module>")
+        self._near = {name for code in ran for name in (code.co_name, *code.co_names)}
+        """The functions that were seen to run, and the names that those use."""
 
     def adding_to(self, holder: str, owner: str) -> str:
         """A library's object is added to by any call, so its only use will do."""
@@ -56,8 +66,10 @@ class Lines:
             is_itself = found is uses[0]
             if adding := [use for use in found if use.adds or (use.carries and is_itself)]:
                 return max(adding, key=lambda use: (use.is_in_owner, not use.is_setup)).where
-        running = ([use for use in found if not use.is_setup] for found in uses)
-        return next((found[0].where for found in running if len(found) == 1), "")
+        running = [[use for use in found if not use.is_setup] for found in uses]
+        running += [[use for use in found if use.is_in_owner] for found in running]
+        lines = ({use.where.partition(" ")[2]: use.where for use in found} for found in running)
+        return next((where for found in lines if len(found) == 1 for where in found.values()), "")
 
     def carrying(self, holder: str, owner: str) -> str:
         name = re.sub(r"\[[^]]*\]", "", holder).rpartition(".")[2]
@@ -71,6 +83,11 @@ class Lines:
         found = [use for use in self._uses(holder.rpartition(".")[2], owner) if not use.is_setup]
         best = max(found, key=lambda u: (u.is_in_owner, "__getitem__" in u.where), default=None)
         return best.where if best else ""
+
+    def using(self, name: str) -> list[tuple[bool, str]]:
+        """The lines outside a `with` that use it, and whether each is near code that ran."""
+        found = (use.where for use in self._uses(name, "") if not (use.is_managed or use.is_setup))
+        return [(each.partition(" ")[0].rpartition(".")[2] in self._near, each) for each in found]
 
     def _add(self, value: Any, owners: set[str], depth: int = 3) -> None:
         if type(value) is FunctionType:
@@ -110,7 +127,7 @@ class Lines:
         lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
         loads: dict[int, int] = {}
         stores: dict[int, int] = {}
-        adding, assigning, rereading, loops = set(), set(), set(), []
+        adding, assigning, rereading, managed, loops = set(), set(), set(), set(), []
         # `dis` would call each constant's `__repr__`.
         for each in dis.get_instructions(code.replace(co_consts=(None,) * len(code.co_consts))):
             self._pace()
@@ -124,6 +141,8 @@ class Lines:
                     (loads if verb == "LOAD" else stores).setdefault(line, each.offset)
             if each.opname == "STORE_SUBSCR":
                 assigning.add(line)
+            elif each.opname in _WITH:
+                managed.add(line)
             elif each.opname in _ATTRIBUTES and re.match(_ADDS, each.argval):
                 adding.add(line)
             elif each.opname.startswith("INPLACE_") or (
@@ -143,6 +162,7 @@ class Lines:
                 line in adding or line in assigning,
                 carries,
                 line in assigning & rereading,
+                line in managed,
             )
 
 
