@@ -62,10 +62,12 @@ def with_workers() -> Iterator[Row]:
         site.client.info()
         ranks = site.ranks("waits.loading_rank", count=4, env={"PROFD_JOB": "loading"})
         time.sleep(3)
-        times, pauses = [], []
+        times, pauses, usual = [], [], []
         for _ in range(9):
             for rank in ranks:
                 rank.ask("pause")
+            site.json("list")  # it wakes the same processes, which then compete for the cores
+            usual.append(max(rank.ask("pause") for rank in ranks) * 1e3)
             began = time.monotonic()
             finding = site.json("stacks", "--job", "loading")["finding"]
             times.append(time.monotonic() - began)
@@ -74,7 +76,9 @@ def with_workers() -> Iterator[Row]:
     finally:
         site.close()
     yield Row("Whole `profctl stacks` on four ranks with eight workers each", median(times), "s", 3)
-    yield Row("Longest 1 ms sleep of any of those ranks meanwhile", median(pauses), "ms", 50)
+    name = "Longest 1 ms sleep of any of those ranks meanwhile"
+    yield Row(name, median(pauses), "ms", 50)
+    yield Row("The same, during `profctl list`", median(usual), "ms")
 
 
 def measure() -> Iterator[Row]:

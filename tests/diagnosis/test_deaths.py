@@ -262,6 +262,16 @@ def test_only_a_call_outside_the_loop_shows_that_a_rank_left_it(outside_loop, si
     assert ("ank 1 left the loop early" in finding) == outside_loop
 
 
+def test_a_lone_forward_through_ddp_is_not_taken_for_a_further_step():
+    forward = (Frame(function="_sync_buffers", file="/torch/nn/parallel/distributed.py", line=1),)
+    call = replace(CALL, site=1, outside_loop=True)
+    left = (
+        death(rank, 10, exception=LOST, step=9, frames=REDUCE, last_call=call) for rank in (1, 2)
+    )
+    found = diagnosed(death(0, 10, exception=LOST, step=9, frames=forward), *left)
+    assert found.culprits == (0,) and "call `model.module`" in found.finding
+
+
 def test_a_sample_is_never_shown_as_the_place_of_a_death(capsys):
     sampled = death(1, 10, signal=9, frames=SAVE, where="save (train.py:9)", where_age_s=0.2)
     print_diagnosis(diagnosed(sampled, death(0, 11, exception=LOST, where="sync (train.py:3)")))

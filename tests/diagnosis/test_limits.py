@@ -74,6 +74,8 @@ def test_a_bus_error_is_put_down_to_dev_shm_only_if_that_was_full():
     full, empty = (usage("shared_memory", 0, last * MB, 64 * MB) for last in (62, 1))
     assert "It ran out of shared memory" in finding(full, signal=signal.SIGBUS)
     assert "It may have run out of shared memory" in finding(empty, signal=signal.SIGBUS)
+    roomy = finding(usage("shared_memory", 0, MB, 20_000 * MB), signal=signal.SIGBUS)
+    assert "mapped file that has been truncated" in roomy and "shared memory" not in roomy
 
 
 def test_of_threads_and_children_the_one_that_grew_has_used_up_their_limit():

@@ -25,6 +25,7 @@ _WAITING_CODE = re.compile(
 _ENTRY = re.compile(r"run|_bootstrap\w*|worker|_feed|_handle_\w+|_run_finalizers")
 """The functions of those modules that run a thread's whole work."""
 _WITH_C_METHODS = ("_queue", "multiprocessing.synchronize")
+_LOADER_CODE = "/torch/utils/data/"
 _OWNER = re.compile(r"owner=([0-9]+)")
 _DEPTH, _MAX_TEXT = 30, 200
 _STILL_S, _BUDGET_S = 0.01, 0.3
@@ -71,16 +72,19 @@ class _Reading:
             numbers = (uses.attribute(each, attribute) for each in selves)
             if joined := next((each for each in numbers if type(each) is int), None):
                 return {field: [joined]}
-        on_line = self._on_line(frames[0])
-        lock = next((value for _, value in on_line if _is_locked(value)), None)
-        if waiting and frames[0].f_code.co_name != "__enter__":
-            lock = None  # it is the one that a condition sleeps on
+        # Any other lock in those modules is one that a condition sleeps on.
+        may_lock = not waiting or frames[0].f_code.co_name == "__enter__"
+        on_line = self._on_line(frames[0]) if may_lock or not selves else []
+        lock = next((value for _, value in on_line if may_lock and _is_locked(value)), None)
         # The job has called the outermost of these methods, as `Queue.get` above `Condition.wait`.
         in_c = (value for _, value in on_line if value is lock or _waits_in_c(value))
         if (awaited := selves[-1] if selves else next(in_c, None)) is None:
             return None
-        caller = self._on_line(frames[min(len(waiting), len(frames) - 1)])
-        name = next((path[:_MAX_TEXT] for path, value in caller if value is awaited), "")
+        caller = frames[min(len(waiting), len(frames) - 1)]
+        if _LOADER_CODE in caller.f_code.co_filename:  # each idle worker would search in vain
+            return {"type": "multiprocessing.Queue"}
+        name = next((path for path, value in self._on_line(caller) if value is awaited), "")
+        name = name[:_MAX_TEXT]
         if lock is not None:
             return {
                 "type": "lock",

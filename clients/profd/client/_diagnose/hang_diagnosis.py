@@ -12,7 +12,7 @@ from profd._diagnosis.hangs.chain import with_chains
 from profd._diagnosis.hangs.explanation import Hang, Waiting, explain_hang
 from profd._diagnosis.hangs.ranks import MISSING, STOPPED, Rank
 from profd._diagnosis.hangs.roots import ABSENT
-from profd._diagnosis.hangs.waits import Chain, Kind
+from profd._diagnosis.hangs.waits import Chain
 from profd.model import Death, Frame, Process, ProcessStacks, Thread, jobs
 from profd.model._collectives import Collectives
 from profd.model._text import duration
@@ -98,7 +98,7 @@ def diagnose(
     if not hang.finding and any(process.stepping for process in processes):
         sentences = ["The job is taking steps, so these stacks are only a snapshot."]
     sentences += [f"`kill -CONT {pid}` resumes it." for pid in stopped[:_RESUMED]]
-    is_told = any(chain.nodes[0].kind is Kind.EXIT for chain in chains)
+    is_told = any(chain.nodes[0].is_exiting for chain in chains)
     sentences += [_exiting(found, hang, is_told), _maybe_slow(found, hang.kind, culprits)]
     return HangDiagnosis(
         finding=" ".join(filter(None, sentences)),
@@ -160,11 +160,11 @@ def _exiting(found: Sequence[ProcessStacks], hang: Hang, is_told: bool) -> str:
         return ""
     first = min(endings, key=lambda death: death.time)
     subject = first.label.capitalize()
-    if first.exception and not hang.culprits:
-        subject += f" {describe_end(first)}, in {first.where}."
-        if is_told:
-            return subject
-        subject += " It"
+    raised = f"{subject} {describe_end(first).rstrip('.')}, in {first.where}."
+    has_news = first.exception and not hang.culprits
+    if is_told:
+        return raised if has_news else ""
+    subject = f"{raised} It" if has_news else subject
     others = f", like {len(endings) - 1} more" if endings[1:] else ""
     return f"{subject} has ended its program, but has yet to exit{others}."
 

@@ -14,6 +14,12 @@ from profd.model._postmortems import OUT_OF_MEMORY, Death
 from profd.model._text import duration
 
 _SUDDEN_S = 30.0
+_LARGEST_BURST = 4 << 30
+"""A loader's batches may take so many bytes between two readings."""
+_MAPPED_FILE = (
+    "That comes from a mapped file that has been truncated or overwritten, as after "
+    "`torch.load(mmap=True)` or `np.memmap`, or whose file system is full."
+)
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -29,6 +35,7 @@ def about_limits(death: Death) -> Iterator[str]:
         judged, key=lambda pair: (pair[0][0], _gain(pair[1])), default=((0, ""), Usage())
     )
     if not rank:
+        yield from [_MAPPED_FILE] * (death.signal == signal.SIGBUS)
         return
     subject = "it" if usage.pid == death.pid else f"its loader worker (pid {usage.pid})"
     yield verdict.format(subject=subject, noun=RESOURCES[usage.resource].noun).capitalize()
@@ -55,7 +62,8 @@ def _verdict(usage: Usage, error: str) -> tuple[int, str]:
     is_explained = is_near and (is_likely or re.search(resource.possible_errors, error))
     if is_explained or re.search(resource.sure_errors, error):
         return 3, "{subject} ran out of {noun}."
-    if is_likely:  # one batch can take it all between two readings
+    room = (usage.limit or 0) - usage.used[-1]
+    if is_likely and (room < _LARGEST_BURST or error != "SIGBUS"):
         return 2, "{subject} may have run out of {noun}."
     if usage.share >= NEAR_LIMIT and _gain(usage) >= 1 and "memory" not in error.lower():
         return 1, "{subject} was near its limit on {noun}, which may be the cause."

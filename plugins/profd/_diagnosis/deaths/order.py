@@ -26,6 +26,7 @@ _UNSAMPLED_S = 2.0
 
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _MEANINGS = {
+    signal.SIGHUP: "as when its terminal closes",
     signal.SIGSEGV: "a segmentation fault",
     signal.SIGBUS: "a bus error",
     signal.SIGABRT: "an abort in native code",

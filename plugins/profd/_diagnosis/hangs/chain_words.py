@@ -32,6 +32,8 @@ def describe(chain: Chain, subject: str = "") -> str:
         if chain.rivals and not (chain.is_cycle or nodes[-1].is_idle):
             said.append(f"The wait could also be for {chain.rivals} more, in other places.")
     said += _about_native_code(nodes[-1])
+    if any(libraries.shows(node.calls, libraries.JOINS_QUEUE) for node in nodes):
+        said.append("A queue's join() returns only after a task_done() for every item.")
     died = [thread for thread in nodes[-1].owner.gone if thread.failed_as == THREAD]
     if died and not (nodes[-1].is_gone or chain.is_cycle):  # it may poll for that thread's work
         last = Node(nodes[-1].owner, died[-1], is_gone=True)
@@ -44,9 +46,8 @@ def _waits(node: Node, awaited: Node | None = None) -> str:
     whom = "" if awaited is None else "itself" if awaited is node else _name(awaited, node)
     name = f" `{node.wait.name}`" if node.wait.name else ""
     is_own = bool(places.own_frames(node.stack))
-    is_exiting = libraries.shows(node.stack, libraries.ENDS_PROGRAM)
-    waits = f"waits at {node.place}" if node.place and (is_own or not is_exiting) else "waits"
-    if is_exiting:
+    waits = f"waits at {node.place}" if node.place and (is_own or not node.is_exiting) else "waits"
+    if node.is_exiting:
         waits = f"has ended its program, and cannot exit while it {waits}"
     match node.kind:
         case Kind.LOCK:
@@ -77,8 +78,6 @@ def _cycle(chain: Chain) -> Iterator[str]:
     yield "They wait for each other in a cycle: a deadlock." if cycle[1:] else "That is a deadlock."
     if any(node.is_writing for node in cycle):
         yield "Read what the child sends before waiting for it to end."
-    elif any(libraries.shows(node.calls, r"/queues?\.py:join$") for node in cycle):
-        yield "A queue's join() returns only once task_done() has been called for every item."
     elif all(node.kind is Kind.POOL for node in cycle):
         yield "The pool's workers all wait for tasks that are queued behind them."
 

@@ -12,7 +12,7 @@ from profd._diagnosis.hangs import departures, roots
 from profd._diagnosis.hangs.frames import (
     collective_in,
     in_backward,
-    in_training_step,
+    in_ddp_forward,
     may_wait_for_ranks,
 )
 from profd._diagnosis.hangs.graph import DEFAULT_GROUP, Graph, Wait
@@ -117,17 +117,29 @@ def _with_early_leavers(graph: Graph, hang: Hang) -> Hang:
     if not left:
         return hang
     leaver, stayer = graph.ranks[left[0]], graph.ranks[stayed[0]]
-    did = "began another step" if in_training_step(stayer.frames) else "stayed in the loop"
-    finding = (
-        f"{_subject(left)} left the loop early: after {plural(leaver.step or 0, 'step')} "
-        f"{'they' if left[1:] else 'it'} went on to {collective_in(leaver.frames)}, in "
-        f"{leaver.where}, while {name_ranks(stayed)} {did}, and met that call in "
-        f"{stayer.where}. Give every rank the same number of batches."
-    )
+    went_on = f"{collective_in(leaver.frames)}, in {leaver.where}"
+    if in_ddp_forward(stayer.frames):  # that may be no step at all
+        culprits = min(left, stayed, key=len)
+        finding = (
+            f"{_subject(stayed)} ran DDP's forward, which broadcasts the model's buffers, in "
+            f"{stayer.where}, while {name_ranks(left)} had left the loop for {went_on}. If that "
+            "is a further step, give every rank the same number of batches. If it evaluates on "
+            "only some ranks, call `model.module` there."
+        )
+    else:
+        culprits, did = left, "stayed in the loop"
+        if in_backward(stayer.frames):
+            did = "began another step, whose backward reduces the gradients"
+        finding = (
+            f"{_subject(left)} left the loop early: after {plural(leaver.step or 0, 'step')} "
+            f"{'they' if left[1:] else 'it'} went on to {went_on}, while {name_ranks(stayed)} "
+            f"{did}, and met that call in {stayer.where}. Give every rank the same number of "
+            "batches, and let none skip a step alone."
+        )
     if is_abort:
         finding += f" {_subject(hang.culprits, 'was', 'were')} {_ABORTED}."
     kind = hang.kind if hang.kind in MISMATCHES else roots.DIFFERENT_COLLECTIVE
-    return replace(hang, kind=kind, finding=finding, culprits=tuple(left))
+    return replace(hang, kind=kind, finding=finding, culprits=tuple(culprits))
 
 
 def _by_collectives(graph: Graph) -> Hang:

@@ -51,6 +51,11 @@ def in_training_step(frames: Sequence[Frame]) -> bool:
     return shows(as_stack(frames), f"{libraries.BACKWARD}|{libraries.DDP}")
 
 
+def in_ddp_forward(frames: Sequence[Frame]) -> bool:
+    stack = as_stack(frames)
+    return shows(stack, libraries.DDP) and not shows(stack, libraries.BACKWARD)
+
+
 def in_backward(frames: Sequence[Frame]) -> bool:
     """Whether the stack ends in autograd's backward pass, where DDP waits for other ranks."""
     return shows(as_stack(frames[-1:]), libraries.BACKWARD)

@@ -75,6 +75,10 @@ class Node:
         return len(self.stack) < len(self.thread.frames)
 
     @property
+    def is_exiting(self) -> bool:
+        return shows(self.stack, libraries.ENDS_PROGRAM)
+
+    @property
     def is_writing(self) -> bool:
         return "write" in self.thread.system_call
 
