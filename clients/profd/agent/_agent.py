@@ -15,10 +15,11 @@ from profd.agent._exit_note import ExitNote
 from profd.agent._link.link import Link, Message
 from profd.agent._plan.request import Request
 from profd.agent._process import guard, identity, import_hooks, last_thread, stacks
+from profd.agent._readiness import Readiness, switched_off
 from profd.agent._recorders.sampling.background import BackgroundSamples
 from profd.agent._recorders.sampling.sampler import Sampler
 from profd.agent._run_log.run_log import RunLog
-from profd.agent._shared import address, reasons
+from profd.agent._shared import address
 from profd.agent._shared.protocol import PROTOCOL
 from profd.agent._spans import scopes
 from profd.agent._steps import gauges
@@ -42,12 +43,6 @@ _IDLE_TICK_S = 1.0
 _SHORT_TICK_S = 0.05
 _YOUNG_S = 2.0
 """A child's role and ring come soon after its start. The daemon must have them before it dies."""
-_NO_TORCH = "it has not imported torch. If it is still starting, try again"
-_NO_MEMORY = "it is too close to its memory limit. Use --sample, which takes none of its memory"
-_FORKED_MID_CAPTURE = (
-    "it was forked in the middle of a capture, and the profiler could hang in it. "
-    "Capture its parent, or a child that is forked later"
-)
 
 
 class Agent:
@@ -79,7 +74,7 @@ class Agent:
         self._incidents = IncidentQueue(self.link)
         self._last_connected = 0.0
         self._young_until = monotonic() + _YOUNG_S
-        self._forked_mid_capture = False
+        self._readiness = Readiness(options, self.history)
         self._announced: object = None
         self._sent_ring: AlwaysOn | None = None
         self._directory = self._options.get("directory")
@@ -104,7 +99,8 @@ class Agent:
         self.exit_note.read_collectives = collective_dump.read_at_exit
         self._backend = backend = RingBackend(kineto, self.history)
         self._startup = Startup(backend, self.log, is_child)
-        self.captures = CaptureController(self.link, self.history, backend)
+        captures = CaptureController(self.link, self.history, backend)
+        self._readiness.parts, self.captures = (captures, backend, self._startup), captures
         if self._worker_capture is not None:
             self._worker_capture.start()
 
@@ -115,14 +111,14 @@ class Agent:
         parent._sampler.close()
         gauges.close_files()
         gauges.from_daemon.clear()
-        self._forked_mid_capture = parent._forked_mid_capture
+        self._readiness.forked_mid_capture = parent._readiness.forked_mid_capture
         if parent._worker_capture is not None:
             parent._worker_capture.stop()
             parent._worker_capture.log.file.close()
         if parent.captures is not None and parent._backend is not None:
             capture = parent.captures.current
             if parent.captures.after_fork():
-                self._forked_mid_capture = True
+                self._readiness.forked_mid_capture = True
             if capture is not None and capture.request.samples_workers and not capture.left.is_set:
                 self._worker_capture = WorkerCapture(capture.request)
             self.on_torch_import(parent._backend.kineto, is_child=True)
@@ -174,7 +170,9 @@ class Agent:
 
     def on_connect(self) -> None:
         known = self.captures.pending_ids() if self.captures else []
-        self.link.send({"hello": {"protocol": PROTOCOL, "process": self._status(), "known": known}})
+        self.link.send(
+            {"hello": {"protocol": PROTOCOL, "process": self._readiness.status(), "known": known}}
+        )
         if (file := self.exit_note.open()) is not None:
             self.link.send({"exit_note": {}}, [file])
         self._sent_ring = None
@@ -221,8 +219,13 @@ class Agent:
             self.captures.tick()
         if self._worker_capture is not None and (guard.failure or not self._worker_capture.tick()):
             self._stop_worker_capture()
-        stage = (self.captures is None, self._ring() is None, self._checking(), guard.failure)
-        state = (self._role(), identity.rank_and_world(), stage)
+        stage = (
+            self.captures is None,
+            self._ring() is None,
+            self._readiness.checking(),
+            guard.failure,
+        )
+        state = (self._readiness.role(), identity.rank_and_world(), stage)
         if monotonic() < self._young_until:
             pause = min(pause, _SHORT_TICK_S)
         if state != self._announced:
@@ -291,7 +294,7 @@ class Agent:
     # The daemon's commands, also on the link thread.
 
     def get_status(self) -> Message:
-        status = self._status()
+        status = self._readiness.status()
         self._send_ring()  # ahead of a status that tells of it, since the job may die in between
         return {"status": status}
 
@@ -324,7 +327,7 @@ class Agent:
         if not seconds:
             return {"memory": self.history.memory.levels()}
         if self._inspector is None or guard.failure:
-            problem = _switched_off()[1] if guard.failure else "it has not imported torch"
+            problem = switched_off()[1] if guard.failure else "it has not imported torch"
             return {"memory": {**self.history.memory.levels(), "problem": problem}}
         self._inspector.request(request, seconds, snapshot, names)
         return _commands.LATER
@@ -348,32 +351,12 @@ class Agent:
         self._incidents.forget(number)
 
     def arm(self, request: Request) -> Message:
-        if (refusal := self._refusal()) or self.captures is None or self._backend is None:
-            return _not_armed("refusal", refusal or (reasons.UNSUPPORTED, _NO_TORCH))
-        if checking := self._checking():
-            return _not_armed("busy", checking)
-        if request.recorder and identity.worker_id() is None:
-            self._backend.flight.start()  # in a child that has taken no step
-        if problem := self._backend.lacks(request):
-            return _not_armed("refusal", (reasons.UNSUPPORTED, problem))
-        if busy := self.captures.busy(request):
-            return _not_armed("busy", busy)
+        if refusal := self._readiness.why_not(request):
+            return refusal
         self._stop_worker_capture()
         if (ring := self._ring()) is not None:
             ring.facts.stop()
-        try:
-            self.captures.arm(request)
-        except MemoryError:
-            return _not_armed("refusal", (reasons.MEMORY_BUDGET, _NO_MEMORY))
-        except OSError as error:
-            problem = (
-                f"its agent cannot open a file or start a thread ({error.strerror}). Try again"
-            )
-            return _not_armed("refusal", (reasons.AGENT_ERROR, problem))
-        except Exception as error:
-            guard.fail(error)
-            return _not_armed("refusal", _switched_off())
-        return {"armed": {}}
+        return self._readiness.arm(request)
 
     def stop(self, capture_id: str, discard: bool) -> None:
         if self._worker_capture is not None and self._worker_capture.request.id == capture_id:
@@ -409,53 +392,3 @@ class Agent:
         if capture is not None:
             capture.stop()
             capture.log.close()
-
-    def _role(self) -> str:
-        if identity.worker_id() is not None:
-            return "ROLE_WORKER"
-        return "ROLE_TRAINER" if self.history.count else "ROLE_PROCESS"
-
-    def _checking(self) -> reasons.Reason | None:
-        return None if self._startup is None else self._startup.busy()
-
-    def _refusal(self) -> reasons.Reason | None:
-        """Why this process can never be captured."""
-        if guard.failure:
-            return _switched_off()
-        if self._forked_mid_capture:
-            return reasons.UNSUPPORTED, _FORKED_MID_CAPTURE
-        if self.captures is not None and (refusal := self.captures.backend.refusal()):
-            return reasons.UNSUPPORTED, refusal
-        return None
-
-    def _status(self) -> Message:
-        """A `Process` message."""
-        rank, world_size = identity.rank_and_world()
-        captures, backend, refusal = self.captures, self._backend, self._refusal()
-        capture = captures.current if captures else None
-        busy = self._checking() or (captures.busy() if captures and not capture else None)
-        return {
-            "role": self._role(),
-            "rank": self._options.get("rank", rank),
-            "world_size": world_size,
-            "job": self._options.get("job") or identity.job(),
-            "attached": identity.attached,
-            "command": identity.command(),
-            **self.history.status(),
-            "python_version": sys.version.split()[0],
-            "torch_version": str(sys.modules["torch"].__version__) if captures else "",
-            "inline_reason": backend.kineto.inline_reason() if backend else "",
-            **(backend.flight.status() if backend else {"recorder_reason": _NO_TORCH}),
-            **(self._startup.status() if self._startup else {}),
-            "refusal": refusal[1] if refusal else "",
-            "capture_id": capture.request.id if capture else "",
-            "busy": busy[1] if busy else "",
-        }
-
-
-def _not_armed(field: str, reason: reasons.Reason) -> Message:
-    return {"armed": {"reason_code": reason[0], field: reason[1]}}
-
-
-def _switched_off() -> reasons.Reason:
-    return reasons.AGENT_ERROR, f"its agent switched itself off after an error ({guard.failure})"
