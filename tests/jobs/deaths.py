@@ -83,9 +83,12 @@ class Corrupt(torch.utils.data.Dataset):
 
 
 def _load(dataset, **options):
-    """torch's error may come on any line of the trainer's, so it is left out of stderr."""
+    """torch's error may come on any line of the trainer's, so it is left out of stderr.
+
+    A batch is a list. A tensor is fetched from the worker, whose death would race with that.
+    """
     try:
-        list(torch.utils.data.DataLoader(dataset, num_workers=1, **options))
+        list(torch.utils.data.DataLoader(dataset, num_workers=1, collate_fn=list, **options))
     except RuntimeError:
         sys.exit(1)
 

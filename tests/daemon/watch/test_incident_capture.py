@@ -44,8 +44,10 @@ def test_a_slow_step_is_stored_with_a_normal_one_on_every_rank_the_first_time(si
     assert site.client.capture("last").id == asked.id
 
 
-def test_a_slow_step_with_no_operators_is_explained_by_its_samples(site):
-    job = site.job("ring.dense")
+@pytest.mark.parametrize("mode", ["auto", "always"])
+def test_a_slow_step_is_explained_by_its_samples_whatever_the_normal_one_shows(site, mode):
+    """Few steps of this job have operators. One that has them shows a finding of its own."""
+    job = site.job("ring.dense", env={"PROFD_RECORDER": mode})
     watch(site, [job])
     job.ask("slow 0.6")
     job.ask("step")

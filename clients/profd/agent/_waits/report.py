@@ -25,7 +25,7 @@ _WAITING_CODE = re.compile(
 _ENTRY = re.compile(r"run|_bootstrap\w*|worker|_feed|_handle_\w+|_run_finalizers")
 """The functions of those modules that run a thread's whole work."""
 _WITH_C_METHODS = ("_queue", "multiprocessing.synchronize")
-_LOADER_CODE = "/torch/utils/data/"
+_PLUMBING = re.compile(r"/torch/utils/data/|/multiprocessing/(queues|pool)\.py$")
 _OWNER = re.compile(r"owner=([0-9]+)")
 _DEPTH, _MAX_TEXT = 30, 200
 _STILL_S, _BUDGET_S = 0.01, 0.3
@@ -81,7 +81,7 @@ class _Reading:
         if (awaited := selves[-1] if selves else next(in_c, None)) is None:
             return None
         caller = frames[min(len(waiting), len(frames) - 1)]
-        if _LOADER_CODE in caller.f_code.co_filename:  # each idle worker would search in vain
+        if _PLUMBING.search(caller.f_code.co_filename):  # each idle worker would search in vain
             return {"type": "multiprocessing.Queue"}
         name = next((path for path, value in self._on_line(caller) if value is awaited), "")
         name = name[:_MAX_TEXT]

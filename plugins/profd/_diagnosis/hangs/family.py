@@ -21,6 +21,7 @@ from profd.model._watching import Wait
 MAX_CHILDREN = 128
 LOOK_S = 0.1
 _BUSY_SHARE = 0.1
+_RETRIES, _RETRY_S = 3, 0.007
 _MAX_TEXT = 300
 
 SystemCalls = Mapping[int, Mapping[int, str]]
@@ -90,6 +91,11 @@ class Look:
             # One that runs Python waits for the GIL while its agent looks.
             if used[tid] > _BUSY_SHARE and seen.state in (threads.RUNNING, threads.SLEEPING):
                 return replace(thread, state=threads.RUNNING, wait=None)
+            # One that polls may have been caught awake, or on its way back to the GIL.
+            for _ in range(_RETRIES if used[tid] and thread.training and not wait else 0):
+                if seen.state == threads.RUNNING or "futex" in seen.call:
+                    time.sleep(_RETRY_S)
+                    seen = threads.activity(pid, tid, "", self._before)
             named = tuple(pids.get(each, each) for each in wait.pids) if wait else ()
             if named or seen.pids:
                 wait = replace(wait or Wait(), pids=named or seen.pids)

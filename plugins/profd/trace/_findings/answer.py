@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from profd._diagnosis import places
 from profd._diagnosis.frames import line_label
+from profd.model._records import is_past
 from profd.model.summary import Finding, Line, Verdict, VerdictKind
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.lines import lines
@@ -78,7 +79,9 @@ def _answer(every_rank: list[RankTime], failures: Failures, made: Accounts) -> A
         if any(all(claim.cause != each.cause for claim in other.found) for other in judged):
             findings[at] = replace(each, rank=account.rank.rank.number)
     doubts = sorted(best.doubts, key=lambda each: -(each.saves or 0))
-    if findings and (findings[0].saves_ms or not doubts):
+    if findings and (
+        not doubts or (findings[0].saves_ms and not _is_taken_for(account, doubts[0]))
+    ):
         besides = [f"Besides, {_doubt(each)}" for each in doubts]
         findings[0] = _with(findings[0], [*besides, *notes], more_advice)
         verdict = _verdict(findings[0], _kind(account, best.found[0]))
@@ -90,6 +93,12 @@ def _answer(every_rank: list[RankTime], failures: Failures, made: Accounts) -> A
     else:
         verdict = _with(verdicts.without_findings(best, table), notes, more_advice)
     return Answer(verdict, tuple(findings), table, tuple(best.checked))
+
+
+def _is_taken_for(account: Account, stall: Claim) -> bool:
+    """Past steps that are mostly one stall, as an incident's are, have been asked about that."""
+    options = account.rank.rank.options
+    return bool(options and is_past(options)) and (stall.saves or 0) > MOST * account.rank.total
 
 
 def _pace_setters(ranks: list[RankTime]) -> list[RankTime]:
