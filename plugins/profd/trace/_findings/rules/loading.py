@@ -28,6 +28,7 @@ _BLOCKED = ("sleep", "io", "lock")
 _SETTINGS = ("num_workers", "dataloader_num_workers", "DataLoader")
 _HAND_OVER_NS = 1_500_000
 """About what it costs the training process to take a batch from a worker."""
+_MOST_DELAY = 3
 
 _input = partial(Claim, kind="input-bound", what="Getting batches takes", exact=True)
 
@@ -168,6 +169,8 @@ def _transfer(account: Account, waits: list[Slice]) -> Claim | None:
     if total(s for s in waits if places.has_file(s.stack, _TRANSFER)) < MOST * total(waits):
         return None
     count = account.per_step(len(named(account.rank, "aten::set_$")))
+    if 0 < count * _HAND_OVER_NS * _MOST_DELAY < total(waits):
+        return None  # so few cannot take that long. Their worker was too busy to answer
     return _input(
         slices=waits,
         cause="batch-transfer",
