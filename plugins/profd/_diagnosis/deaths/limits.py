@@ -17,7 +17,7 @@ _SUDDEN_S = 30.0
 _LARGEST_BURST = 4 << 30
 """A loader's batches may take so many bytes between two readings."""
 _MAPPED_FILE = (
-    "That comes from a mapped file that has been truncated or overwritten, as after "
+    "A bus error comes from a mapped file that has been truncated or overwritten, as after "
     "`torch.load(mmap=True)` or `np.memmap`, or whose file system is full."
 )
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
