@@ -31,6 +31,18 @@ class Change(Struct, frozen=True, kw_only=True):
     b_calls: float | None = None
 
 
+class LineChange(Struct, frozen=True, kw_only=True):
+    """One line's time in the mean step of each side. Backward counts for its forward line."""
+
+    where: str
+    """`function (file:line)`, as B has it. For a line that only A runs, as A has it."""
+    change_ms: float
+    a_ms: float
+    b_ms: float
+    noise_ms: float | None
+    """The largest difference that would count as noise. None if that is unknown."""
+
+
 class Tail(Struct, frozen=True, kw_only=True):
     """The spread of one side's steps. With several ranks, each step is that of its slowest."""
 
@@ -83,6 +95,8 @@ class Diff(Struct, frozen=True, kw_only=True):
     """It is `unknown` if one side has spikes that the other lacks, but too few to tell by."""
     memory: tuple[MemoryChange, ...] = ()
     findings: tuple[FindingChange, ...] = ()
+    lines: tuple[LineChange, ...] = ()
+    """Those that changed by more than their noise, largest change first."""
 
     def __repr__(self) -> str:
         step, changed = self.step, sum(each.significance == "change" for each in self.changes)
