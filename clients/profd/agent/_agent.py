@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,7 +21,7 @@ from profd.agent._recorders.sampling.background import BackgroundSamples
 from profd.agent._recorders.sampling.sampler import Sampler
 from profd.agent._run_log.run_log import RunLog
 from profd.agent._shared import address
-from profd.agent._shared.protocol import PROTOCOL
+from profd.agent._shared.protocol import PROTOCOL, TURNS
 from profd.agent._spans import scopes
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from profd.agent._recorders.kineto.recorder import KinetoBackend
     from profd.agent._recorders.ring.always_on import AlwaysOn
     from profd.agent._recorders.ring.backend import RingBackend
+    from profd.agent._turns.gate import Gate
 
 _RULES_OUTLIVE_DAEMON_S = 3600.0
 _IDLE_TICK_S = 1.0
@@ -68,6 +70,7 @@ class Agent:
         self._collectives: CollectiveReader | None = None
         self._inspector: Inspector | None = None
         self._device: DeviceFollower | None = None
+        self._gate: Gate | None = None
         self._list_waits: Callable[[int], Message] | None = None
         self._worker_capture: WorkerCapture | None = None
         self._watcher: Watcher | None = None
@@ -90,6 +93,10 @@ class Agent:
         from profd.agent._recorders.ring.backend import RingBackend
         from profd.agent._waits import failures, report
 
+        if path := os.environ.get(TURNS):
+            from profd.agent._turns.gate import Gate
+
+            self._gate = Gate(path)
         failures.forget()  # they were the parent's
         self._list_waits = report.thread_list
         self.history.memory.restart()  # a slow import would pass for a leak
@@ -109,6 +116,8 @@ class Agent:
         parent.link.close()
         parent.exit_note.close()
         parent._sampler.close()
+        if parent._gate is not None:
+            parent._gate.close()
         gauges.close_files()
         gauges.from_daemon.clear()
         self._readiness.forked_mid_capture = parent._readiness.forked_mid_capture
@@ -126,6 +135,8 @@ class Agent:
     def on_exit(self) -> None:
         """Deliver what there is. The job's safety does not rest on it."""
         guard.shield(self.exit_note.on_python_exit)()
+        if self._gate is not None:
+            self._gate.on_exit()
         if self.captures is not None:
             self.captures.on_exit()
         if (watcher := self._watcher) is not None and self.link.up and watcher.has_unreported():
@@ -156,6 +167,8 @@ class Agent:
     def _end_step(self, source: str) -> None:
         history = self.history
         history.source = source
+        if self._gate is not None and self._gate.before_step(history.count + 1):
+            history.forget()
         history.advance()
         self.log.on_step()
         if (ring := self._ring()) is not None:
@@ -252,7 +265,8 @@ class Agent:
         capture = self._worker_capture or (self.captures and self.captures.current)
         window = [capture.samples] if capture and capture.samples else []
         self._sampler.takers = [] if guard.failure else [*window, self._background]
-        self.wants_step = self.log.wants_step or (ring is not None and ring.facts.wants_step)
+        is_surveyed = ring is not None and ring.facts.wants_step
+        self.wants_step = self.log.wants_step or is_surveyed or self._gate is not None
 
     def _is_capturing(self) -> bool:
         return self.captures is not None and self.captures.current is not None
@@ -356,6 +370,8 @@ class Agent:
         self._stop_worker_capture()
         if (ring := self._ring()) is not None:
             ring.facts.stop()
+        if self._gate is not None:
+            request = request._replace(sample_s=self._gate.SAMPLE_S)
         return self._readiness.arm(request)
 
     def stop(self, capture_id: str, discard: bool) -> None:

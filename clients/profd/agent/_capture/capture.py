@@ -61,7 +61,7 @@ class Capture:
         self.outcome = Outcome(request)
         self.outcome.recorder = self.recorder.name
         self.observers = Observers(request, log, self.recorder, self.outcome.notes)
-        interval = LIGHT_TICK_S if request.is_light else TICK_S
+        interval = request.sample_s or (LIGHT_TICK_S if request.is_light else TICK_S)
         self.samples = WindowSamples(log, interval, self._sampled_thread)
         self.uses_profiler = self.recorder.uses_profiler
         self.thread_bound = self.uses_profiler or request.stacks

@@ -25,6 +25,8 @@ class Request(NamedTuple):
     inline_finish: bool
     recorder: str = ""
     """One of `RECORDERS`. Empty means Kineto, with no artifact from the ring."""
+    sample_s: float | None = None
+    """The time between stack samples, if it is not the usual one."""
 
     @property
     def is_light(self) -> bool:

@@ -33,3 +33,6 @@ DEVICE_OOM = ("CUDA out of memory", "CUDA error: out of memory")
 
 THREAD, TASK, FEEDER = "thread", "task", "feeder"
 """The values of `Thread.failed_as`."""
+
+TURNS = "PROFD_TURNS"
+"""The variable in which `profctl compare` names the socket that grants a command its turns."""

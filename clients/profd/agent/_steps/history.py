@@ -79,6 +79,10 @@ class History:
         if stacks.current_greenlet:
             stacks.note_greenlet(self.thread)
 
+    def forget(self) -> None:
+        """After the job has been held, which must not pass for a slow step."""
+        self._marks.clear()
+
     def steps(self, last: int = KEPT_STEPS, first_step: int = 0) -> list[Step]:
         """The `last` steps, oldest first. Step 0 is never among them, as its start is unknown."""
         while True:
