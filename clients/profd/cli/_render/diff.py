@@ -10,7 +10,7 @@ from profd.cli._terminal.layout import print_paragraph, shortened
 from profd.cli._terminal.output import note, safe, styled
 from profd.cli._terminal.table import print_table
 from profd.model._text import duration, plural, size
-from profd.model.diff import Change, Diff, FindingChange, MemoryChange
+from profd.model.diff import Change, Diff, FindingChange, LineChange, MemoryChange
 
 _SAMPLED = "Samples show where each second goes, and not which side is faster."
 _STATUSES = {"gone": "Gone:    ", "new": "New:     ", "remains": "Remains: "}
@@ -24,11 +24,11 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         steps = "sampled" if diff.sampled else steps
         click.echo(f"{letter}: {safe(name)} ({steps}, {side.verdict.kind})")
     click.echo(f"\n{_SAMPLED if diff.sampled else _headline(diff)}")
-    for sentence in filter(None, (_describe_tail(diff), *map(_describe_memory, diff.memory))):
+    for sentence in filter(None, (_describe_tail(diff), *map(describe_memory, diff.memory))):
         print_paragraph(sentence)
     click.echo()
     for finding in diff.findings:
-        print_paragraph(_describe_finding(finding, diff.changes), _STATUSES[finding.status])
+        print_paragraph(describe_finding(finding, diff.changes), _STATUSES[finding.status])
     if diff.findings:
         click.echo()
     phases = [change for change in (diff.step, *diff.phases) if change.a_ms or change.b_ms]
@@ -41,7 +41,7 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         ],
     )
     _print_spread(diff)
-    _print_memory(diff.memory)
+    print_memory(diff.memory)
     noise_known = diff.step.noise_ms is not None
     shown = [c for c in diff.changes if (c.significance == "change" if noise_known else c.delta_ms)]
     click.echo()
@@ -60,6 +60,19 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         print_paragraph("No function, operator, scope or kernel changed by more than its noise.")
 
 
+def print_lines(lines: Sequence[LineChange], rows: int) -> None:
+    """Prints a blank line and the first `rows` of them, or nothing if there are none."""
+    if not lines[:rows]:
+        return
+    click.echo()
+    print_table(
+        ("Line", ">A", ">B", ">Change", ">Noise"),
+        [(shortened(c.where), *_durations(c.a_ms, c.b_ms), _noise(c)) for c in lines[:rows]],
+    )
+    if len(lines) > rows:
+        click.echo(f"and {len(lines) - rows:,} more, which --top shows")
+
+
 def _print_spread(diff: Diff) -> None:
     if (a := diff.a.tail) and (b := diff.b.tail):
         rows = (
@@ -74,7 +87,7 @@ def _print_spread(diff: Diff) -> None:
         )
 
 
-def _print_memory(memory: Sequence[MemoryChange]) -> None:
+def print_memory(memory: Sequence[MemoryChange]) -> None:
     rows = []
     for each in memory:
         a, b = each.a_bytes, each.b_bytes
@@ -104,14 +117,14 @@ def _describe_tail(diff: Diff) -> str:
     return f"B's tail is {'shorter' if better else 'longer'}. {times}"
 
 
-def _describe_memory(memory: MemoryChange) -> str:
+def describe_memory(memory: MemoryChange) -> str:
     if memory.significance != "change":
         return ""
     a, b = memory.a_bytes or 0, memory.b_bytes or 0
     return f"B uses {'more' if b > a else 'less'} memory ({memory.name}): {size(a)} → {size(b)}."
 
 
-def _describe_finding(change: FindingChange, changes: Sequence[Change]) -> str:
+def describe_finding(change: FindingChange, changes: Sequence[Change] = ()) -> str:
     sides = [side for side in (change.a, change.b) if side is not None]
     finding = sides[-1]
     facts = [finding.cause, finding.where, None if finding.rank is None else f"rank {finding.rank}"]
@@ -153,7 +166,7 @@ def _durations(a_ms: float, b_ms: float) -> tuple[str, str, str]:
     )
 
 
-def _noise(change: Change) -> str | None:
+def _noise(change: Change | LineChange) -> str | None:
     return None if change.noise_ms is None else f"±{duration(change.noise_ms)}"
 
 

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 # The exit statuses.
-COMPLETE, FAILURE, USAGE, PARTIAL = 0, 1, 2, 3
+COMPLETE, FAILURE, USAGE, PARTIAL, SLOWER = 0, 1, 2, 3, 4
 
 
 def safe(text: str) -> str:
