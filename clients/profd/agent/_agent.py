@@ -21,7 +21,7 @@ from profd.agent._recorders.sampling.background import BackgroundSamples
 from profd.agent._recorders.sampling.sampler import Sampler
 from profd.agent._run_log.run_log import RunLog
 from profd.agent._shared import address
-from profd.agent._shared.protocol import PROTOCOL, TURNS
+from profd.agent._shared.protocol import PROTOCOL, TURN_SAMPLE_S, TURNS
 from profd.agent._spans import scopes
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History
@@ -371,7 +371,7 @@ class Agent:
         if (ring := self._ring()) is not None:
             ring.facts.stop()
         if self._gate is not None:
-            request = request._replace(sample_s=self._gate.SAMPLE_S)
+            request = request._replace(sample_s=TURN_SAMPLE_S)
         return self._readiness.arm(request)
 
     def stop(self, capture_id: str, discard: bool) -> None:

@@ -24,6 +24,7 @@ __all__ = [
     "Selector",
     "StepStatistics",
     "attach",
+    "compare",
     "diagnose_death",
     "diagnose_dumps",
     "diagnose_hang",
@@ -45,6 +46,7 @@ _MODULES = {
     "ProcessSnapshot": "_diagnose.hang_diagnosis",
     "StepStatistics": "_diagnose.steps",
     "attach": "_outside.attach",
+    "compare": "_compare.comparison",
     "diagnose_death": "_postmortem",
     "diagnose_dumps": "_postmortem",
     "diagnose_hang": "_diagnose.stacks",
@@ -58,6 +60,7 @@ _MODULES = {
 if TYPE_CHECKING:
     from profd.client._certificates import make_certificates
     from profd.client._client import Client
+    from profd.client._compare.comparison import compare
     from profd.client._diagnose.doctor import Check, doctor
     from profd.client._diagnose.hang_diagnosis import HangDiagnosis, ProcessSnapshot
     from profd.client._diagnose.stacks import diagnose_hang

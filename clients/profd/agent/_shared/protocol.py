@@ -36,3 +36,6 @@ THREAD, TASK, FEEDER = "thread", "task", "feeder"
 
 TURNS = "PROFD_TURNS"
 """The variable in which `profctl compare` names the socket that grants a command its turns."""
+
+TURN_SAMPLE_S = 0.0025
+"""Between such a command's samples. A small change needs many, and captured steps are not timed."""

@@ -1,7 +1,7 @@
 """Holds the training thread at the end of each turn, until the next is granted.
 
-Each message is a line of JSON. The job sends a `Report` (client/_compare/reports.py), and gets the
-number of the step that ends its next turn. Its first report asks for its first turn.
+Each message is a line of JSON. The job sends a `Report` (client/_compare/reports.py), and gets a
+`Grant`, or null if it may run on freely. Its first report asks for its first turn.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from time import monotonic_ns, thread_time_ns
 from typing import Any
 
 from profd.agent._link.link import encode
-from profd.agent._process import guard, identity, limits
+from profd.agent._process import guard, identity, limits, threads
 from profd.agent._process.descriptors import Descriptor
 from profd.agent._turns.clock import StepClock
 from profd.agent._turns.work import Work
@@ -24,23 +24,25 @@ _SIGKILL = 9
 
 
 class Gate:
-    SAMPLE_S = 0.0025
-    """For its captures: a small change needs many samples, and those steps are not timed."""
-
     def __init__(self, path: str) -> None:
         self._path = path
         self._socket: tuple[_socket.socket, Descriptor] | None = None
         self._is_off = False
-        self._until = self._step = 0
+        self._until = self._timed_from = self._step = 0
+        self._lock = threads.allocate_lock()
         self._clock, self._work = StepClock(), Work()
         self._began = (0, 0, 0)
 
     def before_step(self, step: int) -> bool:
         """On the training thread, as this step is about to begin. Returns whether it has waited."""
-        if self._is_off or not self._clock.mark():
-            return False
+        with self._lock:
+            return not self._is_off and self._clock.mark() and self._pass(step)
+
+    def _pass(self, step: int) -> bool:
         self._step = step
         self._work.end_step()
+        if step == self._timed_from:
+            self._began = _thread_times()
         if step < self._until:
             return False
         try:
@@ -50,6 +52,7 @@ class Gate:
             if guard.raised_by_signal_handler(error):
                 raise
             self.close()
+            return False
         self._began = _thread_times()
         self._clock.mark()
         return True
@@ -68,7 +71,9 @@ class Gate:
 
     def _report(self, is_last: bool = False) -> None:
         lengths = self._clock.take()
-        wall, ran, waited = (now - was for now, was in zip(_thread_times(), self._began, strict=True))
+        wall, ran, waited = (
+            now - was for now, was in zip(_thread_times(), self._began, strict=True)
+        )
         report: dict[str, Any] = {
             "step": self._step,
             "is_last": is_last,
@@ -95,10 +100,10 @@ class Gate:
                 os.kill(os.getpid(), _SIGKILL)
             line += data
         turn = json.loads(line)
-        self._until = turn["until"]
-        if self._until is None:
+        if turn is None:
             self.close()
         else:
+            self._until, self._timed_from = turn["until"], turn["timed_from"]
             self._work.watch(batches=turn["batches"], losses=turn["losses"])
 
     def _connection(self) -> _socket.socket:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from profd.agent._recorders import module_calls
 from profd.agent._recorders.facts.tensors import is_plain
 
 _NODES_SEARCHED = 500
+_watching: Work
 
 
 class Work:
@@ -29,15 +31,12 @@ class Work:
         self._patches: Patches | None = None
         self._first_module = 0
         self._batch: Counter[str] = Counter()
-        self._probes = (
-            Probe(torch.autograd.backward, self._before_backward),
-            Probe(torch.amp.GradScaler.scale, self._before_scale, 2),
-        )
         self.watch(batches=False, losses=True)
 
     def watch(self, batches: bool, losses: bool) -> None:
-        self._wants_losses = losses
-        for probe in self._probes:
+        global _watching
+        self._wants_losses, _watching = losses, self
+        for probe in _probes():
             probe.switch(lambda: losses)
         if self._patches is not None:
             self._patches.undo()
@@ -60,10 +59,10 @@ class Work:
             losses = [repr(sum(map(float, parts))) if parts else "" for parts in ended]
         return {"losses": losses, "precision": self._precision, "batch": batch}
 
-    def _before_scale(self, _: object, outputs: Any) -> None:
+    def before_scale(self, outputs: Any) -> None:
         self._unscaled = _copy_scalars(outputs)
 
-    def _before_backward(self, outputs: Any) -> None:
+    def before_backward(self, outputs: Any) -> None:
         if not in_backward():  # or it is a checkpoint's
             self._losses[-1] += self._unscaled or _copy_scalars(outputs)
             self._unscaled = []
@@ -81,6 +80,15 @@ class Work:
                 self._batch["values"] += first.numel()
                 if first.dtype in (torch.int64, torch.int32) and first.dim() == 2:
                     self._batch["tokens"] += first.numel()
+
+
+@cache
+def _probes() -> tuple[Probe, ...]:
+    """They take milliseconds to make, so a forked worker keeps its parent's."""
+    return (
+        Probe(torch.autograd.backward, lambda outputs: _watching.before_backward(outputs)),
+        Probe(torch.amp.GradScaler.scale, lambda _, outputs: _watching.before_scale(outputs), 2),
+    )
 
 
 def _tensors(given: Any) -> list[Any]:

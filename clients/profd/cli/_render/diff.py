@@ -13,7 +13,7 @@ from profd.model._text import duration, plural, size
 from profd.model.diff import Change, Diff, FindingChange, LineChange, MemoryChange
 
 _SAMPLED = "Samples show where each second goes, and not which side is faster."
-_STATUSES = {"gone": "Gone:    ", "new": "New:     ", "remains": "Remains: "}
+STATUSES = {"gone": "Gone:    ", "new": "New:     ", "remains": "Remains: "}
 
 
 def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
@@ -28,7 +28,7 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         print_paragraph(sentence)
     click.echo()
     for finding in diff.findings:
-        print_paragraph(describe_finding(finding, diff.changes), _STATUSES[finding.status])
+        print_paragraph(describe_finding(finding, diff.changes), STATUSES[finding.status])
     if diff.findings:
         click.echo()
     phases = [change for change in (diff.step, *diff.phases) if change.a_ms or change.b_ms]

@@ -33,7 +33,7 @@ def follow(client: Client, capture: Capture) -> Capture:
     located: set[int] = set()
 
     def on_message(text: str) -> None:
-        _StatusLine().clear()
+        StatusLine().clear()
         note(text)
 
     def changes() -> Iterator[Capture]:
@@ -53,7 +53,7 @@ def capture_on_hosts(fleet: Fleet, selector: Selector, options: Options) -> Capt
     try:
         armed = fleet.trigger(selector, options)
         hosts = {target.host for target in armed.targets if not target.state.final}
-        title, line = f"Capture on {plural(len(hosts), 'host')}", _StatusLine()
+        title, line = f"Capture on {plural(len(hosts), 'host')}", StatusLine()
         _follow(title, fleet.watch, fleet.stop)
     except KeyboardInterrupt:
         fleet._capture.cancel()
@@ -75,7 +75,7 @@ def _follow(
     title: str, watch: Callable[[], Iterator[Capture]], stop: Callable[[], object]
 ) -> Capture:
     """The first Ctrl-C ends the window and keeps it. A second one stops waiting."""
-    line = _StatusLine()
+    line = StatusLine()
     try:
         try:
             return _show_progress(title, watch(), line)
@@ -89,7 +89,7 @@ def _follow(
         line.clear()
 
 
-def _show_progress(title: str, changes: Iterator[Capture], line: _StatusLine) -> Capture:
+def _show_progress(title: str, changes: Iterator[Capture], line: StatusLine) -> Capture:
     for capture in changes:
         if capture.state.final:
             break
@@ -110,7 +110,7 @@ def _show_progress(title: str, changes: Iterator[Capture], line: _StatusLine) ->
     return capture
 
 
-class _StatusLine:
+class StatusLine:
     """In a terminal, one line that is redrawn. Elsewhere, a new line for each stage."""
 
     def __init__(self) -> None:

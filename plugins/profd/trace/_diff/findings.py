@@ -10,7 +10,7 @@ from profd.model.summary import Finding
 
 
 def compare(a: Sequence[Finding], b: Sequence[Finding]) -> tuple[FindingChange, ...]:
-    before, after = _by_identity(a), _by_identity(b)
+    before, after = by_identity(a), by_identity(b)
     return (
         *(FindingChange(status="gone", a=before[key]) for key in before if key not in after),
         *(FindingChange(status="new", b=after[key]) for key in after if key not in before),
@@ -22,7 +22,7 @@ def compare(a: Sequence[Finding], b: Sequence[Finding]) -> tuple[FindingChange, 
     )
 
 
-def _by_identity(findings: Sequence[Finding]) -> dict[object, Finding]:
+def by_identity(findings: Sequence[Finding]) -> dict[object, Finding]:
     """The line and the folder are left out: an edit moves one, and another checkout the other."""
     found: dict[object, Finding] = {}
     for finding in findings:

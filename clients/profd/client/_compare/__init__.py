@@ -1,0 +1,1 @@
+"""Runs two commands in turns, and judges the differences between their steps."""

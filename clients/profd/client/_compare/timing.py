@@ -1,0 +1,145 @@
+"""Runs rounds until the change is sure, or the time is up."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from math import ceil, inf, lcm
+from statistics import median
+
+from profd.client._compare.estimate import Estimate, Round, estimate
+from profd.client._compare.launch import Launch, OutOfTime
+from profd.client._compare.periods import period_of
+from profd.client._compare.sides import Sides
+from profd.client._compare.turns import Turn, take_turn
+
+_TURN_S = 0.1
+"""Short, so that both sides of a round meet the same machine."""
+_LONG_TURN_S = 3.0
+_LONGEST_PERIOD_S = 20.0
+_STEPS_PER_HELPER = 16
+"""A worker's read or sleep goes on while it is frozen. So many steps make that gain small."""
+_MAX_HELPERS = 32
+_SETTLING = 0.2
+"""This share of each launch's rounds counts as more warm-up."""
+_LEAST_S = {"change": 4.0, "noise": 15.0, "unknown": 15.0}
+"""Of both sides together. A rare cost, such as a checkpoint, must have had time to show."""
+_LOOK_EVERY = 1.2
+"""Each look is a chance to be wrong, so they grow rarer as the rounds grow."""
+
+
+class Timing:
+    def __init__(self, sides: Sides) -> None:
+        self.estimate: Estimate | None = None
+        self.period = 1
+        self.turns: dict[int, list[tuple[Turn, Turn]]] = defaultdict(list)
+        """By the number of the launch."""
+        self._sides = sides
+        self._rounds: dict[int, list[Round]] = defaultdict(list)
+        self._planned: tuple[int, int] | None = None
+
+    def run(self, until: float, limit: float | None, on_message: Callable[[str], None]) -> None:
+        """Up to the monotonic time `until` if it has an estimate by then."""
+        sides, count, next_look = self._sides, 0, 0.0
+        with suppress(OutOfTime):
+            while not self.estimate or time.monotonic() + sides.start_s < until:
+                self._add(sides.each(self._take))
+                self._planned, count = None, count + 1
+                if count < next_look and sides.a.launch:
+                    continue
+                next_look = count * _LOOK_EVERY
+                if self._look() and self.estimate:
+                    low, high = self.estimate.low, self.estimate.high
+                    on_message(f"Timing: {count} rounds, between {low:+.1%} and {high:+.1%}")
+                    if self._has_seen_enough(self.estimate):
+                        if self.estimate.is_sure(limit):
+                            return
+                        if self._needs_launch(self.estimate):
+                            sides.close()
+        self._look()
+
+    def step_s(self) -> float:
+        """The mean of both sides, by the latest turns or else by the warm-up."""
+        recent = [turn for pair in self._latest()[-20:] for turn in pair]
+        if steps := sum(len(turn.lengths) for turn in recent):
+            return max(sum(sum(turn.lengths) for turn in recent) / steps / 1e9, 1e-6)
+        reports = (side.warm_up for side in self._sides.both)
+        return max(median(t for each in reports if each for t in each.lengths or [1]) / 1e9, 1e-6)
+
+    def whole_periods(self, seconds: float, at_least: int) -> int:
+        return ceil(max(seconds / self.step_s(), at_least) / self.period) * self.period
+
+    def _take(self, launch: Launch) -> Turn:
+        self._planned = self._planned or self._plan()
+        return take_turn(launch, *self._planned)
+
+    def _plan(self) -> tuple[int, int]:
+        """The steps to run in, and the steps to time."""
+        reports = [side.warm_up for side in self._sides.both if side.warm_up]
+        step_s = self.step_s()
+        if self._sides.one_at_a_time:
+            steps = self.whole_periods(_LONG_TURN_S, 2)
+            return int(_SETTLING * min(steps, self._sides.fewest_steps)), steps
+        # A DataLoader has a thread for each of its workers.
+        helpers = min(max(each.threads for each in reports) - 1, _MAX_HELPERS)
+        is_cold = step_s < _TURN_S or any(each.on_device for each in reports)
+        run_in = min(max(helpers, 0) + is_cold, int(min(self._sides.fewest_steps / 4, 1e9)))
+        seconds = min(max(_TURN_S, _STEPS_PER_HELPER * helpers * step_s), _LONG_TURN_S)
+        # Of varying length, or a period that is not yet known could hide in the run-in.
+        return run_in, self.whole_periods(seconds, max(3 * run_in, 1)) + (
+            random.randint(0, 1) if self.period == 1 else 0
+        )
+
+    def _add(self, pair: tuple[Turn, Turn]) -> None:
+        a, b = pair
+        launch = self._sides.launches
+        if steps := min(len(a.lengths), len(b.lengths)):
+            self.turns[launch].append(pair)
+            # Only the same steps are paired, and one side may have ended first.
+            times = (sum(turn.lengths[:steps]) * (1 - turn.machine_share) / 1e9 for turn in pair)
+            self._rounds[launch].append(Round(*times, steps, a.is_busy or b.is_busy, launch))
+
+    def _look(self) -> bool:
+        """Returns False if it has found a period, and so has begun again."""
+        periods = [period_of(self.lengths(side)) for side in (0, 1)]
+        longest = _LONGEST_PERIOD_S / self.step_s()
+        period = lcm(*periods) if lcm(*periods) <= longest else max(periods)
+        if self.period % period and period <= longest and not self._has_run_whole:
+            self.period = period
+            self._rounds.clear()
+            return False
+        settled = (each[int(_SETTLING * len(each)) :] for each in self._rounds.values())
+        self.estimate = estimate([each for rounds in settled for each in rounds]) or self.estimate
+        return True
+
+    def lengths(self, side: int) -> dict[int, int]:
+        """By step, in the launch that has timed most."""
+        launches = (
+            {n: t for pair in pairs for n, t in enumerate(pair[side].lengths, pair[side].first)}
+            for pairs in self.turns.values()
+        )
+        return max(launches, key=len, default={})
+
+    def memory(self, side: int) -> dict[str, int]:
+        """The peaks, which both sides have reached in the same steps."""
+        turns = [pair[side] for pairs in self.turns.values() for pair in pairs]
+        return max(turns, key=lambda turn: turn.first).memory if turns else {}
+
+    @property
+    def _has_run_whole(self) -> bool:
+        return self._sides.fewest_steps < inf
+
+    def _latest(self) -> list[tuple[Turn, Turn]]:
+        return next(reversed(self.turns.values()), [])
+
+    def _has_seen_enough(self, found: Estimate) -> bool:
+        timed = sum(each.a + each.b for rounds in self._rounds.values() for each in rounds)
+        return self._has_run_whole or timed >= _LEAST_S[found.significance]
+
+    def _needs_launch(self, found: Estimate) -> bool:
+        """Whether another launch would narrow the interval more than this one's rounds."""
+        own = estimate(self._rounds[self._sides.launches])
+        return own is not None and own.by_rounds < own.by_launches and not self._sides.one_at_a_time
