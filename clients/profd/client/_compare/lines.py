@@ -34,7 +34,8 @@ def changed_lines(
     if not (pairs := quiet if 2 * len(quiet) >= min(len(pairs), MIN_ROUNDS) else pairs):
         return ()
     shares = [[_shares(pair[side].summary) for pair in pairs] for side in (0, 1)]
-    keys = match_lines(*({where for each in side for where in each} for side in shares), *reads)
+    of_a, of_b = ({where for each in side for where in each} for side in shares)
+    keys = match_lines(of_a, of_b, *reads)
     columns = {key: at for at, key in enumerate({*keys[0].values(), *keys[1].values()})}
     times = np.zeros((2, len(pairs), len(columns)))
     names: dict[int, dict[tuple[int, str], float]] = defaultdict(lambda: defaultdict(float))

@@ -39,8 +39,9 @@ def compare_losses(a: Mapping[int, float], b: Mapping[int, float], allowed: floa
                 step=step,
             )
         largest = max(largest, difference)
-    agreement = "rounding" if largest else "identical"
-    return Losses(agreement=agreement, steps=len(steps), largest_difference=largest)
+    if largest:
+        return Losses(agreement="rounding", steps=len(steps), largest_difference=largest)
+    return Losses(agreement="identical", steps=len(steps))
 
 
 def _difference(a: float, b: float, usual: float) -> float:

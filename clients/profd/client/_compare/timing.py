@@ -99,8 +99,10 @@ class Timing:
         if steps := min(len(a.lengths), len(b.lengths)):
             self.turns[launch].append(pair)
             # Only the same steps are paired, and one side may have ended first.
-            times = (sum(turn.lengths[:steps]) * (1 - turn.machine_share) / 1e9 for turn in pair)
-            self._rounds[launch].append(Round(*times, steps, a.is_busy or b.is_busy, launch))
+            in_a, in_b = (
+                sum(turn.lengths[:steps]) * (1 - turn.machine_share) / 1e9 for turn in pair
+            )
+            self._rounds[launch].append(Round(in_a, in_b, steps, a.is_busy or b.is_busy, launch))
 
     def _look(self) -> bool:
         """Returns False if it has found a period, and so has begun again."""
