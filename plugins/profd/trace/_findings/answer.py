@@ -79,9 +79,10 @@ def _answer(every_rank: list[RankTime], failures: Failures, made: Accounts) -> A
         if any(all(claim.cause != each.cause for claim in other.found) for other in judged):
             findings[at] = replace(each, rank=account.rank.rank.number)
     doubts = sorted(best.doubts, key=lambda each: -(each.saves or 0))
-    if findings and (
-        not doubts or (findings[0].saves_ms and not _is_taken_for(account, doubts[0]))
-    ):
+    if doubts and _is_taken_for(account, doubts[0]):  # the other steps are too few to judge by
+        stall_ms = (doubts[0].saves or 0) / len(account.rank.lengths) / 1e6
+        findings = findings if any(each.saves_ms > MOST * stall_ms for each in findings) else []
+    if findings and (findings[0].saves_ms or not doubts):
         besides = [f"Besides, {_doubt(each)}" for each in doubts]
         findings[0] = _with(findings[0], [*besides, *notes], more_advice)
         verdict = _verdict(findings[0], _kind(account, best.found[0]))

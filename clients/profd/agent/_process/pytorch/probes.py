@@ -170,7 +170,8 @@ def _placed(source: str, at: ast.AST) -> Any:
 
 
 def _compile(tree: Any, plain: CodeType) -> CodeType:
-    code: CodeType = compile(tree, plain.co_filename, "exec", dont_inherit=True)
+    flags = plain.co_flags & annotations.compiler_flag
+    code: CodeType = compile(tree, plain.co_filename, "exec", flags, dont_inherit=True)
     while code.co_name != plain.co_name:
         code = [inner for inner in code.co_consts if isinstance(inner, CodeType)][-1]
     return code
