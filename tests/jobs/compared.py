@@ -2,8 +2,6 @@
 
 import argparse
 import os
-import socket
-import subprocess
 import sys
 import time
 
@@ -19,16 +17,9 @@ parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--kernel-cycles", type=int, default=0)
 parser.add_argument("--scaled", action="store_true")
-parser.add_argument("--lock", help="the name of a socket that only one run can hold")
-parser.add_argument("--detach", help="a file for the pid of a child that leaves the session")
 args = parser.parse_args()
 if args.seed is not None:
     torch.manual_seed(args.seed)
-if args.lock:
-    (held := socket.socket(socket.AF_UNIX)).bind(f"\0{args.lock}")
-if args.detach:
-    script = f"trap '' TERM; setsid sleep 200 & echo $! {os.getpid()} >> \"$0\""
-    subprocess.run(["sh", "-c", script, args.detach], check=True)
 
 
 def audit():

@@ -17,6 +17,10 @@ def job(*options, script=JOB, launcher=()):
     return shlex.join(map(str, (sys.executable, *launcher, script, *options)))
 
 
+def loop(*options):
+    return job(*options, script=JOBS / "compared_loop.py")
+
+
 def test_an_edit_in_another_checkout_is_found_with_its_line_and_fails_the_gate(site):
     (site.root / "branch").mkdir()
     text = "# moves every line\n" + JOB.read_text().replace("sleep(args.audit)", "sleep(0.03)")
@@ -54,15 +58,16 @@ def test_ranks_take_turns_together_and_an_unseeded_job_is_not_called_different(s
 
 
 def test_commands_that_cannot_run_side_by_side_run_one_at_a_time(site):
-    both = ("--seed", 1, "--lock", site.root.name, "--steps", 30)
-    found = site.json("compare", job(*both), job(*both, "--audit", 0.04))
+    both = ("--lock", site.root.name, "--steps", 16)
+    found = site.json("compare", loop(*both), loop(*both, "--step", 0.1))
     assert found["one_at_a_time"] and "B failed beside A" in found["warnings"][0]
     assert found["significance"] == "change" and found["a"]["launches"] >= 4
+    assert found["results_agree"] is None and found["losses"]["agreement"] == "unseen"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_or_file_is_left_however_profctl_ends(site, number):
-    pids, command = site.root / "pids", job("--detach", site.root / "pids", "--workers", 1)
+    pids, command = site.root / "pids", loop("--detach", site.root / "pids")
     (folder := site.root / "tmp").mkdir()
     running = subprocess.Popen(
         [*PROFCTL, "compare", command, command],
@@ -92,7 +97,7 @@ def test_no_process_or_file_is_left_however_profctl_ends(site, number):
         ("no-such-program", (), "not found"),
         ("true", (), "A ended without taking a step."),
         ("echo loading; sleep 100", ("--timeout", "3s"), "had taken no step when the time was up"),
-        (job("--steps", 2), (), "A ended after only 2 steps."),
+        (loop("--steps", 2), (), "A ended after only 2 steps."),
     ],
 )
 def test_a_command_that_cannot_be_timed_gets_a_clear_error(site, command, options, said):

@@ -60,7 +60,13 @@ class Captures:
         )
         kept = usual_a.keys() | usual_b.keys()
         a, b = ([each for key, each in side.items() if key in kept] for side in (any_a, any_b))
-        return findings.compare(a, b)
+        return tuple(filter(self._shows_in_lines, findings.compare(a, b)))
+
+    def _shows_in_lines(self, change: FindingChange) -> bool:
+        """A finding also comes or goes when only its share of the step changes."""
+        gained = (change.b.saves_ms if change.b else 0) - (change.a.saves_ms if change.a else 0)
+        moved = sum(abs(each.change_ms) for each in self.lines if each.change_ms * gained > 0)
+        return change.status == "remains" or moved >= abs(gained) / 3
 
     def _is_explained(self, found: Estimate, change_ms: float) -> bool:
         if found.significance != "change":
