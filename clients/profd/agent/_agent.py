@@ -71,6 +71,7 @@ class Agent:
         self._inspector: Inspector | None = None
         self._device: DeviceFollower | None = None
         self._gate: Gate | None = None
+        """With one, the steps are being timed, so nothing is recorded outside a capture."""
         self._list_waits: Callable[[int], Message] | None = None
         self._worker_capture: WorkerCapture | None = None
         self._watcher: Watcher | None = None
@@ -258,9 +259,10 @@ class Agent:
             listeners.append(self.log.take)
         if self._watcher is not None and (listeners or "asyncio" in sys.modules):
             listeners.append(self._watcher.loops.take)
+        listeners = listeners if self._gate is None else []
         is_new = ring is not None and ring.take not in self._background.listeners
         self._background.listeners = listeners
-        if is_new:  # for the post-mortem of a process that dies at once
+        if is_new and listeners:  # for the post-mortem of a process that dies at once
             self._sampler.sample_now(self._background)
         capture = self._worker_capture or (self.captures and self.captures.current)
         window = [capture.samples] if capture and capture.samples else []
@@ -279,7 +281,7 @@ class Agent:
         return None if self._backend is None else self._backend.flight.ring
 
     def _follow_device(self) -> None:
-        if self._device is not None:
+        if self._device is not None and self._gate is None:
             self._device.tick(self._ring())
 
     def _tick_ring(self) -> float:
@@ -293,6 +295,8 @@ class Agent:
         if guard.failure or identity.worker_id() is not None:
             self._backend.flight.stop()
             return _IDLE_TICK_S
+        if self._gate is not None and not self._is_capturing():
+            ring.hold(False)
         return min(ring.tick(), ring.facts.tick(self._background.thread()[1], self._is_capturing()))
 
     def _tick_watcher(self) -> float:

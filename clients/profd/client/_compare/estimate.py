@@ -19,7 +19,7 @@ _LAUNCH_SPREAD = 0.008
 """Two launches of one command differ by about this, with the places that their memory gets."""
 _SAME = 0.04
 """An interval within this is no change. It leaves room for a change of 5% to be seen."""
-_FINE = 0.015
+_FINE = 0.025
 _FINE_OF_CHANGE = 0.25
 
 
