@@ -68,7 +68,7 @@ def _plan(specs: Sequence[str], output: Path, stem: str) -> list[ExportRequest]:
         request = ExportRequest(name, typed_options(plugin, options), destination)
         if requests.setdefault(destination, request) != request:
             raise Invalid(f"Two exports would both write {destination}. Run them one at a time.")
-        _check_writable(destination)
+        check_writable(destination)
     return list(requests.values())
 
 
@@ -113,7 +113,7 @@ def _destinations(output: Path, plugins: list[Plugin]) -> list[Path]:
     ]
 
 
-def _check_writable(destination: Path) -> None:
+def check_writable(destination: Path) -> None:
     folder = destination.parent
     if not folder.is_dir():
         raise Invalid(f"Cannot write {destination}: there is no folder {folder}. Create it first.")

@@ -24,16 +24,15 @@ def browser():
 
 
 @pytest.fixture
-def open_report(browser, tmp_path):
-    """Opens a source's report. The test fails if the page makes a request or has an error."""
+def open_page(browser):
+    """Opens a file. The test fails if the page makes a request or has an error."""
     contexts, errors = [], []
 
-    def open_report(path, device=(), **options):
+    def open_page(file, device=()):
         context = browser.new_context(
             **{"viewport": {"width": 1200, "height": 1400}, **dict(device)}
         )
         contexts.append(context)
-        [file] = Html(**options).export(load(path), tmp_path / "report.html")
         page = context.new_page()
         page.on("pageerror", errors.append)
         page.on("dialog", errors.append)
@@ -43,10 +42,19 @@ def open_report(browser, tmp_path):
         page.wait_for_selector("main")
         return page
 
-    yield open_report
+    yield open_page
     for context in contexts:
         context.close()
     assert errors == []
+
+
+@pytest.fixture
+def open_report(open_page, tmp_path):
+    def open_report(source, device=(), **options):
+        [file] = Html(**options).export(load(source), tmp_path / "report.html")
+        return open_page(file, device)
+
+    return open_report
 
 
 @pytest.fixture

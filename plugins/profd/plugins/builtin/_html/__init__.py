@@ -1,15 +1,9 @@
-"""Writes the HTML report: page/report.html, with its styles, scripts and data inlined."""
+"""Writes the HTML report of a trace."""
 
 from __future__ import annotations
 
-import base64
-import gzip
-import hashlib
-import json
 import tempfile
-from importlib.resources import files
 from pathlib import Path
-from string import Template
 from typing import Any
 
 import msgspec
@@ -21,6 +15,7 @@ from profd.plugins.builtin._html import _job
 from profd.plugins.builtin._html._flames import flames
 from profd.plugins.builtin._html._lanes import shared_lanes
 from profd.plugins.builtin._html._moments import Moments
+from profd.plugins.builtin._html._page import render
 from profd.plugins.builtin._html._samples import sampled_threads
 from profd.plugins.builtin._html._source import excerpt
 from profd.plugins.builtin._html._timeline import Drawn, timeline
@@ -29,8 +24,8 @@ from profd.trace._queries import event_counts
 from profd.trace._summary import analyse
 
 _SCRIPTS = (
-    *("page", "charts", "steps", "curves", "findings", "postmortem", "flame", "tables", "perfetto"),
-    *("timeline", "painting", "gestures", "search", "details", "report"),
+    *("charts", "steps", "curves", "findings", "postmortem", "flame", "tables", "perfetto"),
+    *("timeline", "painting", "gestures", "search", "details"),
 )
 # This many events make a page of about 20 MB. A larger trace is better exported on its own.
 _MAX_EMBEDDED_EVENTS = 1_000_000
@@ -38,21 +33,10 @@ _MAX_LINKED_HOTSPOTS = 200
 
 
 def write(trace: Trace, destination: Path, full_trace: bool, source: bool) -> None:
-    def asset(name: str) -> str:
-        return files(__name__).joinpath("page").joinpath(name).read_text("utf-8")
-
     report = {**_report(trace, source), "name": destination.stem}
     embed = full_trace and len(trace.events) <= _MAX_EMBEDDED_EVENTS
-    script = "\n".join(asset(f"{name}.js") for name in _SCRIPTS)
-    # All data from the trace enters the page as base64, so no name can be mistaken for markup.
-    page = Template(asset("report.html")).substitute(
-        style=asset("report.css"),
-        script=script,
-        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
-        report=_base64(gzip.compress(json.dumps(report).encode(), 4, mtime=0)),
-        trace=_base64(_as_chrome(trace, destination.parent)) if embed else "",
-    )
-    destination.write_text(page, "utf-8")
+    embedded = _as_chrome(trace, destination.parent) if embed else b""
+    destination.write_text(render("report", _SCRIPTS, report, embedded), "utf-8")
 
 
 def _report(trace: Trace, source: bool) -> dict[str, Any]:
@@ -93,7 +77,3 @@ def _as_chrome(trace: Trace, folder: Path) -> bytes:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         [file] = write_merged(trace, Path(scratch, "trace.json.gz"))
         return file.read_bytes()
-
-
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()

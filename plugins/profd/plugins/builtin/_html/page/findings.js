@@ -21,6 +21,14 @@ function momentLink(found, moment, { summary }, firstRank, { timeline, steps }) 
   return $("#timeline").hidden ? [] : [link(() => timeline.showWholeRank(rank), "Show the timeline")];
 }
 
+/** What a finding or a verdict rests on, and its advice. */
+function evidenceAndAdvice({ evidence, advice }, adviceProperties = {}) {
+  return [
+    element("ul", {}, ...evidence.map((sentence) => element("li", {}, ...prose(sentence)))),
+    element("dl", { hidden: !advice }, element("dt", {}, "What to try"), element("dd", adviceProperties, ...prose(advice))),
+  ];
+}
+
 function drawFindings(report, firstRank, views) {
   const { findings, verdict, checked } = report.summary;
   (findings.length ? findings : [verdict]).forEach((found, at) => {
@@ -34,8 +42,7 @@ function drawFindings(report, firstRank, views) {
     const why = element("div", {},
       element("div", { className: "tags" }, ...tags),
       element(at ? "h2" : "h1", id("headline"), found.headline),
-      element("ul", {}, ...found.evidence.map((sentence) => element("li", {}, ...prose(sentence)))),
-      element("dl", {}, element("dt", {}, "What to try"), element("dd", id("advice"), ...prose(found.advice))));
+      ...evidenceAndAdvice(found, id("advice")));
     if (!findings.length && checked.length) why.append(element("p", { className: "hint" }, `No findings. Checked: ${checked.join(", ")}.`));
     const place = found.where && element("div", {});
     if (place) {

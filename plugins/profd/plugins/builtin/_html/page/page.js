@@ -63,13 +63,15 @@ function tickSpacing(minimum) {
   return power * [1, 2, 5, 10].find((factor) => factor * power >= minimum);
 }
 
-/** The lines of a chart's vertical axis, and the value at its top. */
-function gridLines(maximum, format, unit = 1) {
-  const tick = tickSpacing((maximum || 1) / unit / 5) * unit;
-  const ticks = Math.ceil((maximum || 1) / tick);
+/** The lines of a chart's vertical axis, and the values at its top and its bottom. */
+function gridLines(maximum, format, { unit = 1, minimum = 0 } = {}) {
+  const range = Math.max(maximum - minimum, Math.abs(maximum) / 1e3) || 1;
+  const tick = tickSpacing(range / unit / 5) * unit;
+  const first = Math.floor(minimum / tick);
+  const ticks = Math.ceil((minimum + range) / tick) - first;
   const lines = Array.from({ length: ticks + 1 }, (_, at) =>
-    element("div", { className: "rule", style: { bottom: `${(100 * at) / ticks}%` } }, element("span", {}, at ? format(at * tick) : "0")));
-  return [lines, tick * ticks];
+    element("div", { className: "rule", style: { bottom: `${(100 * at) / ticks}%` } }, element("span", {}, first + at ? format((first + at) * tick) : "0")));
+  return [lines, tick * (first + ticks), tick * first];
 }
 
 function showTip(event, text) {
