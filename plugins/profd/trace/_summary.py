@@ -78,7 +78,9 @@ def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, lis
     summary = Summary(
         **answer(judged, failures, accounts)._asdict(),
         ranks=attempt(
-            "the steps", lambda: tuple(map(_rank_summary, ranks, memory, rates.utilization)), ()
+            "the steps",
+            lambda: tuple(map(_rank_summary, ranks, judged, memory, rates.utilization)),
+            (),
         ),
         ops=attempt("the operators", lambda: _ops(callees, calls, rates.products, ranks), ()),
         shapes=rates.shapes,
@@ -111,7 +113,7 @@ def _rates(ranks: list[RankTime], peak: Peak, warnings: list[str]) -> _Rates:
     return _Rates(shapes.utilization, shapes.product_totals(), shapes.largest())
 
 
-def _step_times(rank: RankTime) -> tuple[StepTime, ...]:
+def _step_times(rank: RankTime, finished: int) -> tuple[StepTime, ...]:
     phases = {name: (times / 1e6).tolist() for name, times in rank.phase_times.items()}
     return tuple(
         StepTime(
@@ -119,15 +121,17 @@ def _step_times(rank: RankTime) -> tuple[StepTime, ...]:
             duration_ms=int(rank.lengths[at]) / 1e6,
             phases=Phases(**{name: times[at] for name, times in phases.items()}),
             operators=bool(rank.has_operators[at]),
+            finished=at < finished,
         )
         for at, number in enumerate(rank.numbers)
     )
 
 
 def _rank_summary(
-    rank: RankTime, memory: tuple[Memory, ...], utilization: float | None
+    whole: RankTime, rank: RankTime, memory: tuple[Memory, ...], utilization: float | None
 ) -> RankSummary:
-    steps = _step_times(rank)
+    """`rank` is `whole` without the step in which its process died."""
+    steps = _step_times(whole, len(rank.numbers))
     mean = Phases(**{name: time / 1e6 for name, time in rank.mean_phases().items()})
     normal = rank.before[0] if rank.before else rank.normal_step
     delegates = rank.calls.having(Role.DELEGATE)

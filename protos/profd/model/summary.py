@@ -35,6 +35,19 @@ PHASE_TITLES = {
 """The title of each field of `Phases`, in the fields' order."""
 
 
+class Moment(Struct, frozen=True, kw_only=True):
+    """Where to look in the trace."""
+
+    rank_index: int
+    """An index into `Summary.ranks`."""
+    step: int | None
+    """None if the rank has no steps."""
+    offset_us: float
+    """From the start of that step on the host, or else of the rank's trace."""
+    span: str | None = None
+    """The name of the span that starts then, if it is about one."""
+
+
 class Op(Struct, frozen=True, kw_only=True):
     """All calls of one operator, scope or kernel, over every rank.
 
@@ -70,6 +83,8 @@ class Shape(Struct, frozen=True, kw_only=True):
     bound: Literal["arithmetic", "memory"] | None = None
     peak_share: float | None = None
     """The share that it reaches of the peak that bounds it."""
+    longest: Moment | None = None
+    """Its longest call."""
 
 
 class Collective(Struct, frozen=True, kw_only=True):
@@ -85,6 +100,8 @@ class Collective(Struct, frozen=True, kw_only=True):
     """The least part of that time which is spent waiting for other ranks."""
     bus_bytes_per_s: float | None = None
     """In the rest of the time. It is comparable with a link's bandwidth, as in nccl-tests."""
+    longest: Moment | None = None
+    """Its longest kernel, on any rank."""
 
 
 class Phases(Struct, frozen=True, kw_only=True):
@@ -106,6 +123,8 @@ class StepTime(Struct, frozen=True, kw_only=True):
     phases: Phases = Phases()
     operators: bool = True
     """False if the flight recorder kept only its scopes. Its operators' time is then other."""
+    finished: bool = True
+    """False if the process died in it. It then counts in no mean or median."""
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -179,6 +198,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     headline: str = ""
     evidence: tuple[str, ...] = ()
     advice: str = ""
+    moment: Moment | None = None
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -195,6 +215,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     """The estimated gain in the mean step."""
     evidence: tuple[str, ...] = ()
     advice: str = ""
+    moment: Moment | None = None
+    """Where it costs most. None for a cause that has no time of its own."""
 
 
 class Line(Struct, frozen=True, kw_only=True):

@@ -50,8 +50,8 @@ def open_page(browser):
 
 @pytest.fixture
 def open_report(open_page, tmp_path):
-    def open_report(source, device=(), **options):
-        [file] = Html(**options).export(load(source), tmp_path / "report.html")
+    def open_report(path, device=(), **options):
+        [file] = Html(**options).export(load(path), tmp_path / "report.html")
         return open_page(file, device)
 
     return open_report

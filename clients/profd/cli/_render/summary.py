@@ -77,7 +77,7 @@ def _print_columns(
 
 
 def _print_steps(ranks: list[RankSummary]) -> None:
-    times = [[step.duration_ms for step in rank.steps] for rank in ranks]
+    times = [[step.duration_ms for step in rank.steps if step.finished] for rank in ranks]
     if any(rank.samples for rank in ranks):
         click.echo("\nThere are no steps or operators: times are estimates from stack samples.")
     elif ranks and not any(times):

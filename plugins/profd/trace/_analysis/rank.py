@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from profd.model.summary import PHASE_TITLES
+from profd.model.summary import PHASE_TITLES, Moment
 from profd.trace._analysis import sampled
 from profd.trace._analysis.calls import Callee, Calls
 from profd.trace._analysis.device.time import DeviceTime
@@ -20,7 +20,7 @@ from profd.trace._analysis.intervals import EMPTY, Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES, StepBounds, split_into_phases
 from profd.trace._analysis.roles import ON_DEVICE, Role
 from profd.trace._analysis.serving import Serving, Stated
-from profd.trace._model import CLOCK_STEPS_KEY, Ints, Kind, Mask, Step, Trace
+from profd.trace._model import CLOCK_STEPS_KEY, Ints, Kind, Mask, Step, Trace, printable
 from profd.trace._queries import sample_times
 
 # More than any recorder was seen to spend on one event. The rest of a slowdown has other causes.
@@ -50,6 +50,7 @@ class RankTime:
     ) -> None:
         """`step_threads` are the ids of further threads that have ended steps."""
         self.trace, self.callees, self._facts = trace, callees, facts
+        self.index = index
         self.rank, self.label = trace.ranks[index], trace.rank_label(index)
         self.only_sampled = bool(self.rank.sample_interval_ns)
         self.unseen_device = unseen_device
@@ -131,6 +132,23 @@ class RankTime:
         own = [(s, state) for s, state in samples if s.stack and not self.in_other_process[s.track]]
         tracks = set(self.host.track[self.host.role == Role.OPERATOR].tolist())
         return Serving(own, tracks | {self.thread} if self.only_sampled else tracks) or None
+
+    def moment(self, time: int, span: str | None = None, step: int | None = None) -> Moment:
+        """`step` is an index into its steps. By default it is the last to have begun."""
+        if step is None:
+            step = max(int(np.searchsorted(self.steps.start, time, "right")) - 1, 0)
+        return Moment(
+            rank_index=self.index,
+            step=self.numbers[step] if self.numbers else None,
+            offset_us=int(time - self.steps.start[step]) / 1e3,
+            span=span,
+        )
+
+    def moment_of_span(self, row: int, step: int | None = None) -> Moment:
+        """`row` is an index into the trace's events."""
+        events = self.trace.events
+        name = printable(self.trace.names[events.name[row]])
+        return self.moment(int(events.start[row]), name, step)
 
     def phases_at(self, times: Ints) -> list[str]:
         """Empty for a time outside the steps."""

@@ -21,6 +21,7 @@ from profd.trace._analysis.waits import waiting_ranks
 from profd.trace._findings import caveats, verdicts
 from profd.trace._findings.engine import Judgement
 from profd.trace._findings.failures import UNJUDGED, Failures
+from profd.trace._findings.moments import moment_of
 from profd.trace._findings.rule import Claim
 from profd.trace._findings.wording import how_to_record, name_of, time_text
 from profd.trace._model import Frame, printable
@@ -137,6 +138,7 @@ def _finding(account: Account, claim: Claim) -> Finding:
         saves_ms=(claim.saves or 0) / 1e6,
         evidence=tuple(map(printable, evidence)),
         advice=printable(claim.advice),
+        moment=moment_of(account, claim, has_place=bool(where)),
     )
 
 
@@ -175,7 +177,7 @@ def _doubt(claim: Claim) -> str:
 
 
 def _verdict(found: Finding, kind: VerdictKind) -> Verdict:
-    shared = ("rank", "where", "headline", "evidence", "advice")
+    shared = ("rank", "where", "headline", "evidence", "advice", "moment")
     return Verdict(kind=kind, **{name: getattr(found, name) for name in shared})
 
 

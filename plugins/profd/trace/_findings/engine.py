@@ -14,6 +14,7 @@ from profd.trace._analysis.slices import ON_CORE, Slice, State, total
 from profd.trace._analysis.thresholds import MIN_SAMPLES, MIN_STEPS, MOST, STALL_NS, TIME_SLICE_NS
 from profd.trace._findings import rules as package
 from profd.trace._findings.failures import Failures
+from profd.trace._findings.moments import main_step
 from profd.trace._findings.rule import KINDS_OF_JOB, Claim, Need, Rule, Tier
 from profd.trace._findings.wording import share_text, time_text
 
@@ -111,7 +112,7 @@ class Judgement:
         if recurrence.times < 2:
             self._step = max(self._step - time, 1)
             fact = (
-                f"{claim.what} {time_text(each)} in step {rank.numbers[min(steps)]}, against a "
+                f"{claim.what} {time_text(each)} in step {rank.numbers[main_step(slices)]}, against a "
                 f"usual step of {time_text(pace.usual)}. No other step is as long."
             )
             place = claim.place or account.where(slices)

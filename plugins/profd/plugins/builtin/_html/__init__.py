@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from profd._diagnosis.frames import line_label, parse_place
-from profd.model.summary import PHASE_TITLES, Summary
+from profd.model.summary import PHASE_TITLES, Finding, Summary, Verdict
 from profd.plugins.builtin._chrome import write_merged
 from profd.plugins.builtin._html import _job
 from profd.plugins.builtin._html._flames import flames
@@ -43,24 +43,29 @@ def _report(trace: Trace, source: bool) -> dict[str, Any]:
     summary, ranks = analyse(trace)
     trace, home = shared_lanes(trace)
     drawn, sampled = Drawn(trace), sampled_threads(trace, home)
-    moments, started = Moments(trace, drawn, sampled), _job.job_start(trace, drawn.origin)
+    moments, started = Moments(trace, ranks, drawn, sampled), _job.job_start(trace, drawn.origin)
 
-    def place(where: str | None, rank: int | None) -> dict[str, Any]:
-        frame = parse_place(where) if where and source else None
-        return {
-            "moment": where and moments.find(where, rank),
-            "source": frame and excerpt(frame, started),
-        }
+    def place(found: Finding | Verdict) -> dict[str, Any]:
+        frame = parse_place(found.where) if found.where and source else None
+        return {"moment": moments.of_finding(found), "source": frame and excerpt(frame, started)}
+
+    postmortem = _job.postmortem(trace)
+    for process in postmortem["processes"] if postmortem else ():
+        process["moment"] = moments.last(process["pid"])
 
     return {
         "summary": msgspec.to_builtins(summary),
-        "places": [place(each.where, each.rank) for each in summary.findings or [summary.verdict]],
-        "moments": [(where, moments.find(where)) for where in _lines_in_tables(summary)],
+        "places": [place(each) for each in summary.findings or [summary.verdict]],
+        "moments": [(where, moments.of_line(where)) for where in _lines_in_tables(summary)],
+        "longest": {
+            "shapes": [moments.of_span(each.longest) for each in summary.shapes],
+            "collectives": [moments.of_span(each.longest) for each in summary.collectives],
+        },
         "phases": PHASE_TITLES,
         "timeline": timeline(trace, ranks, drawn, sampled),
         "flames": list(flames(trace, drawn, sampled)),
         "histories": _job.histories(trace, drawn.origin),
-        "postmortem": _job.postmortem(trace),
+        "postmortem": postmortem,
         "command": _job.command(trace),
         "time": _job.unix_time(drawn.origin),
         "events": int(event_counts(trace).sum()),

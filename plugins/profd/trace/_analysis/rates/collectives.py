@@ -38,6 +38,8 @@ class _Call(NamedTuple):
     operation: str
     size: int | None
     duration: int
+    rank: RankTime
+    row: int
 
 
 def collectives(ranks: list[RankTime]) -> tuple[Collective, ...]:
@@ -47,23 +49,22 @@ def collectives(ranks: list[RankTime]) -> tuple[Collective, ...]:
         for call in _calls(rank, rank.device) if rank.device else ():
             series[call[:4]].setdefault(index, []).append(call)
     numbers = {rank.rank.number for rank in ranks}
-    rows: dict[tuple[Any, ...], list[tuple[int, int | None]]] = defaultdict(list)
+    rows: dict[tuple[Any, ...], list[tuple[_Call, int | None]]] = defaultdict(list)
     for by_rank in series.values():
         lists = list(by_rank.values())
         matched = len(lists) > 1 and len(numbers) == len(ranks) and len(set(map(len, lists))) == 1
         least = [min(c.duration for c in same) for same in zip(*lists, strict=False)]
         for own in lists:
             for at, call in enumerate(own):
-                rows[(*call[:5], len(lists))].append(
-                    (call.duration, least[at] if matched else None)
-                )
+                rows[(*call[:5], len(lists))].append((call, least[at] if matched else None))
     found = sorted(map(_row, rows, rows.values()), key=lambda row: -row.time_us)
     return tuple(found[:_MAX_ROWS])
 
 
-def _row(key: tuple[Any, ...], calls: list[tuple[int, int | None]]) -> Collective:
+def _row(key: tuple[Any, ...], calls: list[tuple[_Call, int | None]]) -> Collective:
     group, _, ranks, operation, size, recorded = key
-    durations = [duration for duration, _ in calls]
+    durations = [call.duration for call, _ in calls]
+    longest, _ = calls[durations.index(max(durations))]
     transfer = sum(least for _, least in calls if least is not None) or None
     if transfer is None and size and len(calls) > 1:
         transfer = min(durations) * len(calls)
@@ -80,6 +81,7 @@ def _row(key: tuple[Any, ...], calls: list[tuple[int, int | None]]) -> Collectiv
         time_us=sum(durations) / recorded / 1e3,
         waiting_us=(sum(durations) - transfer) / recorded / 1e3 if transfer else None,
         bus_bytes_per_s=bus,
+        longest=longest.rank.moment_of_span(longest.row),
     )
 
 
@@ -110,6 +112,8 @@ def _calls(rank: RankTime, device: DeviceTime) -> list[_Call]:
             operation=_operation([*names, kernel]) or names[0] or kernel,
             size=size,
             duration=int(work.duration[at]),
+            rank=rank,
+            row=int(work.row[at]),
         )
         found.append(call)
     return found

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from profd.model.summary import Shape
+from profd.model.summary import Moment, Shape
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device import kernels
 from profd.trace._analysis.device.launches import calls_around
@@ -58,6 +58,8 @@ class Group:
     bytes: float = 0.0
     at_peak: list[float] = field(default_factory=lambda: [0.0, 0.0])
     """The least time that its arithmetic and its bytes could take, where the peaks are known."""
+    longest: Moment | None = None
+    longest_time: int = -1
 
     def shape(self) -> Shape:
         rated = self.time > 0
@@ -71,6 +73,7 @@ class Group:
             bytes_per_s=self.bytes / self.time * 1e9 if rated and self.bytes else None,
             bound=(bound := self._bound()),
             peak_share=(self.at_peak[bound == "memory"] / self.time or None) if rated else None,
+            longest=self.longest,
         )
 
     def _bound(self) -> Literal["arithmetic", "memory"] | None:
@@ -126,6 +129,9 @@ class Shapes:
             group = self._groups.setdefault((callee, inputs, on), Group(callee, name, inputs, on))
             group.calls += len(chosen)
             group.time += float(times[chosen].sum())
+            if times[longest := chosen[times[chosen].argmax()]] > group.longest_time:
+                group.longest_time = int(times[longest])
+                group.longest = rank.moment_of_span(calls.row[longest])
             if rank.unseen_device or (rank.device and not on):
                 continue  # without its kernels, an operator's length may be that of a launch
             group.flops += work.flops * len(chosen)

@@ -92,7 +92,10 @@ function drawLines(report, timeline, limit = FIRST_LINES) {
   Object.assign($("#more-lines"), {
     hidden: lines.length <= limit,
     textContent: `Show all ${count(lines.length)} lines`,
-    onclick: () => drawLines(report, timeline, lines.length),
+    onclick() {
+      drawLines(report, timeline, lines.length);
+      focusOn($("#line-bars").children[3 * limit]);
+    },
   });
 }
 

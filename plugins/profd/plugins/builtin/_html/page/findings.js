@@ -11,21 +11,22 @@ function sourceLines({ first, line, lines, note }) {
 
 /** The link to the finding's moment. One with no place in the trace leads to a step. */
 function momentLink(found, moment, { summary }, firstRank, { timeline, steps }) {
-  if (moment) return [link(() => timeline.showMoment(moment), "Show it on the timeline")];
-  if (found.cause === "memory-growth") return [link(() => reveal($("#memory")), "Show the memory curve")];
+  if (found.cause === "memory-growth" && !(moment && found.where)) return [link(() => reveal($("#memory")), "Show the memory curve")];
   const own = summary.ranks.findIndex(({ rank }) => rank !== null && rank === found.rank);
   const rank = own < 0 ? firstRank : own;
-  const all = summary.ranks[rank].steps;
-  if (own >= 0 && summary.ranks.length > 1) return [link(() => timeline.showBesideOthers(rank), "Show it beside the other ranks")];
+  const all = finishedSteps(summary.ranks[rank].steps);
+  const isOneOfMany = own >= 0 && summary.ranks.length > 1;
+  if (moment && (found.where || !isOneOfMany)) return [link(() => timeline.showMoment(moment), "Show it on the timeline")];
+  if (isOneOfMany) return [link(() => timeline.showBesideOthers(rank, found.moment?.step), "Show it beside the other ranks")];
   if (all.length) return [link(() => steps.goTo(slowest(all).step, rank), "Show the slowest step on the timeline")];
   return $("#timeline").hidden ? [] : [link(() => timeline.showWholeRank(rank), "Show the timeline")];
 }
 
 /** What a finding or a verdict rests on, and its advice. */
-function evidenceAndAdvice({ evidence, advice }, adviceProperties = {}) {
+function evidenceAndAdvice({ evidence, advice }, adviceProperties = {}, title = "What to try") {
   return [
     element("ul", {}, ...evidence.map((sentence) => element("li", {}, ...prose(sentence)))),
-    element("dl", { hidden: !advice }, element("dt", {}, "What to try"), element("dd", adviceProperties, ...prose(advice))),
+    element("dl", { hidden: !advice }, element("dt", {}, title), element("dd", adviceProperties, ...prose(advice))),
   ];
 }
 
@@ -42,7 +43,7 @@ function drawFindings(report, firstRank, views) {
     const why = element("div", {},
       element("div", { className: "tags" }, ...tags),
       element(at ? "h2" : "h1", id("headline"), found.headline),
-      ...evidenceAndAdvice(found, id("advice")));
+      ...evidenceAndAdvice(found, id("advice"), report.postmortem ? "What to try once the job runs again" : undefined));
     if (!findings.length && checked.length) why.append(element("p", { className: "hint" }, `No findings. Checked: ${checked.join(", ")}.`));
     const place = found.where && element("div", {});
     if (place) {
@@ -62,7 +63,8 @@ function drawFigures(report, rankIndex, stepChart) {
   const suffix = ranks.length > 1 ? `, ${rank.label}` : "";
   const add = (title, value, detail, onclick) => $("#figures").append(element(onclick ? "button" : "div", { className: "figure", onclick },
     element("span", {}, title + suffix), element("b", {}, value), element("span", {}, detail)));
-  const { device, steps } = rank;
+  const { device } = rank;
+  const steps = finishedSteps(rank.steps);
   if (steps.length) add("Median step", time(rank.median_step_ms * 1e3), `of ${plural(steps.length, "step")}`);
   if (steps.length > 1) {
     const { step, duration_ms: ms } = slowest(steps);

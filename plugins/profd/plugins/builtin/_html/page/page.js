@@ -8,6 +8,7 @@ const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : 
 const percent = (share) => `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`;
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const finishedSteps = (steps) => steps.filter(({ finished }) => finished);
 const slowest = (steps) => steps.reduce((a, b) => (b.duration_ms > a.duration_ms ? b : a));
 
 /** A place without its file's folders. */
@@ -26,6 +27,12 @@ const swatch = (colour, name) => element("span", {}, element("i", { style: { bac
 function reveal(section) {
   hideTip();
   section.scrollIntoView({ block: "nearest" });
+}
+
+/** A "Show more" button may hide itself. The keyboard goes on from the first thing that it has added. */
+function focusOn(node) {
+  const target = node.querySelector("button") ?? Object.assign(node, { tabIndex: -1 });
+  target.focus();
 }
 
 /** Calls the action of a pressed key, such as "Enter" or "Shift+ArrowLeft", in place of the browser's. */

@@ -36,7 +36,10 @@ function drawPostmortem({ postmortem }, timeline) {
     const curve = { name: first.label, x: first.memory.map(({ age_s: age }) => -age), y: first.memory.map((reading) => reading.bytes) };
     place.append(memoryChart("Memory until the end", [curve], (x) => (x > -0.5 ? "the end" : ago(x)), first.memory_limit_bytes));
   }
-  place.append(link(() => timeline.showEnd(), "Show its last moments on the timeline"));
+  // The capture need not be of the process that failed first.
+  const shown = processes.find(({ moment }) => moment) ?? first;
+  const what = shown === first ? "its last moments" : `the last moments of ${shown.label}`;
+  place.append(link(() => timeline.showEnd(shown.moment), `Show ${what} on the timeline`));
   $("#postmortem").append(why, place);
   $("#postmortem").hidden = false;
   $("#findings").append(element("h2", {}, "Its last steps"));

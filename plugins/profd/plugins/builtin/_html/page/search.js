@@ -27,13 +27,17 @@ class Search {
     const wanted = this.exact ? this.wholeName : searchable(this.box.value);
     const test = this.exact ? ({ name }) => name === wanted : ({ name }) => searchable(name).includes(wanted);
     this.matching = this.box.value ? labels.map(test) : null;
-    const spansOf = (chosen) => chosen.flatMap((thread) => thread.rows.flatMap((row) =>
-      row.label.flatMap((label, at) => (this.matching[label] ? [{ thread, row, at }] : []))));
-    this.found = this.matching ? spansOf(threads.filter((thread) => this.timeline.isShown(thread))) : [];
-    if (this.matching && !this.found.length) this.found = spansOf(threads);
+    this.found = this.matchesIn(threads.filter((thread) => this.timeline.isShown(thread)));
+    if (!this.found.length) this.found = this.matchesIn(threads);
     this.found.sort((a, b) => startOf(a) - startOf(b));
     this.current = -1;
     this.showCount();
+  }
+
+  matchesIn(threads) {
+    if (!this.matching) return [];
+    return threads.flatMap((thread) => thread.rows.flatMap((row) =>
+      row.label.flatMap((label, at) => (this.matching[label] ? [{ thread, row, at }] : []))));
   }
 
   showCount() {
@@ -56,14 +60,21 @@ class Search {
     this.showCount();
   }
 
-  /** Goes to the match on `thread` that is nearest to `moment`, or else to the longest. */
-  jumpTo(text, { exact = true, thread, moment } = {}) {
+  /** Goes to the match on `thread` that best fits `start` and `length`, or else to the longest of any rank. */
+  jumpTo(text, { exact = true, category, thread, start, length } = {}) {
     Object.assign(this, { exact, wholeName: text });
     this.box.value = text;
     this.update();
-    const distance = (span) => Math.max(startOf(span) - moment, moment - startOf(span) - lengthOf(span), 0);
-    const cost = thread ? (span) => (span.thread === thread ? distance(span) : Infinity) : (span) => -lengthOf(span);
-    if (this.found.length) this.goTo(this.found.reduce((a, b) => (cost(b) < cost(a) ? b : a)));
+    const { labels, threads } = this.timeline;
+    const spans = this.matchesIn(thread ? [thread] : threads)
+      .filter(({ row, at }) => category === undefined || labels[row.label[at]].category === category);
+    const misfit = (span) => Math.abs(startOf(span) - start) + Math.abs(startOf(span) + lengthOf(span) - start - length);
+    const distance = (span) => Math.max(startOf(span) - start - length, start - startOf(span) - lengthOf(span), 0);
+    const isShown = (span) => this.timeline.isShown(span.thread);
+    const order = thread
+      ? (a, b) => distance(a) - distance(b) || misfit(a) - misfit(b)
+      : (a, b) => lengthOf(b) - lengthOf(a) || isShown(b) - isShown(a) || startOf(a) - startOf(b);
+    if (spans.length) this.goTo(spans.reduce((a, b) => (order(b, a) < 0 ? b : a)));
     else this.timeline.select(null);
   }
 }

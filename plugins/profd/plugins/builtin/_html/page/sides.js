@@ -77,6 +77,7 @@ function drawBothSides(section, data, format, minimum, maximum) {
   const height = (value) => (value - bottom) / (Math.max(top, maximum) - bottom);
   const svg = plotArea();
   const marks = sides.flatMap((side) => drawSide(svg, side, height));
+  svg.append(...svg.querySelectorAll("polyline.side-a")); // where the sides agree, B shows between A's dashes
   const stops = sides.flatMap(({ points }) => points.map(({ x }) => x)).sort((a, b) => a - b);
   const { first, width } = data;
   const [chart, reading] = readableChart({

@@ -7,7 +7,7 @@ class StepChart {
     Object.assign(this, { ranks: summary.ranks, names: phases, timeline, chart: $("#step-chart"), picked: -1 });
     $("#steps").hidden = !this.ranks.some((rank) => rank.steps.length > 1);
     // One scale for all ranks, so that switching between them compares them.
-    this.longest = largest(this.ranks.flatMap((rank) => rank.steps.map((step) => step.duration_ms)));
+    this.longest = largest(this.ranks.flatMap((rank) => finishedSteps(rank.steps).map((step) => step.duration_ms)));
     fillSelect($("#step-rank"), this.ranks, firstRank, (rank) => this.showRank(rank));
     const move = (by) => this.pick(clamp(this.picked + by, 0, this.steps.length - 1));
     onKeys(this.chart, {
@@ -35,7 +35,8 @@ class StepChart {
     this.draw();
   }
 
-  describe({ step, phases }) {
+  describe({ step, phases, finished }) {
+    if (!finished) return `Step ${step}: unfinished\nThe process died in it, so it counts in no figure.`;
     return describePhases(`Step ${step}`, phases, this.names);
   }
 
@@ -70,8 +71,11 @@ class StepChart {
     const labelled = Math.ceil(groups / Math.max(Math.floor(chart.clientWidth / 60), 1));
     const columns = Array.from({ length: groups }, (_, group) => {
       const isPicked = Math.floor(picked / size) === group;
-      const step = isPicked ? steps[picked] : slowest(steps.slice(group * size, (group + 1) * size));
-      const bar = element("div", { style: { height: `${(100 * step.duration_ms) / top}%` } }, ...segments(step.phases));
+      const own = steps.slice(group * size, (group + 1) * size);
+      const step = isPicked ? steps[picked] : (own.find(({ finished }) => !finished) ?? slowest(own));
+      const bar = step.finished
+        ? element("div", { style: { height: `${(100 * step.duration_ms) / top}%` } }, ...segments(step.phases))
+        : element("div", { className: "unfinished" }, "died");
       const className = isPicked ? "column picked" : "column";
       const column = element("div", { className, onclick: () => this.open(steps.indexOf(step)) }, bar);
       if (group % labelled === 0) column.append(element("span", {}, String(step.step)));

@@ -14,13 +14,18 @@ const OP_TABLES = {
  * The tables that have rows. Each has a title, rows, a column to sort by, columns of
  * [heading, value, format], and a function that shows a row on the timeline.
  */
-function tablesOf({ summary, moments }, timeline) {
+function tablesOf({ summary, moments, longest }, timeline) {
   const placeOf = (spot) => `${spot.function} (${spot.file}:${spot.line})`;
+  const showLongest = (key) => (row) => {
+    const moment = longest[key][summary[key].indexOf(row)];
+    if (moment) timeline.showMoment(moment);
+    else timeline.showNothing();
+  };
   const tables = Object.entries(OP_TABLES).map(([title, kinds]) => ({
     title,
     rows: summary.ops.filter((op) => kinds.includes(op.kind)),
     sort: 2,
-    show: (op) => timeline.showName(op.name),
+    show: (op) => timeline.showName(op.name, op.category),
     columns: [
       ["Name", (op) => op.name, title === "Kernels" ? shortKernel : String],
       ["Calls", (op) => op.calls, count],
@@ -55,7 +60,7 @@ function tablesOf({ summary, moments }, timeline) {
     title: "Shapes",
     rows: summary.shapes,
     sort: 2,
-    show: (shape) => timeline.showName(shape.name),
+    show: showLongest("shapes"),
     columns: [
       ["Operator", (shape) => `${shape.name} ${shape.inputs}`, String],
       ["Calls", (shape) => shape.calls, count],
@@ -69,7 +74,7 @@ function tablesOf({ summary, moments }, timeline) {
     title: "Collectives",
     rows: summary.collectives,
     sort: 2,
-    show: (each) => timeline.showText(each.operation),
+    show: showLongest("collectives"),
     columns: [
       ["Collective", ({ operation, group }) => (group ? `${operation}, group ${group}` : operation), String],
       ["Calls", (each) => each.calls, count],
@@ -110,7 +115,8 @@ function drawTable(table, limit = FIRST_ROWS) {
   const lines = rows.slice(0, limit).map((row) => {
     const [label, ...figures] = table.columns.map(([, value, format]) => (value(row) === null ? "" : format(value(row))));
     const first = element("td", { title: name(row) }, link(null, element("span", {}, label)));
-    const onclick = () => getSelection().isCollapsed && table.show(row);
+    // Dragging over a row's figures selects them, and ends in a click too.
+    const onclick = ({ target }) => (target.closest("button") || !getSelection().containsNode(target, true) || getSelection().isCollapsed) && table.show(row);
     const style = { "--share": `${maximum && (100 * key(row)) / maximum}%` };
     return element("tr", { style, onclick }, first, ...figures.map((figure) => element("td", {}, figure)));
   });
@@ -119,7 +125,10 @@ function drawTable(table, limit = FIRST_ROWS) {
   Object.assign($("#more"), {
     hidden: rows.length <= limit,
     textContent: `Show more (${count(rows.length - limit)} left)`,
-    onclick: () => drawTable(table, limit + MORE_ROWS),
+    onclick() {
+      drawTable(table, limit + MORE_ROWS);
+      focusOn($("#table tbody").children[limit]);
+    },
   });
   $("#filter").oninput = () => drawTable(table);
 }

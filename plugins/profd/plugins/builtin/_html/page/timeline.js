@@ -43,11 +43,29 @@ function comparedRanks({ ranks, verdict }) {
   return [first, ...others.filter(({ role }) => role), ...others.filter(({ role }) => !role)];
 }
 
+/** Cuts each title of a rank's threads around the numbers that tell it from the others, as in "worker 3". */
+function splitTitles(threads) {
+  const pieces = threads.map(({ title }) => title.split(/(\d+)/));
+  const before = (own, at) => own.slice(0, at).join("");
+  const next = Map.groupBy(pieces.flatMap((own) => own.map((piece, at) => [before(own, at), piece])), ([prefix]) => prefix);
+  threads.forEach((thread, index) => {
+    thread.parts = [""];
+    pieces[index].forEach((piece, at, own) => {
+      if (at % 2 && next.get(before(own, at)).some(([, other]) => other !== piece)) thread.parts.push(piece, "");
+      else thread.parts.push(thread.parts.pop() + piece);
+    });
+  });
+}
+
+/** Where a title has no room, those numbers are the last to go. */
+const titleParts = ({ parts }) => parts.map((text, at) => element("span", { className: at % 2 ? "telling" : "" }, text));
+
 class Timeline {
   constructor({ timeline, summary }, firstRank) {
     Object.assign(this, timeline, { ranks: summary.ranks, order: comparedRanks(summary), selected: null, band: null });
     this.canvas = $("canvas");
     this.byRank = Map.groupBy(this.threads, (thread) => thread.rank);
+    this.byRank.forEach(splitTitles);
     this.stepsByRank = Map.groupBy(this.steps, ([rank]) => rank);
     const ends = this.threads.flatMap(({ rows }) => rows.map((row) => row.start.at(-1) + row.length.at(-1)));
     this.end = Math.max(largest(ends), MIN_VIEW_US);
@@ -112,7 +130,7 @@ class Timeline {
   }
 
   laneTitle(thread, folds) {
-    if (!folds) return (thread.node = element("div", { className: "lane", title: thread.title }, thread.title));
+    if (!folds) return (thread.node = element("div", { className: "lane", title: thread.title }, ...titleParts(thread)));
     const onclick = () => {
       thread.open = !thread.open;
       this.layOut();
@@ -120,7 +138,7 @@ class Timeline {
     };
     // On the canvas, the arrow keys open lanes too, so these need not lengthen the way through the page.
     const properties = { className: "lane", title: thread.title, ariaExpanded: thread.open, tabIndex: -1, onclick };
-    return (thread.node = element("button", properties, thread.title));
+    return (thread.node = element("button", properties, ...titleParts(thread)));
   }
 
   draw() {
@@ -223,15 +241,22 @@ class Timeline {
     const thread = this.threads.find((each) => each.track === track);
     if (!this.isShown(thread)) this.showRank(thread.rank);
     const step = this.stepsByRank.get(thread.rank)?.find((each) => each[2] <= start && start <= each[2] + each[3]);
-    this.search.jumpTo(name, { thread, moment: start + length / 2 });
+    this.search.jumpTo(name, { thread, start, length });
     const width = Math.max(length * 2, Math.min(step?.[3] ?? this.end, length * 20 || Infinity));
     this.band = [start, length];
     this.show(start + length / 2 - width / 2, width);
     this.enter();
   }
 
-  showName(name) {
-    this.search.jumpTo(name);
+  showName(name, category) {
+    this.search.jumpTo(name, { category });
+    this.enter();
+  }
+
+  showNothing() {
+    this.search.clear();
+    this.select(null);
+    $("#details").replaceChildren(element("p", { className: "hint" }, "That call is among the spans that are not drawn."));
     this.enter();
   }
 
@@ -246,18 +271,21 @@ class Timeline {
     this.enter();
   }
 
-  /** Shows all ranks, over one step of this one and the same step of the others. */
-  showBesideOthers(rank) {
+  /** Shows all ranks, over a step of this one, by default its middle one, and the same step of the others. */
+  showBesideOthers(rank, step) {
     const own = this.stepsByRank.get(rank) ?? [];
-    const same = this.steps.filter(([, number]) => number === own[own.length >> 1]?.[1]);
+    const same = this.steps.filter(([, number]) => number === (step ?? own[own.length >> 1]?.[1]));
     const from = same.length ? Math.min(...same.map(([, , start]) => start)) : 0;
     this.showRank(ALL_RANKS);
     this.show(from, largest(same.map(([, , start, length]) => start + length - from)) || this.end);
     this.enter();
   }
 
-  showEnd() {
-    const start = this.steps.at(-2)?.[2] ?? 0;
+  /** Selects `moment`, if there is one, and shows the last two steps of its rank. */
+  showEnd(moment) {
+    if (moment) this.showMoment(moment);
+    this.search.clear();
+    const start = (this.stepsByRank.get(this.selected?.thread.rank) ?? this.steps).at(-2)?.[2] ?? 0;
     this.show(start, this.end - start);
     this.enter();
   }
