@@ -92,7 +92,7 @@ def test_every_row_leads_to_its_own_longest_call_on_any_rank(open_report, tmp_pa
             expect(page.locator("#details")).to_contain_text(row)
 
 
-def test_the_step_of_a_death_is_marked_and_counts_in_no_figure(open_report, tmp_path):
+def test_the_step_of_a_death_is_marked_and_left_out_of_the_figures(open_report, tmp_path):
     scene = repeat(lambda s, n: s.train(forward=3000 + 1000 * n), times=3).wait(5e6).end_step()
     made = target(tmp_path / "dead", steps(*scene.boundaries), scene.events)
     source = manifest(
@@ -113,6 +113,9 @@ def test_a_post_mortem_leads_to_the_last_operator_of_the_process_that_it_names(o
     expect(page.locator("#verdict")).to_contain_text("once the job runs again")
     page.get_by_role("button", name="Show the last moments of rank 0").click()
     assert_selected(page, "c10d::allreduce_", "step 40")
+    page = open_report(ROOT / "tests/data/postmortem_store/8c04ab7b")
+    page.get_by_role("button", name="Show its last moments").click()
+    assert_selected(page, "FusedBackward", "step 40")
 
 
 def test_the_focus_outlives_show_more_and_a_phone_tells_workers_apart(open_report, tmp_path):

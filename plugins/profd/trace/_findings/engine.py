@@ -111,8 +111,9 @@ class Judgement:
             return None
         if recurrence.times < 2:
             self._step = max(self._step - time, 1)
+            number = rank.numbers[main_step(slices)]
             fact = (
-                f"{claim.what} {time_text(each)} in step {rank.numbers[main_step(slices)]}, against a "
+                f"{claim.what} {time_text(each)} in step {number}, against a "
                 f"usual step of {time_text(pace.usual)}. No other step is as long."
             )
             place = claim.place or account.where(slices)

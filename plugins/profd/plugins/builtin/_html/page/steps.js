@@ -36,7 +36,7 @@ class StepChart {
   }
 
   describe({ step, phases, finished }) {
-    if (!finished) return `Step ${step}: unfinished\nThe process died in it, so it counts in no figure.`;
+    if (!finished) return `Step ${step}: unfinished\nThe process died in it, so it is left out of the mean and the median.`;
     return describePhases(`Step ${step}`, phases, this.names);
   }
 
