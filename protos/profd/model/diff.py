@@ -78,6 +78,12 @@ class Side(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     tail: Tail | None = None
     """None with fewer than five steps."""
+    lengths_ms: tuple[float, ...] = ()
+    """Its steps in order, as they were measured. With several ranks, each is the slowest's."""
+    period: int = 1
+    """The job repeats every so many steps, and the means are of whole periods."""
+    machine_ms: float | None = None
+    """A step's wait for cores that other processes had. None if the trace does not say."""
 
 
 class Diff(Struct, frozen=True, kw_only=True):
@@ -86,6 +92,7 @@ class Diff(Struct, frozen=True, kw_only=True):
     a: Side
     b: Side
     step: Change
+    """The job's own: it leaves out each side's `machine_ms`, which all other times include."""
     phases: tuple[Change, ...]
     changes: tuple[Change, ...]
     warnings: tuple[str, ...] = ()
@@ -97,6 +104,13 @@ class Diff(Struct, frozen=True, kw_only=True):
     findings: tuple[FindingChange, ...] = ()
     lines: tuple[LineChange, ...] = ()
     """Those that changed by more than their noise, largest change first."""
+    change: float | None = None
+    """B/A - 1, of `step`. None if the steps say nothing of the job's speed."""
+    low: float | None = None
+    high: float | None = None
+    """The interval of `change`, which covers the noise and the machine. None if it is unknown."""
+    machine_slowdown: float | None = None
+    """How many times longer the same work seems to have taken on B's cores than on A's."""
 
     def __repr__(self) -> str:
         step, changed = self.step, sum(each.significance == "change" for each in self.changes)

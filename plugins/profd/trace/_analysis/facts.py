@@ -89,6 +89,8 @@ class Usage(Struct, frozen=True):
 
     seconds: Amount = 0.0
     cores: Count = 0
+    first_core: Amount = 0.0
+    """The lowest of those that it may use. Ranks that are pinned apart differ in it."""
     quota: Amount = 0.0
     user_s: Amount = 0.0
     system_s: Amount = 0.0
@@ -103,6 +105,8 @@ class Usage(Struct, frozen=True):
     throttled_s: Amount = 0.0
     idle_s: Amount = 0.0
     stolen_s: Amount = 0.0
+    children_s: Amount | None = None
+    """The CPU time of the processes that it has started. An older agent did not note it."""
 
     def of_pool(self) -> Usage:
         """For a job whose work is on many threads. One that only wakes to hand it out waits for a

@@ -71,20 +71,28 @@ def host_code(account: Account) -> dict[Frame, list[Slice]]:
     }
 
 
+def by_line(account: Account) -> dict[Frame | None, list[Slice]]:
+    """The slices that lengthen the step."""
+    found: dict[Frame | None, list[Slice]] = defaultdict(list)
+    for each in account.slices:
+        if each.exposed_ns:
+            found[account.places.line(each.stack)].append(each)
+    return found
+
+
 def lines(account: Account) -> tuple[Line, ...]:
     """Longest first. The shortest of very many are joined to the time that has no line."""
     if not account.has_stacks:
         return ()
     unscheduled = account.facts.usage.unscheduled_share
     found: dict[Frame | None, list[tuple[str, float]]] = defaultdict(list)
-    for each in account.slices:
-        if not each.exposed_ns:
-            continue
-        states, time = found[account.places.line(each.stack)], each.exposed_ns / 1e6
-        lost = unscheduled * time if each.on_host and each.state in ON_CORE else 0
-        states.append((state_name(account, each), time - lost))
-        if lost:
-            states.append((state_name(account, each, State.CORE), lost))
+    for place, slices in by_line(account).items():
+        for each in slices:
+            time = each.exposed_ns / 1e6
+            lost = unscheduled * time if each.on_host and each.state in ON_CORE else 0
+            found[place].append((state_name(account, each), time - lost))
+            if lost:
+                found[place].append((state_name(account, each, State.CORE), lost))
     order = totals((line, time) for line, states in found.items() for _, time in states)
     for line in filter(None, list(order)[_MAX_LINES:]):
         found[None] += found.pop(line)

@@ -230,6 +230,13 @@ class RankTime:
         known = self.device or self.by_events
         return known.busy if known else EMPTY
 
+    @property
+    def busy_workers(self) -> float:
+        """How many of its DataLoader workers run or wait for a core, by their samples."""
+        pairs = zip(self.all_samples, self.sample_states, strict=True)
+        states = [state for sample, state in pairs if self.in_other_process[sample.track]]
+        return sum(state in ("run", "python") for state in states) / max(len(self.samples), 1)
+
     @cached_property
     def facts(self) -> Facts:
         facts = self._facts

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import posix
 import resource
+import sys
 from contextlib import suppress
-from time import monotonic
+from time import clock_gettime, monotonic
 
 from profd.agent._process import limits, threads
 from profd.agent._process.descriptors import Descriptor
@@ -40,7 +41,8 @@ class Usage:
             found = {name: now - first[name] for name, now in self._first.items() if name in first}
             quota = {"quota": self._quota[0]} if self._quota else {}
             if found:
-                return {**found, **self._thread_changes(), **quota, "cores": len(self._cores)}
+                cores = {"cores": len(self._cores), "first_core": min(self._cores)}
+                return {**found, **self._thread_changes(), **quota, **cores}
         return {}
 
     def _thread_changes(self) -> dict[str, float]:
@@ -80,7 +82,23 @@ class Usage:
             stat = limits.fields(self._quota[1])
             throttled = stat.get("throttled_usec", stat.get("throttled_time", 0) / 1e3)
             found["throttled_s"] = throttled / 1e6
-        return {**found, **self._core_times()}
+        return {**found, **self._core_times(), "children_s": self._children_time()}
+
+    def _children_time(self) -> float:
+        """The CPU time of the processes that the job has started, ended ones included."""
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds = ended.ru_utime + ended.ru_stime
+        for child in self._children():
+            with suppress(OSError):
+                seconds += clock_gettime(~child << 3 | 2)  # the kernel's name for a process's clock
+        return seconds
+
+    def _children(self) -> set[int]:
+        """Not every kernel lists them. `multiprocessing` also knows those of a fork server."""
+        listed = _read_start(f"/proc/self/task/{self._tid}/children").split()
+        started = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+        pids = (getattr(getattr(each, "_popen", None), "pid", 0) for each in started)
+        return {*map(int, listed), *(pid for pid in pids if type(pid) is int and pid > 0)}
 
     def _core_times(self) -> dict[str, float]:
         """Added up over the cores that the thread may use."""

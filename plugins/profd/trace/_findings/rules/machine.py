@@ -99,12 +99,9 @@ def _contention(
     busy = max(usage.cores - usage.rate(usage.idle_s), 0)
     own = usage.rate(usage.user_s + usage.system_s)
     helpers = own - usage.rate(usage.running_s)
-    pairs = zip(rank.all_samples, rank.sample_states, strict=True)
-    states = [state for sample, state in pairs if rank.in_other_process[sample.track]]
-    workers = sum(state in ("run", "python") for state in states) / max(len(rank.samples), 1)
     peers = [peer.facts.usage for peer in _neighbours(account)]
     family = sum(peer.rate(peer.user_s + peer.system_s) for peer in peers if usage.cores > 1)
-    foreign = busy - own - family - workers * (1 - usage.unscheduled_share)
+    foreign = busy - own - family - rank.busy_workers * (1 - usage.unscheduled_share)
     if foreign >= max(helpers, min(usage.rate(usage.runnable_s), 1) / 2):
         yield claim(
             cause="busy-cores",

@@ -19,7 +19,7 @@ _SLOW_FACTOR, _SLOW_NS = 3, 100_000_000
 """Two stalls of one length may have different causes, and each has samples enough."""
 _SHORTEST_USAGE_NS = 1_000_000_000
 """The kernel counts idle time in hundredths of a second."""
-_LEVELS = ("cores", "quota")
+_LEVELS = ("cores", "first_core", "quota")
 """The figures of usage that are no changes."""
 
 

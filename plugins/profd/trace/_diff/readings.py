@@ -1,0 +1,74 @@
+"""The ways in which two sides' times can be split between the job and its machine.
+
+Each reading makes the same assumption for both sides. Where the machine treated them alike, all
+agree. The more it did not, the further they spread, and only what holds in all of them is a change.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from math import exp, log
+from typing import NamedTuple
+
+from profd.trace._diff import speed
+from profd.trace._diff.cores import Load
+from profd.trace._diff.measured import Measured
+
+DRIFT = 0.1
+"""Two runs of one job differ by this share, if nothing shows how fast their machine was."""
+_HIDDEN_DRIFT = 0.03
+"""The same, beyond what the yardstick shows."""
+_YARDSTICK_ERROR = 0.25
+"""Of the change of speed that it shows."""
+
+
+class Kept(NamedTuple):
+    """The share of one side's time that is the job's."""
+
+    step: float
+    host: float
+    """Of work on the host, whether or not a device hides it."""
+
+
+class Reading(NamedTuple):
+    a: Kept
+    b: Kept
+
+
+class Readings:
+    def __init__(self, a: Measured, b: Measured) -> None:
+        self._loads = a.load, b.load
+        self.slowdown = speed.slowdown(a.prices, b.prices)
+        likely = a.load.likely, b.load.likely
+        self.likely = self._read(likely, 0)
+        """Without the wait for cores."""
+        shown = log(self.slowdown or 1)
+        self.at_one_speed = self._read(likely, shown)
+
+        # If one side had time to spare, the other's wait may only have used up its own.
+        slack = max(a.load.slack, b.load.slack)
+        spare = max(each.load.slack * each.step.value for each in (a, b))
+        least = [max(x.load.likely - min(spare / max(x.step.value, 1e-9), 1), 0) for x in (a, b)]
+        waits = [
+            likely,
+            (least[0], least[1]) if slack else likely,
+            (a.load.most, b.load.most),
+            *product(*((each.likely, each.likely + each.other_span) for each in self._loads)),
+        ]
+        # The job may itself have changed the price of its operators, so equal speed stays possible.
+        drift = log(1 + (DRIFT if self.slowdown is None else _HIDDEN_DRIFT))
+        ends = sorted((0, shown * (1 + _YARDSTICK_ERROR)))
+        speeds = ends[0] - drift, ends[1] + drift
+        self.all = list(dict.fromkeys(self._read(*pair) for pair in product(waits, speeds)))
+
+    def _read(self, waits: tuple[float, ...], log_slowdown: float) -> Reading:
+        a, b = self._loads
+        return Reading(_kept(a, waits[0], -log_slowdown), _kept(b, waits[1], log_slowdown))
+
+
+def _kept(load: Load, wait: float, log_slowdown: float) -> Kept:
+    """The slower side is brought to the speed of the other."""
+    running = max(load.awake - wait, 0) or (1 - wait) * load.awake
+    lost = wait + running * (1 - exp(-max(log_slowdown, 0)))
+    host = 1 - lost / max(load.awake, wait + running, 1e-9)
+    return Kept(1 - min(lost, load.exposed), host)
