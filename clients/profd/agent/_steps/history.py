@@ -13,6 +13,7 @@ from profd.agent._process.pytorch import allocator
 from profd.agent._process.threads import get_ident
 from profd.agent._shared.protocol import MAX_VALUES
 from profd.agent._steps import gauges, input_wait
+from profd.agent._steps.cpu_curve import CpuCurve
 from profd.agent._steps.device_pace import DevicePace, gauges_of
 from profd.agent._steps.memory_curve import MemoryCurve
 
@@ -51,6 +52,7 @@ class History:
         self.on_device_step: Callable[[int], object] | None = None
         """Like `on_step`, once the job uses a device."""
         self.memory = MemoryCurve()
+        self.cpu = CpuCurve()
         self.device = DevicePace(KEPT_STEPS)
         # The training thread only notes running totals. Readers take the differences.
         self._marks: deque[_Mark] = deque(maxlen=KEPT_STEPS + 1)

@@ -175,6 +175,13 @@ class MemoryCurve(Struct, frozen=True):
     device_bytes: tuple[Count, ...] = ()
 
 
+class CpuCurve(Struct, frozen=True):
+    """The training thread's CPU time at these Unix times, in the window and before it."""
+
+    at_us: tuple[Count, ...] = ()
+    ran_us: tuple[Count, ...] = ()
+
+
 class Borrowed(Struct, frozen=True):
     """Stack samples from earlier steps of about the same length."""
 
@@ -215,6 +222,7 @@ class Facts(Struct, frozen=True):
     compilations: tuple[Compilation, ...] = ()
     graph_breaks: tuple[str, ...] = ()
     usage: Usage = Usage()
+    cpu_curve: CpuCurve = CpuCurve()
     history: History = History()
     goodput: Goodput = Goodput()
     memory_curve: MemoryCurve = MemoryCurve()

@@ -71,5 +71,5 @@ def _side(side: Measured, kept: Kept) -> Side:
         tail=tails.measure(side.lengths),
         lengths_ms=tuple(side.lengths.tolist()),
         period=side.stretches.period,
-        machine_ms=side.step.value * (1 - kept.step) if side.load.is_known else None,
+        machine_ms=side.step.value * (1 - kept.step) if side.knows_load else None,
     )

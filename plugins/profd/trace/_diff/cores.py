@@ -10,13 +10,20 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from profd.trace._analysis.facts import Usage
 from profd.trace._analysis.pace import Pace
 from profd.trace._analysis.rank import RankTime
+from profd.trace._analysis.roles import Role
+from profd.trace._analysis.thresholds import LARGE_OPERATOR_NS
+from profd.trace._diff.means import Floats
 
 _MIN_SECONDS = 0.05
 """The kernel counts idle time in hundredths of a second."""
+_MIN_COVERED = 0.7
 _MOST = 0.98
+"""Some of any step is the job's."""
 
 
 class Load(NamedTuple):
@@ -32,51 +39,116 @@ class Load(NamedTuple):
     """Other processes kept it from a core."""
     most: float = 0.0
     """The same, or they kept a thread, a worker or a rank that it waits for."""
-    other_span: float = 0.0
-    """What `likely` may be off by, since the counters cover more time than the steps."""
-    is_known: bool = False
+    doubt: float = 0.0
+    """What `likely` may be off by, for reasons that need not hold on the other side."""
 
 
-def measure(chosen: Sequence[RankTime], every: Sequence[RankTime]) -> Load:
-    loads = {rank: _of_rank(rank, every) for rank in every}
-    own = [loads[rank] for rank in chosen if loads[rank].is_known] or [loads[r] for r in chosen]
-    *shares, is_known = zip(*own, strict=True)
-    load = Load(*map(fmean, shares), is_known=all(is_known))  # type: ignore[arg-type,misc]
+def measure(chosen: Sequence[RankTime], every: Sequence[RankTime], first: int) -> Load | None:
+    """Of the steps from `first` on. None unless the job's agent has noted what it got."""
+    loads = {rank: _of_rank(rank, every, first) for rank in every if _is_noted(rank.facts.usage)}
+    if not (own := [loads[rank] for rank in chosen if rank in loads]):
+        return None
+    load = Load(*map(fmean, zip(*own, strict=True)))
     # All wait for a rank that has no core.
     worst = max(each.most for each in loads.values())
     return load._replace(most=max(load.most, min(worst, load.likely + load.slack)))
 
 
-def _of_rank(rank: RankTime, every: Sequence[RankTime]) -> Load:
-    usage = rank.facts.usage
-    busy = min(int(rank.per_step(rank.device_busy).sum()) / rank.total, 1)
-    if rank.by_events:  # they may not cover all the steps
-        busy = rank.by_events.busy.total / max(sum(each.total for each in rank.by_events), 1)
-    if usage.seconds < _MIN_SECONDS or usage.running_s <= 0 or not usage.cores:
-        return Load(exposed=1 - busy)
+def unknown(ranks: Sequence[RankTime]) -> Load:
+    return Load(exposed=1 - fmean(map(_device_share, ranks)))
+
+
+def own_shares(rank: RankTime, load: Load, lengths_ms: Floats, first: int) -> Floats:
+    """The job's share of each of these steps, which end with the rank's own.
+
+    The waits went where the thread was off its core. `load` is of the steps from `first` on.
+    """
+    off = _off_core(rank, lengths_ms * 1e6)
+    if off is None:
+        return np.ones(len(lengths_ms))
+    usual = max(float(np.average(off[first:], weights=lengths_ms[first:] + 1e-9)), 1e-9)
+    return np.maximum(1 - off * min(load.likely, load.exposed) / usual, 1 - _MOST)
+
+
+def _is_noted(usage: Usage) -> bool:
+    return usage.seconds >= _MIN_SECONDS and usage.running_s > 0 and usage.cores > 0
+
+
+def _of_rank(rank: RankTime, every: Sequence[RankTime], first: int) -> Load:
+    usage, busy = rank.facts.usage, _device_share(rank)
     running, used = usage.rate(usage.running_s), _used_by_job(rank, every)
-    occupied = max(usage.cores - usage.rate(usage.idle_s), used, 1e-9)
+    idle = usage.rate(usage.idle_s)
+    occupied = max(usage.cores - idle, used, 1e-9)
+    foreign = occupied - used
     # A hypervisor takes its time from whichever thread is running.
     stolen = running * min(usage.rate(usage.stolen_s) / occupied, 1)
-    wanted = max(running + usage.rate(usage.runnable_s) + stolen, 1e-9)
-    awake = min(wanted, 1)  # a pool's threads add up to more
+    queued = usage.rate(usage.runnable_s) + stolen
+    helpers = max(used - running, 0) * max(queued / max(running, 1e-9), 1) * max(1 - idle, 0)
+    threads = max(running + queued, 1)  # those of a pool add up to more
+    running, queued = running / threads, queued / threads
     # A quota is used up by the job itself.
-    waiting = max(wanted - running - usage.rate(usage.throttled_s) / usage.cores, 0) * awake / wanted
-    foreign = occupied - used
+    waiting = max(queued - usage.rate(usage.throttled_s) / usage.cores, 0)
     # With the others gone the job would have their time, and no more. It owes the rest to itself.
     likely = min(waiting, foreign / occupied, _MOST)
-    helpers = max(used - running, 0) * max(wanted / max(running, 1e-9) - 1, 1)
-    crowded = max(1 - usage.rate(usage.idle_s), 0)
-    # OpenMP's threads spin while one of them has no core. Any other wait is off the core.
-    stalled = _MOST if rank.facts.threads != 1 else max(1 - running * awake / wanted, 0)
-    most = max(min(waiting + helpers * crowded, foreign, stalled, _MOST), likely)
+    # A thread waits for its helpers off the core, except that OpenMP's spin in a large operator.
+    spinning = 0 if rank.facts.threads == 1 else running * _large_share(rank)
+    stalled = 1 - running + spinning
+    # Nor can the job have done its work in less time than all its cores need for it.
+    needed = 0 if spinning else used / usage.cores
+    most = max(min(waiting + helpers, foreign, stalled, 1 - needed, _MOST), likely)
+
+    # The counters cover more time than the steps, in which the load may have been another.
+    doubt, shift = _other_span(rank, likely), 0.0
+    if (off := _off_core(rank, rank.lengths.astype(np.float64))) is not None:
+        machines = min(likely / max(1 - running, 1e-9), 1)
+        lengths = rank.lengths[first:] if first < len(off) else rank.lengths
+        in_steps = float(np.average(off[-len(lengths) :], weights=lengths + 1))
+        shift = min(machines * in_steps, _MOST) - likely
+        doubt = (doubt - shift) * (1 - machines)
+    if spinning:  # how long it spins depends on where the threads happen to be put
+        doubt = max(doubt, min(most - likely, spinning), key=abs)
+    awake = running + queued
     slack = 1 if rank.is_blind else max(1 - awake, busy)
-    return Load(awake, 1 - busy, slack, likely, most, _other_span(rank, usage, likely), True)
+    likely += shift
+    most, doubt = min(most + shift, _MOST), min(max(doubt, -likely), _MOST - likely)
+    return Load(max(awake, likely), 1 - busy, slack, likely, most, doubt)
 
 
-def _other_span(rank: RankTime, usage: Usage, likely: float) -> float:
-    """If the steps were slower than the others in that time, the load may have been theirs."""
-    span = usage.seconds * 1e9
+def _device_share(rank: RankTime) -> float:
+    if rank.by_events:  # they may not cover all the steps
+        return rank.by_events.busy.total / max(sum(each.total for each in rank.by_events), 1)
+    return min(int(rank.per_step(rank.device_busy).sum()) / rank.total, 1)
+
+
+def _large_share(rank: RankTime) -> float:
+    """Of the steps, for the operators that are long enough to have been shared among threads."""
+    if not rank.has_operators.any():
+        return 1
+    calls = rank.host
+    large = calls.time(calls.having(Role.OPERATOR) & (calls.self_time >= LARGE_OPERATOR_NS))
+    return (large & rank.recorded).total / max(rank.recorded.total, 1)
+
+
+def _off_core(rank: RankTime, lengths: Floats) -> Floats | None:
+    """The share of each of these steps in which the training thread did not run."""
+    curve = rank.facts.cpu_curve
+    if rank.has_pool or not (rank.numbers and 1 < len(curve.at_us) == len(curve.ran_us)):
+        return None
+    # Small numbers, since a float cannot hold a Unix time in nanoseconds.
+    at = (np.array(curve.at_us) - int(rank.paced_steps.end[-1]) // 1000) * 1e3
+    if (np.diff(at) <= 0).any() or (np.diff(curve.ran_us) < 0).any():
+        return None
+    edges = np.clip(np.append(0, np.cumsum(lengths)) - lengths.sum(), at[0], at[-1])
+    covered, ran = np.diff(edges), np.diff(np.interp(edges, at, np.array(curve.ran_us) * 1e3))
+    if covered.sum() < _MIN_COVERED * rank.total:
+        return None
+    usual = ran.sum() / covered.sum()
+    return np.clip(1 - (ran + usual * (lengths - covered)) / np.maximum(lengths, 1), 0, 1)
+
+
+def _other_span(rank: RankTime, likely: float) -> float:
+    """If the steps were slower than the others in the counters' time, the load may be why."""
+    span = rank.facts.usage.seconds * 1e9
     if span <= rank.total:
         return 0
     own = (1 - likely) * Pace(rank).mean_step(span) * len(rank.lengths) / rank.total

@@ -104,7 +104,9 @@ class Judge:
         own, others = min(factors, key=lambda pair: pair[0] * mean.value - pair[1] * other.value)
         excess = max(least_excess(f.times(own), other.times(others), _PART_CONFIDENCE) for f in floors)
         step = max(self._a.step.value, self._b.step.value)
-        return max(delta - excess / max(own, _LEAST), DRIFT * mean.value, _LEAST * step)
+        # The scheduler can take the core at the same point of every step.
+        waits = more.load.most * more.step.value if in_more.host_ms else 0
+        return max(delta - excess / max(own, _LEAST), DRIFT * max(mean.value, waits), _LEAST * step)
 
 
 def _missed(side: Measured, other: Measured) -> tuple[float, float]:

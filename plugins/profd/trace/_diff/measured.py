@@ -43,13 +43,15 @@ class Measured:
         self.lengths = _slowest_lengths(ranks)
         """In milliseconds and in order."""
         self.with_history = np.append(_history(ranks[0]), self.lengths)
-        self.period = periods.find(self.with_history)
+        self.period = periods.find(self._own_lengths(cores.measure(ranks, every_rank, 0), 0))
         steps = min(samples, SLICES) if self.sampled else max(len(r.lengths) for r in ranks)
         self.stretches = periods.cut(steps, self.period)
         self.tallies = Tallies(ranks, self.stretches, self.sampled)
-        self.trials = self.tallies.trials("step", self.tallies.of(STEP))
-        self.step = self._mean_step()
-        self.load = cores.measure(ranks, every_rank)
+        first = steps % self.stretches.period
+        load = cores.measure(ranks, every_rank, first)
+        self.knows_load, self.load = load is not None, load or cores.unknown(ranks)
+        self.trials, self.step = self._steps(self._own_lengths(load, first))
+        """As long as they were measured, but without the spread that the load gave them."""
         self.prices = speed.prices(ranks)
 
         self.failures = Failures()
@@ -63,18 +65,30 @@ class Measured:
             found = tuple(each for each in found if each.rank in chosen)
         self.findings = found
 
-    def _mean_step(self) -> Mean:
-        """A window of a period or two has no spread of its own. The periods before it lend one."""
-        own = self.trials.mean()
-        if self.stretches.period == 1 or own.freedom + 1 >= _ENOUGH_PERIODS:
-            return own
-        lengths = self.with_history[-_ENOUGH_PERIODS * self.period :]
-        stretches, steps = periods.cut(len(lengths), self.period), np.arange(len(lengths))
-        wider = Trials(stretches.sums(steps, lengths), stretches.sums(steps)).mean()
-        if wider.freedom <= own.freedom:
-            return own
-        variance = wider.logarithm().variance * (wider.freedom + 1) / (own.freedom + 1)
-        return Mean(own.value, variance * own.value**2, wider.freedom)
+    def _own_lengths(self, load: cores.Load | None, first: int) -> Floats:
+        lengths = self.with_history
+        if load is None or not len(self.lengths):
+            return lengths
+        first += len(lengths) - len(self.lengths)
+        return lengths * cores.own_shares(self.ranks[0], load, lengths, first)
+
+    def _steps(self, own: Floats) -> tuple[Trials, Mean]:
+        trials = self.tallies.trials("step", self.tallies.of(STEP))
+        if count := len(self.lengths):
+            sums = partial(self.stretches.sums, np.arange(len(self.stretches.of_step))[:count])
+            ms = trials.ms * sums(own[-count:]) / np.maximum(sums(self.lengths), 1e-9)
+            trials = Trials(ms * trials.ms.sum() / max(ms.sum(), 1e-9), trials.steps)
+        mean = trials.mean()
+        if self.stretches.period == 1 or mean.freedom + 1 >= _ENOUGH_PERIODS:
+            return trials, mean
+        # A window of a period or two has little spread of its own. The periods before it lend one.
+        own = own[-_ENOUGH_PERIODS * self.period :]
+        stretches, steps = periods.cut(len(own), self.period), np.arange(len(own))
+        wider = Trials(stretches.sums(steps, own), stretches.sums(steps)).mean()
+        if wider.freedom <= mean.freedom or not wider.value:
+            return trials, mean
+        variance = wider.logarithm().variance * (wider.freedom + 1) / (mean.freedom + 1)
+        return trials, Mean(mean.value, variance * mean.value**2, wider.freedom)
 
 
 def _slowest_lengths(ranks: list[RankTime]) -> Floats:

@@ -47,10 +47,12 @@ def cut(steps: int, period: int) -> Stretches:
 
 def find(lengths: Floats) -> int:
     """The period that best explains these steps, by an analysis of variance. 1 if none does."""
+    if len(lengths) <= MIN_STEPS:
+        return 1
     from scipy.special import fdtrc
 
-    values = np.log(np.maximum(lengths[-_MAX_STEPS:], 1e-6))
-    values -= _level(values)
+    lengths = np.maximum(lengths[-_MAX_STEPS:], 1e-6)
+    values = np.sqrt(lengths / _level(lengths))  # so that one stall does not outweigh the rest
     count, spread = len(values), float(values.var() * len(values))
     # Three long steps are two periods and one step apart.
     candidates = range(2, min((count - 1) // (MIN_STEPS - 1), _MAX_PERIOD) + 1)
@@ -83,4 +85,4 @@ def _by_place(values: Floats, period: int) -> Floats:
 def _level(values: Floats) -> Floats:
     """The usual step around each. It moves as load comes and goes, and as the profiler starts."""
     parts = np.array_split(values, max(len(values) // (2 * STRETCHES), 1))
-    return np.concatenate([np.full(len(part), np.median(part)) for part in parts])
+    return np.concatenate([np.full(len(part), np.quantile(part, 0.25)) for part in parts])

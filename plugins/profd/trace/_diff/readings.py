@@ -39,24 +39,24 @@ class Readings:
     def __init__(self, a: Measured, b: Measured) -> None:
         self._loads = a.load, b.load
         self.slowdown = speed.slowdown(a.prices, b.prices)
-        likely = a.load.likely, b.load.likely
+        # Taking the waits out of one side alone would favour it.
+        knows_load = a.knows_load and b.knows_load
+        likely = (a.load.likely, b.load.likely) if knows_load else (0, 0)
         self.likely = self._read(likely, 0)
         """Without the wait for cores."""
         shown = log(self.slowdown or 1)
         self.at_one_speed = self._read(likely, shown)
 
         # If one side had time to spare, the other's wait may only have used up its own.
-        slack = max(a.load.slack, b.load.slack)
-        spare = max(each.load.slack * each.step.value for each in (a, b))
-        least = [max(x.load.likely - min(spare / max(x.step.value, 1e-9), 1), 0) for x in (a, b)]
+        spare = max(side.load.slack * side.step.value for side in (a, b))
         waits = [
             likely,
-            (least[0], least[1]) if slack else likely,
+            tuple(max(side.load.likely - spare / max(side.step.value, 1e-9), 0) for side in (a, b)),
             (a.load.most, b.load.most),
-            *product(*((each.likely, each.likely + each.other_span) for each in self._loads)),
+            *product(*((load.likely, load.likely + load.doubt) for load in self._loads)),
         ]
         # The job may itself have changed the price of its operators, so equal speed stays possible.
-        drift = log(1 + (DRIFT if self.slowdown is None else _HIDDEN_DRIFT))
+        drift = log(1 + (_HIDDEN_DRIFT if self.slowdown and knows_load else DRIFT))
         ends = sorted((0, shown * (1 + _YARDSTICK_ERROR)))
         speeds = ends[0] - drift, ends[1] + drift
         self.all = list(dict.fromkeys(self._read(*pair) for pair in product(waits, speeds)))

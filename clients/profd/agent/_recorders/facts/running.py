@@ -69,6 +69,8 @@ class RunningFacts:
     def tick(self, tid: int, is_capturing: bool) -> float:
         """`tid` is the training thread's. Returns the seconds until it is next due."""
         now = monotonic()
+        if not is_capturing:  # a capture adds its own
+            self._history.cpu.add(tid)
         is_stale = now - self._began > _SURVEY_EVERY_S and self._history.count >= _FIRST_STEP
         if is_stale and not is_capturing:
             self._begin(probe=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from itertools import pairwise
+from time import monotonic_ns
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from profd.agent._recorders.facts.model import Model
 from profd.agent._recorders.facts.usage import Usage
 from profd.agent._recorders.sampling.sampler import Sampler
 from profd.agent._steps import gauges, loaders
+from profd.agent._steps.cpu_curve import CpuCurve
 from profd.agent._steps.history import History
 
 _HISTORY_STEPS = 1000
@@ -33,10 +35,12 @@ class Survey:
         self.of_the_model: dict[str, Any] = {}
         """The part of the last `finish` that takes a step to see."""
         self._usage: Usage | None = None
+        self._cpu, self._began = CpuCurve(), 0
         self._probe = Patches()
         self._code = Code()
 
     def note_history(self, history: History) -> None:
+        self._cpu = history.cpu
         self.facts["memory_curve"] = history.memory.columns()
         marks = history.marks(history.count, _HISTORY_STEPS + 1)  # `steps` makes many objects
         self.facts["history"] = {
@@ -56,6 +60,8 @@ class Survey:
     def measure(self, tid: int) -> None:
         """Count what the job gets from its machine from now on. `tid` is the recording thread's."""
         self._usage = self._usage or Usage(tid)
+        self._began = self._began or monotonic_ns()
+        self._cpu.add(tid, monotonic_ns() - self._began)
 
     def poll(self) -> None:
         """While the window is open."""
@@ -78,6 +84,7 @@ class Survey:
             **self.of_the_model,
             "code": self._code.facts(),
             "usage": self._usage.lap() if self._usage else {},
+            "cpu_curve": self._cpu.columns(),
             "timed_samples": Sampler.gil is not None,
             "local_ranks": limits.ranks_on_host(os.environ),
             "memory_bytes": gauges.resident_bytes(),

@@ -24,7 +24,7 @@ _DEPTH = 100
 _MAX_TEXT = 200
 _MIN_COLLECTION_NS = 200_000
 _GC_NAME = 0
-_OF_THE_MOMENT = ("history", "memory_curve")
+_OF_THE_MOMENT = ("history", "memory_curve", "cpu_curve")
 """Facts that are long, and soon out of date."""
 
 
