@@ -83,7 +83,11 @@ class Side(Struct, frozen=True, kw_only=True):
     period: int = 1
     """The job repeats every so many steps, and the means are of whole periods."""
     machine_ms: float | None = None
-    """A step's wait for cores that other processes had. None if the trace does not say."""
+    """The part of its mean step that is put down to the machine: waits, and slower cores."""
+    core_wait_ms: float | None = None
+    """The part of that in which it waited for cores that other processes had."""
+    foreign_cores: float | None = None
+    """How many of its cores those kept busy. All three are None unless both traces say."""
 
 
 class Diff(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from profd.cli._args import completion
+from profd.cli._args.gate import gate_option, gate_status
 from profd.cli._args.options import converter_options, json_option
 from profd.cli._args.source import read
 from profd.cli._render.diff import print_diff
@@ -21,12 +22,16 @@ _WITH_RANK = re.compile(r"(.+)@([0-9]{1,10})", re.DOTALL)
 @click.option(
     "--top", type=click.IntRange(0), default=10, metavar="N", help="Number of changes to show [10]."
 )
+@gate_option
 @converter_options
 @json_option
-def command(a: str, b: str, top: int, as_json: bool, **flags: Any) -> None:
+def command(
+    a: str, b: str, top: int, fail_if_slower: float | None, as_json: bool, **flags: Any
+) -> None:
     """Compare the steps of A and B, and list the largest changes first.
 
     It compares the mean step, the slowest steps and memory, and says which findings went away.
+    Time that the job lost to other processes is reported apart.
     A and B are each a capture's id, a trace or a folder of traces. Add @RANK to pick one rank.
 
     \b
@@ -43,6 +48,8 @@ def command(a: str, b: str, top: int, as_json: bool, **flags: Any) -> None:
         print_json(result)
     else:
         print_diff(result, (a, b), top)
+    if status := gate_status(fail_if_slower, result.low, result.high):
+        raise SystemExit(status)
 
 
 def _split_rank(side: str) -> tuple[str, int | None]:

@@ -13,6 +13,8 @@ from profd.model._text import duration, plural, size
 from profd.model.diff import Change, Diff, FindingChange, LineChange, MemoryChange
 
 _SAMPLED = "Samples show where each second goes, and not which side is faster."
+_COMPARE = "`profctl compare` runs both versions in turns, and so can tell more."
+_WORTH_SAYING = 0.05
 _STATUSES = {"gone": "Gone:    ", "new": "New:     ", "remains": "Remains: "}
 
 
@@ -24,7 +26,9 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         steps = "sampled" if diff.sampled else steps
         click.echo(f"{letter}: {safe(name)} ({steps}, {side.verdict.kind})")
     click.echo(f"\n{_SAMPLED if diff.sampled else _headline(diff)}")
-    for sentence in filter(None, (_describe_tail(diff), *map(describe_memory, diff.memory))):
+    about_step = (_describe_doubt, _describe_machine, _describe_periods, _describe_tail)
+    sentences = [describe(diff) for describe in about_step if not diff.sampled]
+    for sentence in filter(None, (*sentences, *map(describe_memory, diff.memory))):
         print_paragraph(sentence)
     click.echo()
     for finding in diff.findings:
@@ -33,16 +37,18 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         click.echo()
     phases = [change for change in (diff.step, *diff.phases) if change.a_ms or change.b_ms]
     phases = phases[diff.sampled :]
-    print_table(
-        ("Each second" if diff.sampled else "Mean step", ">A", ">B", ">Change", ">Noise", ""),
-        [
-            (c.name, *_times(c), _noise(c), "*" if c.significance == "change" else "")
-            for c in phases
-        ],
-    )
+    table = [
+        (c.name, *_times(c), _noise(c), "*" if c.significance == "change" else "") for c in phases
+    ]
+    if not diff.sampled and any(_matters(side.machine_ms, diff) for side in (diff.a, diff.b)):
+        machine = _durations(diff.a.machine_ms or 0, diff.b.machine_ms or 0)
+        table[:1] = [("the job's step", *table[0][1:]), ("the machine", *machine, None, "")]
+    title = "Each second" if diff.sampled else "Mean step"
+    print_table((title, ">A", ">B", ">Change", ">Noise", ""), table)
     _print_spread(diff)
     print_memory(diff.memory)
-    noise_known = diff.step.noise_ms is not None
+    print_lines(diff.lines, rows)
+    noise_known = any(c.noise_ms is not None for c in (diff.step, *diff.phases, *diff.changes))
     shown = [c for c in diff.changes if (c.significance == "change" if noise_known else c.delta_ms)]
     click.echo()
     if shown:
@@ -54,7 +60,8 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         click.echo(f"and {len(shown) - rows:,} more, which --top shows")
     if not noise_known:
         click.echo()
-        minimum = "10 samples" if diff.sampled else "3 steps"
+        periods = "3 periods" if max(diff.a.period, diff.b.period) > 1 else "3 steps"
+        minimum = "10 samples" if diff.sampled else periods
         print_paragraph(f"Telling change from noise takes at least {minimum} on each side.")
     elif not shown:
         print_paragraph("No function, operator, scope or kernel changed by more than its noise.")
@@ -141,17 +148,68 @@ def describe_finding(change: FindingChange, changes: Sequence[Change] = ()) -> s
 def _headline(diff: Diff) -> str:
     step, tail = diff.step, diff.tail
     times = f"{duration(step.a_ms)} → {duration(step.b_ms)}"
-    if step.significance == "noise" and tail and tail.significance == "change":
+    direction = "slower" if step.delta_ms > 0 else "faster"
+    if step.significance == "change":
+        word = styled(direction, fg="red" if step.delta_ms > 0 else "green", bold=True)
+        return f"B is {word}: {times} ({diff.change:+.0%}, {_interval(diff)})."
+    if step.significance == "unknown" and (diff.change is None or diff.low is not None):
+        return f"Cannot tell whether the job has changed: {times}."
+    if step.significance == "unknown" and step.delta_ms:
+        return f"B may be {direction}: {times} ({diff.change:+.0%})."
+    if tail and tail.significance == "change":
         word = "slower" if tail.delta_ms > 0 else "faster"
         return f"B is {word} in its slowest steps. The mean step is within its noise: {times}."
-    if step.significance == "noise" or not step.delta_ms:
-        return f"No clear change in the step: {times}."
-    slower = step.delta_ms > 0
-    share = f" ({step.delta_ms / step.a_ms:+.0%})" if step.a_ms else ""
-    if step.significance == "unknown":
-        return f"B may be {'slower' if slower else 'faster'}: {times}{share}."
-    word = styled("slower" if slower else "faster", fg="red" if slower else "green", bold=True)
-    return f"B is {word}: {times}{share}."
+    is_own = any(_matters(side.machine_ms, diff) for side in (diff.a, diff.b))
+    return f"No clear change in the {'job' if is_own else 'step'}: {times}."
+
+
+def _interval(diff: Diff) -> str:
+    return f"between {diff.low:+.0%} and {diff.high:+.0%}"
+
+
+def _describe_doubt(diff: Diff) -> str:
+    if diff.step.significance == "change":
+        return ""
+    if diff.low is None:
+        return f"These steps cannot tell a change from noise. {_COMPARE}"
+    return f"These captures cannot tell a change {_interval(diff)} from none. {_COMPARE}"
+
+
+def _describe_machine(diff: Diff) -> str:
+    a, b, said = diff.a, diff.b, []
+    cores = a.foreign_cores or 0, b.foreign_cores or 0
+    # Its workers or OpenMP's threads may have waited, although the training thread did not.
+    may_explain = diff.step.significance != "change" and max(cores) >= 0.5 and _is_wide(diff)
+    if may_explain or _matters(a.core_wait_ms, diff) or _matters(b.core_wait_ms, diff):
+        said.append(
+            f"The machine was busy: other processes used {cores[0]:.1f} of A's cores and "
+            f"{cores[1]:.1f} of B's. A step waited for a core for {duration(a.core_wait_ms or 0)} "
+            f"in A and {duration(b.core_wait_ms or 0)} in B."
+        )
+    if (ratio := diff.machine_slowdown) and (excess := max(ratio, 1 / ratio) - 1) >= _WORTH_SAYING:
+        said.append(
+            f"The same operators took {excess:.0%} longer in {'B' if ratio > 1 else 'A'}, so its "
+            "machine seems to have run slower."
+        )
+    if _matters(a.machine_ms, diff) or _matters(b.machine_ms, diff):
+        said.append("The job's step leaves the machine's part out, and all other times include it.")
+    return " ".join(said)
+
+
+def _describe_periods(diff: Diff) -> str:
+    a, b = diff.a.period, diff.b.period
+    if a == b:
+        return f"The job repeats every {a} steps, so whole periods are compared." if a > 1 else ""
+    sides = " and ".join(f"{x} every {n} steps" for x, n in (("A", a), ("B", b)) if n > 1)
+    return f"Whole periods are compared: the job repeats in {sides}."
+
+
+def _matters(ms: float | None, diff: Diff) -> bool:
+    return (ms or 0) > _WORTH_SAYING * min(diff.step.a_ms, diff.step.b_ms)
+
+
+def _is_wide(diff: Diff) -> bool:
+    return diff.low is None or diff.high is None or diff.high - diff.low > 0.5
 
 
 def _times(change: Change) -> tuple[str, str, str]:

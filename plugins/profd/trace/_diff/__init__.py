@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from math import exp
+
+from msgspec.structs import replace
+
 from profd.model import Invalid
 from profd.model.diff import Change, Diff, Side
 from profd.model.summary import PHASE_TITLES
 from profd.trace._diff import caveats, findings, lines, memory, tails
 from profd.trace._diff.judging import Judge
 from profd.trace._diff.measured import Measured
-from profd.trace._diff.readings import Kept
+from profd.trace._diff.readings import Kept, Readings
 from profd.trace._diff.tallies import LINE, STEP
 from profd.trace._model import Trace, loaded, printable
 
@@ -26,7 +30,8 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
             "One side has only stack samples, and the other has operators, so their times do not "
             "compare. Take both with --sample, or both without."
         )
-    judge = Judge(before, after, caveats.cost_differs(before, after))
+    readings = Readings(before, after)
+    judge = Judge(before, after, readings, caveats.cost_differs(before, after))
     step, parts = judge.step(), _parts(before, after, judge)
     changes = sorted(
         (change for change in parts if change.kind != "phase"),
@@ -36,13 +41,13 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
     of_traces = map(printable, dict.fromkeys((*a.warnings, *b.warnings)))
     is_alike = before.has_operators == after.has_operators
     return Diff(
-        a=_side(before, judge.readings.likely.a),
-        b=_side(after, judge.readings.likely.b),
+        a=_side(before, readings.likely.a, readings.knows_load),
+        b=_side(after, readings.likely.b, readings.knows_load),
         step=step.times,
         change=step.change,
         low=step.low,
         high=step.high,
-        machine_slowdown=judge.readings.slowdown,
+        machine_slowdown=readings.slowdown and exp(readings.slowdown.shown),
         phases=tuple(change for change in parts if change.kind == "phase"),
         changes=tuple(changes),
         warnings=(*of_traces, *caveats.warnings(before, after, found)),
@@ -64,12 +69,19 @@ def _parts(a: Measured, b: Measured, judge: Judge) -> list[Change]:
     return [judge.part(k, a.tallies.of(k), b.tallies.of(k)) for k in keys if k[0] != LINE]
 
 
-def _side(side: Measured, kept: Kept) -> Side:
-    return Side(
+def _side(side: Measured, kept: Kept, knows_load: bool) -> Side:
+    found = Side(
         steps=side.numbered_steps,
         verdict=side.verdict,
         tail=tails.measure(side.lengths),
         lengths_ms=tuple(side.lengths.tolist()),
         period=side.stretches.period,
-        machine_ms=side.step.value * (1 - kept.step) if side.knows_load else None,
+    )
+    if not knows_load:
+        return found
+    return replace(
+        found,
+        machine_ms=side.step.value * (1 - kept.step),
+        core_wait_ms=side.step.value * min(side.load.likely, side.load.exposed),
+        foreign_cores=side.load.foreign,
     )

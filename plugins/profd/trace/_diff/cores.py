@@ -41,6 +41,13 @@ class Load(NamedTuple):
     """The same, or they kept a thread, a worker or a rank that it waits for."""
     doubt: float = 0.0
     """What `likely` may be off by, for reasons that need not hold on the other side."""
+    foreign: float = 0.0
+    """No share, but how many of the job's cores other processes kept busy."""
+
+    @property
+    def running(self) -> float:
+        """Of the job's own part of the step, the share that depends on the speed of its cores."""
+        return max(min(self.awake, self.exposed) - self.likely, 0) / (1 - self.likely)
 
 
 def measure(chosen: Sequence[RankTime], every: Sequence[RankTime], first: int) -> Load | None:
@@ -111,7 +118,7 @@ def _of_rank(rank: RankTime, every: Sequence[RankTime], first: int) -> Load:
     slack = 1 if rank.is_blind else max(1 - awake, busy)
     likely += shift
     most, doubt = min(most + shift, _MOST), min(max(doubt, -likely), _MOST - likely)
-    return Load(max(awake, likely), 1 - busy, slack, likely, most, doubt)
+    return Load(max(awake, likely), 1 - busy, slack, likely, most, doubt, foreign)
 
 
 def _device_share(rank: RankTime) -> float:

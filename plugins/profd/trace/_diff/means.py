@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+CONFIDENCE = 0.99
 _MIN_TO_CAP = 5
 
 
@@ -17,7 +18,7 @@ class Mean(NamedTuple):
     value: float
     variance: float
     """Of the value, and not of the single trials."""
-    freedom: int
+    freedom: float
     """Zero if there were too few trials to know the variance."""
 
     def times(self, factor: float) -> Mean:
@@ -53,12 +54,17 @@ class Trials(NamedTuple):
         return [self.mean(), Trials(np.minimum(ms, cap * steps), steps).mean()]
 
 
-def least_excess(more: Mean, less: Mean, confidence: float) -> float:
-    """The lower end of the interval for `more - less`."""
+def margin(mean: Mean, confidence: float = CONFIDENCE) -> float:
+    """Half the width of its interval."""
     from scipy.special import stdtrit  # scipy.stats takes three times as long to import
 
-    variance = more.variance + less.variance
+    return float(stdtrit(mean.freedom, (1 + confidence) / 2)) * sqrt(mean.variance)
+
+
+def least_excess(more: Mean, less: Mean, confidence: float = CONFIDENCE) -> float:
+    """The lower end of the interval for `more - less`."""
+    excess, variance = more.value - less.value, more.variance + less.variance
     if not variance:
-        return more.value - less.value
+        return excess
     freedom = 1 / sum((each.variance / variance) ** 2 / each.freedom for each in (more, less))
-    return more.value - less.value - float(stdtrit(freedom, (1 + confidence) / 2)) * sqrt(variance)
+    return excess - margin(Mean(excess, variance, freedom), confidence)

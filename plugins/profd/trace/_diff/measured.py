@@ -14,8 +14,9 @@ from profd.trace._analysis.pace import Pace
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.ranks import active_ranks, rank_times
 from profd.trace._analysis.thresholds import MIN_STEPS
-from profd.trace._diff import cores, periods, speed
-from profd.trace._diff.means import Floats, Mean, Trials
+from profd.trace._diff import cores, periods
+from profd.trace._diff.means import Floats, Mean, Trials, margin
+from profd.trace._diff.speed import Speed
 from profd.trace._diff.tallies import SLICES, STEP, Tallies
 from profd.trace._findings.answer import Accounts, answer
 from profd.trace._findings.failures import Failures
@@ -50,9 +51,9 @@ class Measured:
         first = steps % self.stretches.period
         load = cores.measure(ranks, every_rank, first)
         self.knows_load, self.load = load is not None, load or cores.unknown(ranks)
+        self.speed = Speed(ranks, self.stretches)
         self.trials, self.step = self._steps(self._own_lengths(load, first))
-        """As long as they were measured, but without the spread that the load gave them."""
-        self.prices = speed.prices(ranks)
+        """As long as they were measured, but without the spread that the machine gave them."""
 
         self.failures = Failures()
         made: Accounts = {}
@@ -77,18 +78,21 @@ class Measured:
         if count := len(self.lengths):
             sums = partial(self.stretches.sums, np.arange(len(self.stretches.of_step))[:count])
             ms = trials.ms * sums(own[-count:]) / np.maximum(sums(self.lengths), 1e-9)
+            ms /= np.exp(self.speed.by_stretch * self.load.running)
             trials = Trials(ms * trials.ms.sum() / max(ms.sum(), 1e-9), trials.steps)
         mean = trials.mean()
         if self.stretches.period == 1 or mean.freedom + 1 >= _ENOUGH_PERIODS:
             return trials, mean
         # A window of a period or two has little spread of its own. The periods before it lend one.
-        own = own[-_ENOUGH_PERIODS * self.period :]
+        own = own[-2 * _ENOUGH_PERIODS * self.period :]
         stretches, steps = periods.cut(len(own), self.period), np.arange(len(own))
         wider = Trials(stretches.sums(steps, own), stretches.sums(steps)).mean()
         if wider.freedom <= mean.freedom or not wider.value:
             return trials, mean
         variance = wider.logarithm().variance * (wider.freedom + 1) / (mean.freedom + 1)
-        return trials, Mean(mean.value, variance * mean.value**2, wider.freedom)
+        lent = Mean(mean.value, variance * mean.value**2, wider.freedom)
+        # They have no yardstick, so the window's own spread can still be the better guide.
+        return trials, min((mean, lent), key=margin) if mean.freedom + 1 >= MIN_STEPS else lent
 
 
 def _slowest_lengths(ranks: list[RankTime]) -> Floats:

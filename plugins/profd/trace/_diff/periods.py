@@ -68,7 +68,7 @@ def find(lengths: Floats) -> int:
 
 
 def missed(lengths: Floats, period: int, steps: int) -> tuple[float, float]:
-    """The least and the most by which a whole period's mean is a multiple of that of fewer steps."""
+    """A whole period's mean over that of so many steps in a row: at least, and at most."""
     if steps >= period:
         return 1, 1
     places = _by_place(lengths, period)

@@ -34,18 +34,22 @@ class Reading(NamedTuple):
     a: Kept
     b: Kept
 
+    @property
+    def shift(self) -> float:
+        """What it adds to the logarithm of B/A."""
+        return log(self.b.step / self.a.step)
+
 
 class Readings:
     def __init__(self, a: Measured, b: Measured) -> None:
         self._loads = a.load, b.load
-        self.slowdown = speed.slowdown(a.prices, b.prices)
+        self.slowdown = speed.slowdown(a.speed, b.speed)
+        shown, sure = self.slowdown or (0, 0)
         # Taking the waits out of one side alone would favour it.
-        knows_load = a.knows_load and b.knows_load
+        self.knows_load = knows_load = a.knows_load and b.knows_load
         likely = (a.load.likely, b.load.likely) if knows_load else (0, 0)
-        self.likely = self._read(likely, 0)
-        """Without the wait for cores."""
-        shown = log(self.slowdown or 1)
-        self.at_one_speed = self._read(likely, shown)
+        seen = min(a.speed.coverage, b.speed.coverage) if self.slowdown and knows_load else 0
+        self.likely = self._read(likely, sure + (shown - sure) * seen if seen else 0)
 
         # If one side had time to spare, the other's wait may only have used up its own.
         spare = max(side.load.slack * side.step.value for side in (a, b))
@@ -55,11 +59,10 @@ class Readings:
             (a.load.most, b.load.most),
             *product(*((load.likely, load.likely + load.doubt) for load in self._loads)),
         ]
-        # The job may itself have changed the price of its operators, so equal speed stays possible.
-        drift = log(1 + (_HIDDEN_DRIFT if self.slowdown and knows_load else DRIFT))
-        ends = sorted((0, shown * (1 + _YARDSTICK_ERROR)))
+        drift = log(1 + DRIFT + (_HIDDEN_DRIFT - DRIFT) * seen)
+        ends = sorted((sure * (1 - _YARDSTICK_ERROR) * seen, shown * (1 + _YARDSTICK_ERROR)))
         speeds = ends[0] - drift, ends[1] + drift
-        self.all = list(dict.fromkeys(self._read(*pair) for pair in product(waits, speeds)))
+        self.all = {self.likely, *(self._read(*pair) for pair in product(waits, speeds))}
 
     def _read(self, waits: tuple[float, ...], log_slowdown: float) -> Reading:
         a, b = self._loads
@@ -68,7 +71,8 @@ class Readings:
 
 def _kept(load: Load, wait: float, log_slowdown: float) -> Kept:
     """The slower side is brought to the speed of the other."""
-    running = max(load.awake - wait, 0) or (1 - wait) * load.awake
+    # A wait beyond the thread's own is a helper's, whose work is then the rest of the step.
+    running = load.awake - wait if wait < load.awake else 1 - wait
     lost = wait + running * (1 - exp(-max(log_slowdown, 0)))
-    host = 1 - lost / max(load.awake, wait + running, 1e-9)
+    host = 1 - lost / max(wait + running, 1e-9)
     return Kept(1 - min(lost, load.exposed), host)
