@@ -1,0 +1,78 @@
+"""The ways in which two sides' times can be split between the job and its machine.
+
+Each reading makes the same assumption for both sides. Where the machine treated them alike, all
+agree. The more it did not, the further they spread, and only what holds in all of them is a change.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from math import exp, log
+from typing import NamedTuple
+
+from profd.trace._diff import speed
+from profd.trace._diff.cores import Load
+from profd.trace._diff.measured import Measured
+
+DRIFT = 0.1
+"""Two runs of one job differ by this share, if nothing shows how fast their machine was."""
+_HIDDEN_DRIFT = 0.03
+"""The same, beyond what the yardstick shows."""
+_YARDSTICK_ERROR = 0.25
+"""Of the change of speed that it shows."""
+
+
+class Kept(NamedTuple):
+    """The share of one side's time that is the job's."""
+
+    step: float
+    host: float
+    """Of work on the host, whether or not a device hides it."""
+
+
+class Reading(NamedTuple):
+    a: Kept
+    b: Kept
+
+    @property
+    def shift(self) -> float:
+        """What it adds to the logarithm of B/A."""
+        return log(self.b.step / self.a.step)
+
+
+class Readings:
+    def __init__(self, a: Measured, b: Measured) -> None:
+        self._loads = a.load, b.load
+        self.slowdown = speed.slowdown(a.speed, b.speed)
+        shown, sure = self.slowdown or (0, 0)
+        # Taking the waits out of one side alone would favour it.
+        self.knows_load = knows_load = a.knows_load and b.knows_load
+        likely = (a.load.likely, b.load.likely) if knows_load else (0, 0)
+        seen = min(a.speed.coverage, b.speed.coverage) if self.slowdown and knows_load else 0
+        self.likely = self._read(likely, sure + (shown - sure) * seen if seen else 0)
+
+        # If one side had time to spare, the other's wait may only have used up its own.
+        spare = max(side.load.slack * side.step.value for side in (a, b))
+        waits = [
+            likely,
+            tuple(max(side.load.likely - spare / max(side.step.value, 1e-9), 0) for side in (a, b)),
+            (a.load.most, b.load.most),
+            *product(*((load.likely, load.likely + load.doubt) for load in self._loads)),
+        ]
+        drift = log(1 + DRIFT + (_HIDDEN_DRIFT - DRIFT) * seen)
+        ends = sorted((sure * (1 - _YARDSTICK_ERROR) * seen, shown * (1 + _YARDSTICK_ERROR)))
+        speeds = ends[0] - drift, ends[1] + drift
+        self.all = {self.likely, *(self._read(*pair) for pair in product(waits, speeds))}
+
+    def _read(self, waits: tuple[float, ...], log_slowdown: float) -> Reading:
+        a, b = self._loads
+        return Reading(_kept(a, waits[0], -log_slowdown), _kept(b, waits[1], log_slowdown))
+
+
+def _kept(load: Load, wait: float, log_slowdown: float) -> Kept:
+    """The slower side is brought to the speed of the other."""
+    # A wait beyond the thread's own is a helper's, whose work is then the rest of the step.
+    running = load.awake - wait if wait < load.awake else 1 - wait
+    lost = wait + running * (1 - exp(-max(log_slowdown, 0)))
+    host = 1 - lost / max(wait + running, 1e-9)
+    return Kept(1 - min(lost, load.exposed), host)
