@@ -14,6 +14,8 @@ from profd.model.diff import FindingChange, LineChange, MemoryChange
 from profd.model.summary import Finding
 from profd.plugins.builtin._html.comparison import Comparison, check_destination, write_comparison
 from tests.support.report import HOSTILE, PHONE
+from tests.support.scenes import repeat
+from tests.support.sources import capture, steps
 
 SECRET = "hunter2hunter2"
 CODE = f"""def train(batch):
@@ -77,14 +79,14 @@ def test_the_page_shows_the_answer_the_steps_and_what_changed(show, everything):
     expect(page.locator("#comparison li code")).to_have_text("item")
     expect(page.locator("#comparison dd")).to_have_text(list(PLAIN.names))
 
-    steps = page.locator("#both-steps")
+    chart = page.locator("#both-steps")
     keys = ["A 10 steps, mean 20.0 ms", "B 10 steps, mean 10.0 ms"]
-    expect(steps.locator(".legend > span")).to_have_text(keys)
-    expect(steps.locator(".rule").last).to_have_text("25 ms")
-    assert [level(mean) for mean in steps.locator(".mean").all()] == [20 / 25, 10 / 25]
-    assert level(steps.locator(".chart .point.side-a").last) == 21 / 25
-    expect(steps.locator("polyline.side-a")).not_to_have_css("stroke-dasharray", "none")
-    expect(steps.locator("polyline.side-b")).to_have_css("stroke-dasharray", "none")
+    expect(chart.locator(".legend > span")).to_have_text(keys)
+    expect(chart.locator(".rule").last).to_have_text("25 ms")
+    assert [level(mean) for mean in chart.locator(".mean").all()] == [20 / 25, 10 / 25]
+    assert level(chart.locator(".chart .point.side-a").last) == 21 / 25
+    expect(chart.locator("polyline.side-a")).not_to_have_css("stroke-dasharray", "none")
+    expect(chart.locator("polyline.side-b")).to_have_css("stroke-dasharray", "none")
     expect(page.locator("#whole-scale")).to_be_hidden()
     expect(page.locator("#both-losses .rule").first).to_have_text("-0.5")
 
@@ -134,28 +136,28 @@ def test_a_few_long_steps_among_very_many_leave_the_rest_readable(show, tmp_path
     a = [(n, 9000.0 if n in (7, 123_456) else 20.0) for n in range(200_000)]
     page = show(steps=(a, [(n, 10.0) for n in range(200_000)]))
     assert (tmp_path / "page.html").stat().st_size < 100_000
-    steps = page.locator("#both-steps")
-    expect(steps.locator(".rule").last).to_have_text("25 ms")
-    expect(steps.locator(".above.side-a")).to_have_count(2)
-    expect(steps).to_contain_text("A has 2 steps far longer than the rest, up to 9 s at step 7.")
-    expect(steps).to_contain_text("A 200,000 steps, mean 20.1 ms")
-    spike = steps.locator(".above").last.bounding_box()
+    chart = page.locator("#both-steps")
+    expect(chart.locator(".rule").last).to_have_text("25 ms")
+    expect(chart.locator(".above.side-a")).to_have_count(2)
+    expect(chart).to_contain_text("A has 2 steps far longer than the rest, up to 9 s at step 7.")
+    expect(chart).to_contain_text("A 200,000 steps, mean 20.1 ms")
+    spike = chart.locator(".above").last.bounding_box()
     page.mouse.move(spike["x"] + spike["width"] / 2, spike["y"] + 100)
-    expect(steps.locator(".reading")).to_contain_text("at most 9 s (step 123456)")
+    expect(chart.locator(".reading")).to_contain_text("at most 9 s (step 123456)")
     page.press("#whole-scale", "Enter")
-    expect(steps.locator(".rule").last).to_have_text("10 s")
-    expect(steps.locator(".above")).to_have_count(0)
+    expect(chart.locator(".rule").last).to_have_text("10 s")
+    expect(chart.locator(".above")).to_have_count(0)
     expect(page.locator("#whole-scale")).to_be_focused()
 
 
 def test_windows_far_apart_are_laid_over_each_other_and_keep_their_numbers(show):
     page = show(steps=([(100, 5.0), (101, 6.0), (102, 7000.0)], [(9000, 1.0), (9001, 2.0)]))
-    steps = page.locator("#both-steps")
-    expect(steps).to_contain_text("each begins at the left")
-    expect(steps).to_contain_text("mean 2.34 s (above the chart)")
+    chart = page.locator("#both-steps")
+    expect(chart).to_contain_text("each begins at the left")
+    expect(chart).to_contain_text("mean 2.34 s (above the chart)")
     for key in ("Home", "ArrowRight"):
-        steps.locator(".chart").press(key)
-    expect(steps.locator(".reading")).to_have_text("A, step 101: 6 ms · B, step 9001: 2 ms")
+        chart.locator(".chart").press(key)
+    expect(chart.locator(".reading")).to_have_text("A, step 101: 6 ms · B, step 9001: 2 ms")
 
 
 def test_a_loss_that_diverges_is_said_to(show):
@@ -186,6 +188,27 @@ def test_it_works_in_the_dark_on_a_phone_and_by_keyboard(show, everything):
     expect(page.locator("#changed-lines .change:visible")).to_have_count(50)
     expect(page.get_by_text("Left out: 3 lines")).to_be_visible()
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_diff_writes_the_page_with_the_sentences_that_it_prints(shared_site, open_page):
+    site = shared_site
+    for name, wait, first in (("a", 30_000, 100), ("b", 1000, 102)):
+        scene = repeat(lambda s, _, wait=wait: s.wait(wait, "upload").train())
+        lines = [*steps(*scene.boundaries, first=first), *scene.lines]
+        capture(site.root / name, lines, scene.events)
+    printed = " ".join(site.profctl("diff", "a", "b", "-o", "diff.html").stdout.split())
+    assert printed.endswith("Wrote diff.html")
+    page = open_page(site.root / "diff.html")
+    sentences = page.locator("#comparison :is(h1, li)").all_text_contents()
+    assert sentences[0].startswith("B is faster: 40.0 ms → 11.0 ms")
+    assert f"{' '.join(sentences)} Gone:" in printed
+    expect(page.locator("#both-steps .ends span")).to_have_text(["step 100", "step 111"])
+    expect(page.locator("#changed-lines h3").first).to_have_text("upload (/job/train.py:7)")
+    expect(page.locator("#changed-findings .tag").first).to_have_text("Gone")
+
+    assert site.json("diff", "a", "b", "-o", "diff.html")["step"]["b_ms"] == 11
+    refused = site.profctl("diff", "absent", "b", "-o", "missing/diff.html", status=2)
+    assert "there is no folder missing" in refused.stderr
 
 
 @pytest.mark.parametrize(

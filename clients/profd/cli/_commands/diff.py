@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,8 +10,10 @@ import click
 from profd.cli._args import completion
 from profd.cli._args.gate import gate_option, gate_status
 from profd.cli._args.options import converter_options, json_option
+from profd.cli._args.page import page_option, write_page
 from profd.cli._args.source import read
 from profd.cli._render.diff import print_diff
+from profd.cli._render.diff_page import as_comparison
 from profd.cli._terminal.output import print_json
 
 _WITH_RANK = re.compile(r"(.+)@([0-9]{1,10})", re.DOTALL)
@@ -23,10 +26,17 @@ _WITH_RANK = re.compile(r"(.+)@([0-9]{1,10})", re.DOTALL)
     "--top", type=click.IntRange(0), default=10, metavar="N", help="Number of changes to show [10]."
 )
 @gate_option
+@page_option
 @converter_options
 @json_option
 def command(
-    a: str, b: str, top: int, fail_if_slower: float | None, as_json: bool, **flags: Any
+    a: str,
+    b: str,
+    top: int,
+    fail_if_slower: float | None,
+    page: Path | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
     """Compare the steps of A and B, and list the largest changes first.
 
@@ -48,6 +58,9 @@ def command(
         print_json(result)
     else:
         print_diff(result, (a, b), top)
+    if page:
+        sides = (traces[source_a], rank_a), (traces[source_b], rank_b)
+        write_page(as_comparison(result, (a, b), sides), page, quiet=as_json)
     if status := gate_status(fail_if_slower, result.low, result.high):
         raise SystemExit(status)
 

@@ -25,10 +25,9 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         steps = plural(side.steps, "step") if side.steps else "no steps"
         steps = "sampled" if diff.sampled else steps
         click.echo(f"{letter}: {safe(name)} ({steps}, {side.verdict.kind})")
-    click.echo(f"\n{_SAMPLED if diff.sampled else _headline(diff)}")
-    about_step = (_describe_doubt, _describe_machine, _describe_periods, _describe_tail)
-    sentences = [describe(diff) for describe in about_step if not diff.sampled]
-    for sentence in filter(None, (*sentences, *map(describe_memory, diff.memory))):
+    headline, *sentences = describe_diff(diff)
+    click.echo(f"\n{headline}")
+    for sentence in sentences:
         print_paragraph(sentence)
     click.echo()
     for finding in diff.findings:
@@ -65,6 +64,13 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         print_paragraph(f"Telling change from noise takes at least {minimum} on each side.")
     elif not shown:
         print_paragraph("No function, operator, scope or kernel changed by more than its noise.")
+
+
+def describe_diff(diff: Diff) -> list[str]:
+    """The headline, which may be coloured, and the sentences that follow it."""
+    about_step = (_headline, _describe_doubt, _describe_machine, _describe_periods, _describe_tail)
+    sentences = [_SAMPLED] if diff.sampled else [describe(diff) for describe in about_step]
+    return list(filter(None, (*sentences, *map(describe_memory, diff.memory))))
 
 
 def print_lines(lines: Sequence[LineChange], rows: int) -> None:
