@@ -69,6 +69,7 @@ def test_past_steps_have_the_states_the_facts_and_enough_samples(shared_site, jo
     assert facts["threads"] and facts["timed_samples"]
     assert len(trace.samples) < 40, "the timeline has only those that were taken in these steps"
     assert 0 < facts["usage"]["running_s"] < facts["usage"]["seconds"] < 10
+    assert facts["cpu_curve"]["ran_us"][0] <= facts["cpu_curve"]["ran_us"][-1]
     assert facts["history"]["last_step"] == trace.steps[0].number - 1
     assert len(facts["history"]["duration_us"]) >= len(facts["history"]["gc_us"]) > 10
     job.ask("do watched")

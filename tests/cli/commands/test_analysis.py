@@ -71,6 +71,18 @@ def test_a_diff_of_two_ranks_names_what_differs(site, ranks):
     assert "No clear change" in site.profctl("diff", ranks, ranks).stdout
 
 
+def test_a_diff_fails_if_b_is_surely_slower_and_differently_if_it_cannot_tell(site, tmp_path):
+    a, b = (
+        repeat(lambda s, _, n=n: s.train(n)).write(tmp_path / f"{n}.json") for n in (3000, 8000)
+    )
+    slower = site.profctl("diff", a, b, "--json", "--fail-if-slower", "5%", status=4)
+    result = json.loads(slower.stdout)
+    assert 0.05 < result["low"] < result["change"] == 0.5 < result["high"]
+    assert "slower by more than 5%" in slower.stderr
+    assert "Cannot tell" in site.profctl("diff", a, b, "--fail-if-slower=50%", status=3).stderr
+    assert site.profctl("diff", b, a, "--fail-if-slower=5%").stderr == ""
+
+
 def test_bad_sources_are_refused_with_a_reason(site, ranks):
     assert "no rank 9" in site.profctl("diff", ranks, f"{ranks}@9", status=1).stderr
     assert "no file" in site.profctl("summary", "absent.json", status=1).stderr

@@ -9,7 +9,7 @@ import click
 from profd.cli._terminal.layout import print_paragraph, shortened
 from profd.cli._terminal.output import note, safe, styled
 from profd.cli._terminal.table import print_table
-from profd.model._text import duration, plural, size
+from profd.model._text import duration, plural, size, without_folders
 from profd.model.diff import Change, Diff, FindingChange, LineChange, MemoryChange
 
 _SAMPLED = "Samples show where each second goes, and not which side is faster."
@@ -74,7 +74,7 @@ def print_lines(lines: Sequence[LineChange], rows: int) -> None:
     click.echo()
     print_table(
         ("Line", ">A", ">B", ">Change", ">Noise"),
-        [(shortened(c.where), *_durations(c.a_ms, c.b_ms), _noise(c)) for c in lines[:rows]],
+        [(without_folders(c.where), *_durations(c.a_ms, c.b_ms), _noise(c)) for c in lines[:rows]],
     )
     if len(lines) > rows:
         click.echo(f"and {len(lines) - rows:,} more, which --top shows")
@@ -172,6 +172,8 @@ def _describe_doubt(diff: Diff) -> str:
         return ""
     if diff.low is None:
         return f"These steps cannot tell a change from noise. {_COMPARE}"
+    if diff.step.significance == "unknown":
+        return f"The machine may have made a difference of this size, or hidden one. {_COMPARE}"
     return f"These captures cannot tell a change {_interval(diff)} from none. {_COMPARE}"
 
 

@@ -52,7 +52,7 @@ def diff(a: Trace, b: Trace, rank_a: int | None = None, rank_b: int | None = Non
         changes=tuple(changes),
         warnings=(*of_traces, *caveats.warnings(before, after, found)),
         sampled=before.sampled,
-        tail=tails.compare(before.lengths, after.lengths, before.load.most, after.load.most),
+        tail=tails.compare(before.lengths, after.lengths, *readings.most_lost),
         memory=memory.compare(
             memory.measure(a, [each.rank for each in before.ranks]),
             memory.measure(b, [each.rank for each in after.ranks]),

@@ -19,7 +19,7 @@ from profd.trace._analysis.roles import Role
 from profd.trace._analysis.thresholds import LARGE_OPERATOR_NS
 from profd.trace._diff.means import Floats
 
-_MIN_SECONDS = 0.05
+_TICK_S = 0.01
 """The kernel counts idle time in hundredths of a second."""
 _MIN_COVERED = 0.7
 _MOST = 0.98
@@ -78,7 +78,7 @@ def own_shares(rank: RankTime, load: Load, lengths_ms: Floats, first: int) -> Fl
 
 
 def _is_noted(usage: Usage) -> bool:
-    return usage.seconds >= _MIN_SECONDS and usage.running_s > 0 and usage.cores > 0
+    return usage.seconds >= _TICK_S and usage.running_s > 0 and usage.cores > 0
 
 
 def _of_rank(rank: RankTime, every: Sequence[RankTime], first: int) -> Load:
@@ -90,7 +90,7 @@ def _of_rank(rank: RankTime, every: Sequence[RankTime], first: int) -> Load:
     # A hypervisor takes its time from whichever thread is running.
     stolen = running * min(usage.rate(usage.stolen_s) / occupied, 1)
     queued = usage.rate(usage.runnable_s) + stolen
-    helpers = max(used - running, 0) * max(queued / max(running, 1e-9), 1) * max(1 - idle, 0)
+    helpers = max(used - running, 0) * max(queued / max(running, 1e-9), 1)
     threads = max(running + queued, 1)  # those of a pool add up to more
     running, queued = running / threads, queued / threads
     # A quota is used up by the job itself.
@@ -102,7 +102,11 @@ def _of_rank(rank: RankTime, every: Sequence[RankTime], first: int) -> Load:
     stalled = 1 - running + spinning
     # Nor can the job have done its work in less time than all its cores need for it.
     needed = 0 if spinning else used / usage.cores
-    most = max(min(waiting + helpers, foreign, stalled, 1 - needed, _MOST), likely)
+    helpers = max(helpers, spinning) * max(1 - idle, 0)  # none waits while a core is idle
+    most = max(
+        min(waiting + helpers, foreign + _TICK_S / usage.seconds, stalled, 1 - needed, _MOST),
+        likely,
+    )
 
     # The counters cover more time than the steps, in which the load may have been another.
     doubt, shift = _other_span(rank, likely), 0.0
@@ -112,8 +116,8 @@ def _of_rank(rank: RankTime, every: Sequence[RankTime], first: int) -> Load:
         in_steps = float(np.average(off[-len(lengths) :], weights=lengths + 1))
         shift = min(machines * in_steps, _MOST) - likely
         doubt = (doubt - shift) * (1 - machines)
-    if spinning:  # how long it spins depends on where the threads happen to be put
-        doubt = max(doubt, min(most - likely, spinning), key=abs)
+    # Chance decides how the scheduler shares the cores out among the job's threads and others'.
+    doubt = max(doubt, min(most - likely, spinning + (waiting - likely) / 2), key=abs)
     awake = running + queued
     slack = 1 if rank.is_blind else max(1 - awake, busy)
     likely += shift
@@ -150,7 +154,8 @@ def _off_core(rank: RankTime, lengths: Floats) -> Floats | None:
     if covered.sum() < _MIN_COVERED * rank.total:
         return None
     usual = ran.sum() / covered.sum()
-    return np.clip(1 - (ran + usual * (lengths - covered)) / np.maximum(lengths, 1), 0, 1)
+    running: Floats = (ran + usual * (lengths - covered)) / np.maximum(lengths, 1)
+    return np.clip(1 - running, 0, 1)
 
 
 def _other_span(rank: RankTime, likely: float) -> float:

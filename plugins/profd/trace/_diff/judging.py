@@ -39,6 +39,8 @@ class _Part:
         self.floors = [self._with_sampling(floor) for floor in trials.floors()]
         self.mean = self.floors[0]
         self.calls = (tally.calls or 0) / max(float(trials.steps.sum()), 1)
+        self.drift = 2 * DRIFT if kind in ("function", LINE) else DRIFT
+        """Samples share the time out among functions and lines, each time a little differently."""
         self.waits_ms = side.load.most * side.step.value if tally.host_ms else 0
         """All of the step's waits for a core, if any can have fallen into it."""
 
@@ -108,7 +110,7 @@ class Judge:
         proven = max(least_excess(floor, other, _PART_CONFIDENCE) for floor in more.floors)
         return max(
             more.mean.value - less.mean.value - proven,
-            DRIFT * more.mean.value,
+            more.drift * more.mean.value,
             DRIFT * more.waits_ms,  # the scheduler can take the core at one point of every step
             _LEAST * max(self._a.step.value, self._b.step.value),
         )

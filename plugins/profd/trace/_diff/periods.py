@@ -17,7 +17,8 @@ from profd.trace._model import Ints
 STRETCHES = 12
 """The machine's load and speed last for a while, so neighbouring steps are no separate trials."""
 _MAX_STEPS, _MAX_PERIOD = 2000, 500
-_CONFIDENCE = 0.999
+_CONFIDENCE = 0.9999
+"""The test is made for normal noise, and that of steps has a longer tail."""
 _MIN_EXPLAINED = 0.25
 """The share of the steps' variance that a period must explain to be worth the steps it drops."""
 

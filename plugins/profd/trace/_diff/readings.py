@@ -17,7 +17,7 @@ from profd.trace._diff.measured import Measured
 DRIFT = 0.1
 """Two runs of one job differ by this share, if nothing shows how fast their machine was."""
 _HIDDEN_DRIFT = 0.03
-"""The same, beyond what the yardstick shows."""
+"""The same on a steady machine, beyond what the yardstick shows."""
 _YARDSTICK_ERROR = 0.25
 """Of the change of speed that it shows."""
 
@@ -43,8 +43,9 @@ class Reading(NamedTuple):
 class Readings:
     def __init__(self, a: Measured, b: Measured) -> None:
         self._loads = a.load, b.load
-        self.slowdown = speed.slowdown(a.speed, b.speed)
-        shown, sure = self.slowdown or (0, 0)
+        stretched = log((1 - a.load.likely) / (1 - b.load.likely))
+        self.slowdown = speed.slowdown(a.speed, b.speed, stretched)
+        shown, sure, most = self.slowdown or (0, 0, 0)
         # Taking the waits out of one side alone would favour it.
         self.knows_load = knows_load = a.knows_load and b.knows_load
         likely = (a.load.likely, b.load.likely) if knows_load else (0, 0)
@@ -59,14 +60,26 @@ class Readings:
             (a.load.most, b.load.most),
             *product(*((load.likely, load.likely + load.doubt) for load in self._loads)),
         ]
-        drift = log(1 + DRIFT + (_HIDDEN_DRIFT - DRIFT) * seen)
-        ends = sorted((sure * (1 - _YARDSTICK_ERROR) * seen, shown * (1 + _YARDSTICK_ERROR)))
+        drift = seen * max(_hidden_drift(a), _hidden_drift(b)) + (1 - seen) * log(1 + DRIFT)
+        ends = sorted((sure * (1 - _YARDSTICK_ERROR) * seen, most * (1 + _YARDSTICK_ERROR)))
         speeds = ends[0] - drift, ends[1] + drift
         self.all = {self.likely, *(self._read(*pair) for pair in product(waits, speeds))}
+
+    @property
+    def most_lost(self) -> tuple[float, float]:
+        """The largest share of each side's step that can be the machine's."""
+        return 1 - min(x.a.step for x in self.all), 1 - min(x.b.step for x in self.all)
 
     def _read(self, waits: tuple[float, ...], log_slowdown: float) -> Reading:
         a, b = self._loads
         return Reading(_kept(a, waits[0], -log_slowdown), _kept(b, waits[1], log_slowdown))
+
+
+def _hidden_drift(side: Measured) -> float:
+    """A long operator or a loop in Python feels a restless machine in a way of its own."""
+    unrest = side.speed.unrest
+    unlike = max(1 - side.speed.among_small_calls / (1 - side.load.likely), 0)
+    return _HIDDEN_DRIFT + unlike * (DRIFT - _HIDDEN_DRIFT if unrest is None else unrest / 2)
 
 
 def _kept(load: Load, wait: float, log_slowdown: float) -> Kept:

@@ -14,7 +14,7 @@ import numpy as np
 
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import Role
-from profd.trace._analysis.thresholds import LARGE_OPERATOR_NS
+from profd.trace._analysis.thresholds import LARGE_OPERATOR_NS, LONG_GAP_NS
 from profd.trace._diff.means import Floats
 from profd.trace._diff.periods import Stretches
 from profd.trace._model import Ints
@@ -22,6 +22,8 @@ from profd.trace._model import Ints
 _MIN_CALLS, _MIN_OPERATORS, _MIN_STRETCHES = 5, 5, 5
 _INTERRUPTED = 4
 """A small call that took this many times its usual time has lost its core."""
+_TURN_NS = 3_000_000
+"""About how long a thread keeps a core that others want."""
 _REACH = 1.3
 """Large operators feel a change of speed up to this much more than small ones do."""
 
@@ -38,6 +40,7 @@ class Slowdown(NamedTuple):
     shown: float
     sure: float
     """The part of that which the job cannot have caused."""
+    most: float
 
 
 class Speed:
@@ -64,6 +67,13 @@ class Speed:
         self.by_stretch: Floats = np.zeros(stretches.total)
         """The logarithm of how much slower than usual the job's work was in each."""
         self.by_stretch[seen] = self._drift * (1 - min(large, 1) / 2)
+        self.among_small_calls = sum(map(_among_small_calls, ranks)) / recorded
+        """The share of the steps whose work is of the yardstick's kind."""
+
+    @property
+    def unrest(self) -> float | None:
+        """How far the logarithm of the yardstick strays from stretch to stretch."""
+        return float(self._drift.std()) if len(self._drift) >= _MIN_STRETCHES else None
 
     @property
     def best(self) -> float | None:
@@ -72,23 +82,39 @@ class Speed:
         return float(np.quantile(self._drift, 0.1)) if enough else None
 
 
-def slowdown(a: Speed, b: Speed) -> Slowdown | None:
-    """None if the sides share too few small operators."""
+def slowdown(a: Speed, b: Speed, waits: float) -> Slowdown | None:
+    """None if the sides share too few small operators.
+
+    `waits` is the logarithm of how many times more the waits for a core have stretched B.
+    """
     shared = [(price, b.prices[name]) for name, price in a.prices.items() if name in b.prices]
     ratios = np.log([new.call_ns / old.call_ns for old, new in shared])
-    small = np.array([max(old.call_ns, new.call_ns) < LARGE_OPERATOR_NS for old, new in shared])
+    shorter = np.array([min(old.call_ns, new.call_ns) for old, new in shared])
+    small = shorter < LARGE_OPERATOR_NS
     if small.sum() < _MIN_OPERATORS:
         return None
     yardstick = float(np.median(ratios[small]))
-    # A large operator may have been given other work. Only what the yardstick allows is speed.
-    large = np.clip(ratios[~small], *sorted((0, _REACH * yardstick)))
     shares = np.array([min(old.share, new.share) for old, new in shared])[~small]
     weights = [max(1 - float(shares.sum()), 0), *shares]
-    shown = float(np.average([yardstick, *large], weights=weights))
+
+    def over_step(large: Floats) -> float:
+        """A large operator may have other work now. Only what the yardstick allows is speed."""
+        allowed = np.clip(large, min(_REACH * yardstick, 0), max(_REACH * yardstick, 0))
+        return float(np.average([yardstick, *allowed], weights=weights))
+
+    # Most short calls run undisturbed, and all long ones hold their share of the waits.
+    large, disturbed = ratios[~small], np.minimum(shorter[~small] / _TURN_NS, 1)
+    shown = over_step(large - waits * disturbed)
+    most = max(over_step(large), over_step(large - waits), shown, key=abs)
     # A job can make every call dearer, as with a hook or another torch, but then also its fastest.
     if a.best is None or b.best is None or not yardstick:
-        return Slowdown(shown, 0)
-    return Slowdown(shown, shown * min(max((a.best - b.best) / yardstick, 0), 1))
+        return Slowdown(shown, 0, most)
+    return Slowdown(shown, shown * min(max((a.best - b.best) / yardstick, 0), 1), most)
+
+
+def _among_small_calls(rank: RankTime) -> int:
+    gaps = np.diff(rank.host.start[rank.host.having(Role.OPERATOR, Role.BACKWARD)])
+    return int(gaps[gaps < LONG_GAP_NS].sum())
 
 
 def _calls_by_name(ranks: Sequence[RankTime]) -> dict[str, tuple[Ints, Ints]]:

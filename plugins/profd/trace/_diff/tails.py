@@ -70,7 +70,7 @@ def _unmatched(own: Floats, other: Floats, lost: float) -> tuple[int, Significan
     expected = counts * len(other) / len(own)
     # A step of the other side is a match if it is at least halfway from the median to this one.
     matches = len(other) - np.searchsorted(other[::-1], (slow + median) / 2)
-    lacking = (matches <= expected / 4) & (np.cumsum(slow - median) > 2 * lost * own.sum())
+    lacking = (matches <= expected / 4) & (np.cumsum(slow - median) > lost * own.sum())
     costly = (counts <= spikes) & (np.cumsum(slow - median) >= _MIN_SHARE_OF_TIME * own.sum())
     few = costly & (counts > 1) & (expected >= _FEW_EXPECTED)
     many = np.minimum(counts, expected) >= _MANY_EXPECTED
