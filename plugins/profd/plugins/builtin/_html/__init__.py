@@ -1,26 +1,21 @@
-"""Writes the HTML report: page/report.html, with its styles, scripts and data inlined."""
+"""Writes the HTML report of a trace."""
 
 from __future__ import annotations
 
-import base64
-import gzip
-import hashlib
-import json
 import tempfile
-from importlib.resources import files
 from pathlib import Path
-from string import Template
 from typing import Any
 
 import msgspec
 
 from profd._diagnosis.frames import line_label, parse_place
-from profd.model.summary import PHASE_TITLES, Summary
+from profd.model.summary import PHASE_TITLES, Finding, Summary, Verdict
 from profd.plugins.builtin._chrome import write_merged
 from profd.plugins.builtin._html import _job
 from profd.plugins.builtin._html._flames import flames
 from profd.plugins.builtin._html._lanes import shared_lanes
 from profd.plugins.builtin._html._moments import Moments
+from profd.plugins.builtin._html._page import render
 from profd.plugins.builtin._html._samples import sampled_threads
 from profd.plugins.builtin._html._source import excerpt
 from profd.plugins.builtin._html._timeline import Drawn, timeline
@@ -29,8 +24,8 @@ from profd.trace._queries import event_counts
 from profd.trace._summary import analyse
 
 _SCRIPTS = (
-    *("page", "charts", "steps", "curves", "findings", "postmortem", "flame", "tables", "perfetto"),
-    *("timeline", "painting", "gestures", "search", "details", "report"),
+    *("charts", "steps", "curves", "findings", "postmortem", "flame", "tables", "perfetto"),
+    *("timeline", "painting", "gestures", "search", "details"),
 )
 # This many events make a page of about 20 MB. A larger trace is better exported on its own.
 _MAX_EMBEDDED_EVENTS = 1_000_000
@@ -38,45 +33,39 @@ _MAX_LINKED_HOTSPOTS = 200
 
 
 def write(trace: Trace, destination: Path, full_trace: bool, source: bool) -> None:
-    def asset(name: str) -> str:
-        return files(__name__).joinpath("page").joinpath(name).read_text("utf-8")
-
     report = {**_report(trace, source), "name": destination.stem}
     embed = full_trace and len(trace.events) <= _MAX_EMBEDDED_EVENTS
-    script = "\n".join(asset(f"{name}.js") for name in _SCRIPTS)
-    # All data from the trace enters the page as base64, so no name can be mistaken for markup.
-    page = Template(asset("report.html")).substitute(
-        style=asset("report.css"),
-        script=script,
-        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
-        report=_base64(gzip.compress(json.dumps(report).encode(), 4, mtime=0)),
-        trace=_base64(_as_chrome(trace, destination.parent)) if embed else "",
-    )
-    destination.write_text(page, "utf-8")
+    embedded = _as_chrome(trace, destination.parent) if embed else b""
+    destination.write_text(render("report", _SCRIPTS, report, embedded), "utf-8")
 
 
 def _report(trace: Trace, source: bool) -> dict[str, Any]:
     summary, ranks = analyse(trace)
     trace, home = shared_lanes(trace)
     drawn, sampled = Drawn(trace), sampled_threads(trace, home)
-    moments, started = Moments(trace, drawn, sampled), _job.job_start(trace, drawn.origin)
+    moments, started = Moments(trace, ranks, drawn, sampled), _job.job_start(trace, drawn.origin)
 
-    def place(where: str | None, rank: int | None) -> dict[str, Any]:
-        frame = parse_place(where) if where and source else None
-        return {
-            "moment": where and moments.find(where, rank),
-            "source": frame and excerpt(frame, started),
-        }
+    def place(found: Finding | Verdict) -> dict[str, Any]:
+        frame = parse_place(found.where) if found.where and source else None
+        return {"moment": moments.of_finding(found), "source": frame and excerpt(frame, started)}
+
+    postmortem = _job.postmortem(trace)
+    for process in postmortem["processes"] if postmortem else ():
+        process["moment"] = moments.last(process["pid"])
 
     return {
         "summary": msgspec.to_builtins(summary),
-        "places": [place(each.where, each.rank) for each in summary.findings or [summary.verdict]],
-        "moments": [(where, moments.find(where)) for where in _lines_in_tables(summary)],
+        "places": [place(each) for each in summary.findings or [summary.verdict]],
+        "moments": [(where, moments.of_line(where)) for where in _lines_in_tables(summary)],
+        "longest": {
+            "shapes": [moments.of_span(each.longest) for each in summary.shapes],
+            "collectives": [moments.of_span(each.longest) for each in summary.collectives],
+        },
         "phases": PHASE_TITLES,
         "timeline": timeline(trace, ranks, drawn, sampled),
         "flames": list(flames(trace, drawn, sampled)),
         "histories": _job.histories(trace, drawn.origin),
-        "postmortem": _job.postmortem(trace),
+        "postmortem": postmortem,
         "command": _job.command(trace),
         "time": _job.unix_time(drawn.origin),
         "events": int(event_counts(trace).sum()),
@@ -93,7 +82,3 @@ def _as_chrome(trace: Trace, folder: Path) -> bytes:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         [file] = write_merged(trace, Path(scratch, "trace.json.gz"))
         return file.read_bytes()
-
-
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()

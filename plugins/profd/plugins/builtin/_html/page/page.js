@@ -8,6 +8,7 @@ const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : 
 const percent = (share) => `${(100 * share).toFixed(share < 0.0995 ? 1 : 0)}%`;
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const finishedSteps = (steps) => steps.filter(({ finished }) => finished);
 const slowest = (steps) => steps.reduce((a, b) => (b.duration_ms > a.duration_ms ? b : a));
 
 /** A place without its file's folders. */
@@ -26,6 +27,12 @@ const swatch = (colour, name) => element("span", {}, element("i", { style: { bac
 function reveal(section) {
   hideTip();
   section.scrollIntoView({ block: "nearest" });
+}
+
+/** A "Show more" button may hide itself. The keyboard goes on from the first thing that it has added. */
+function focusOn(node) {
+  const target = node.querySelector("button") ?? Object.assign(node, { tabIndex: -1 });
+  target.focus();
 }
 
 /** Calls the action of a pressed key, such as "Enter" or "Shift+ArrowLeft", in place of the browser's. */
@@ -63,13 +70,15 @@ function tickSpacing(minimum) {
   return power * [1, 2, 5, 10].find((factor) => factor * power >= minimum);
 }
 
-/** The lines of a chart's vertical axis, and the value at its top. */
-function gridLines(maximum, format, unit = 1) {
-  const tick = tickSpacing((maximum || 1) / unit / 5) * unit;
-  const ticks = Math.ceil((maximum || 1) / tick);
+/** The lines of a chart's vertical axis, and the values at its top and its bottom. */
+function gridLines(maximum, format, { unit = 1, minimum = 0 } = {}) {
+  const range = Math.max(maximum - minimum, Math.abs(maximum) / 1e3) || 1;
+  const tick = tickSpacing(range / unit / 5) * unit;
+  const first = Math.floor(minimum / tick);
+  const ticks = Math.ceil((minimum + range) / tick) - first;
   const lines = Array.from({ length: ticks + 1 }, (_, at) =>
-    element("div", { className: "rule", style: { bottom: `${(100 * at) / ticks}%` } }, element("span", {}, at ? format(at * tick) : "0")));
-  return [lines, tick * ticks];
+    element("div", { className: "rule", style: { bottom: `${(100 * at) / ticks}%` } }, element("span", {}, first + at ? format((first + at) * tick) : "0")));
+  return [lines, tick * (first + ticks), tick * first];
 }
 
 function showTip(event, text) {
