@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,13 +15,14 @@ from profd.agent._capture.worker_capture import WorkerCapture
 from profd.agent._exit_note import ExitNote
 from profd.agent._link.link import Link, Message
 from profd.agent._plan.request import Request
-from profd.agent._process import guard, identity, import_hooks, last_thread, stacks
+from profd.agent._process import guard, identity, import_hooks, last_thread, limits, stacks
+from profd.agent._process.pytorch import allocator
 from profd.agent._readiness import Readiness, switched_off
 from profd.agent._recorders.sampling.background import BackgroundSamples
 from profd.agent._recorders.sampling.sampler import Sampler
 from profd.agent._run_log.run_log import RunLog
 from profd.agent._shared import address
-from profd.agent._shared.protocol import PROTOCOL
+from profd.agent._shared.protocol import PROFILE_VARIABLE, PROTOCOL
 from profd.agent._spans import scopes
 from profd.agent._steps import gauges
 from profd.agent._steps.history import History
@@ -56,6 +58,10 @@ class Agent:
         self.history = History()
         self.log = RunLog(self.history)
         self.exit_note = ExitNote(self.history)
+        self.exit_note.read_run_log = self.log.rest
+        self._profile_id = os.environ.get(PROFILE_VARIABLE, "")
+        if self._profile_id:
+            self.exit_note.before_exit = self._finish_profile
         self.wants_step = True
         """Whether the next step must be told to more than the history."""
         self._sampler = Sampler()
@@ -77,6 +83,7 @@ class Agent:
         self._readiness = Readiness(options, self.history)
         self._announced: object = None
         self._sent_ring: AlwaysOn | None = None
+        self._told_of_steps = False
         self._directory = self._options.get("directory")
 
     # Calls from the job's threads.
@@ -132,6 +139,18 @@ class Agent:
             watcher.on_exit()
             self.link.wait_until(lambda: not watcher.has_unreported())
 
+    def _finish_profile(self) -> dict[str, int]:
+        """A script may take all its steps between two ticks. Only one that is profiled waits."""
+
+        def is_known() -> bool:
+            return self._told_of_steps and self._ring() in (None, self._sent_ring)
+
+        self.link.wait_until(lambda: is_known() or not self.link.up)
+        if allocator.ALLOCATOR.is_in_use():
+            allocator.read()
+        on_device = allocator.total("allocated_bytes", "peak") or 0
+        return {"peak_bytes": limits.peak_resident_bytes(), "device_peak_bytes": on_device}
+
     def shut_down(self) -> None:
         """Get out of torch, whether or not `on_exit` was cut short."""
         if self.captures is not None and self._backend is not None:
@@ -170,9 +189,9 @@ class Agent:
 
     def on_connect(self) -> None:
         known = self.captures.pending_ids() if self.captures else []
-        self.link.send(
-            {"hello": {"protocol": PROTOCOL, "process": self._readiness.status(), "known": known}}
-        )
+        hello = {"protocol": PROTOCOL, "process": self._readiness.status(), "known": known}
+        self.link.send({"hello": {**hello, "profile_id": self._profile_id}})
+        self.log.delivered = 0
         if (file := self.exit_note.open()) is not None:
             self.link.send({"exit_note": {}}, [file])
         self._sent_ring = None
@@ -226,11 +245,12 @@ class Agent:
             guard.failure,
         )
         state = (self._readiness.role(), identity.rank_and_world(), stage)
-        if monotonic() < self._young_until:
+        if monotonic() < self._young_until or (self._profile_id and self.captures is None):
             pause = min(pause, _SHORT_TICK_S)
         if state != self._announced:
             self._announced = state
-            self.link.send(self.get_status())
+            self.link.send(status := self.get_status())
+            self._told_of_steps = status["status"]["role"] != "ROLE_PROCESS"
         self._choose_takers()
         if self._worker_capture is not None:
             return worker_capture.TICK_S
@@ -303,6 +323,7 @@ class Agent:
 
     def get_run_log(self, since: int) -> Message:
         self._follow_device()
+        self.log.delivered = since
         return {"run_log": self.log.page(since)}
 
     def survey(self, request_id: object) -> Message:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import posix
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import time
 from types import FrameType
@@ -30,11 +30,14 @@ _READ_WRITE, _SHARED = 3, 1
 
 
 class ExitNote:
-    """The file holds an `ExitNote` message on one line, `exit_file`'s slots, and the status."""
+    """The file holds an `ExitNote`, the run log's end, `exit_file`'s slots, and the status."""
 
     def __init__(self, history: History) -> None:
         self.file: Descriptor | None = None
         self.read_collectives: Callable[[], dict[str, Any]] = dict
+        self.read_run_log: Callable[[], Iterable[dict[str, Any]]] = tuple
+        self.before_exit: Callable[[], dict[str, Any]] = dict
+        """Runs last in a process that has taken steps. It gives more of the note's fields."""
         self._history = history
         self._fields: dict[str, Any] = {}
         self._is_written = False
@@ -96,6 +99,9 @@ class ExitNote:
         if self._fields["status"] and self.file is not None:
             self._fields["collectives"] = self.read_collectives()
             self._write()
+        if self._history.count and self.file is not None:
+            self._fields.update(self.before_exit())
+            self._write(self.read_run_log())
 
     def write_status(self, status: bytes) -> None:
         if self.file is not None:
@@ -126,9 +132,13 @@ class ExitNote:
     def _begin(self, status: int, fields: dict[str, Any]) -> None:
         self._fields = {"time": time(), "step": self._history.count, "status": status, **fields}
 
-    def _write(self) -> None:
+    def _write(self, pages: Iterable[dict[str, Any]] = ()) -> None:
         self._is_written = True
         if self.file is not None and len(data := encode(self._fields)) <= SLOTS_AT:
+            for page in pages:
+                if len(data) + len(line := encode({"run_log": page})) > SLOTS_AT:
+                    break
+                data += line
             with suppress(OSError):
                 posix.pwrite(self.file.fileno(), data, 0)
 

@@ -20,6 +20,7 @@ __all__ = [
     "HangDiagnosis",
     "Options",
     "ProcessSnapshot",
+    "Profile",
     "Rule",
     "Selector",
     "StepStatistics",
@@ -29,6 +30,7 @@ __all__ = [
     "diagnose_hang",
     "doctor",
     "make_certificates",
+    "profile",
     "read_snapshot",
     "sample",
     "step_statistics",
@@ -43,6 +45,7 @@ _MODULES = {
     "DeathDiagnosis": "_postmortem",
     "HangDiagnosis": "_diagnose.hang_diagnosis",
     "ProcessSnapshot": "_diagnose.hang_diagnosis",
+    "Profile": "_profile",
     "StepStatistics": "_diagnose.steps",
     "attach": "_outside.attach",
     "diagnose_death": "_postmortem",
@@ -50,6 +53,7 @@ _MODULES = {
     "diagnose_hang": "_diagnose.stacks",
     "doctor": "_diagnose.doctor",
     "make_certificates": "_certificates",
+    "profile": "_profile",
     "read_snapshot": "_snapshots",
     "sample": "_outside.sample",
     "step_statistics": "_diagnose.steps",
@@ -65,6 +69,7 @@ if TYPE_CHECKING:
     from profd.client._outside.attach import AttachResult, attach
     from profd.client._outside.sample import sample
     from profd.client._postmortem import DeathDiagnosis, diagnose_death, diagnose_dumps
+    from profd.client._profile import Profile, profile
     from profd.client._snapshots import read_snapshot
 else:
 

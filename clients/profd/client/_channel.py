@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -56,7 +56,7 @@ class Channel:
         self._has_answered = True
         return answer
 
-    def stream(self, call: Any) -> Iterator[Any]:
+    def stream(self, call: Any) -> Generator[Any, None, None]:
         try:
             with self._translate_errors():
                 yield from call

@@ -30,6 +30,7 @@ from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._deaths.deaths import Deaths
 from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._devices.health import Health
+from profd.daemon._profiles.profiles import Profiles
 from profd.daemon._resources import following
 from profd.daemon._store.backlog import Backlog
 from profd.daemon._store.checker import Checker
@@ -86,12 +87,13 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         deaths = Deaths(PostmortemStore(settings.store, backlog), lifecycle, bus, Monitor())
         capturers = (AutoCapture(registry, lifecycle), IncidentCapture(lifecycle))
         router = IncidentRouter(registry, rules, incidents, *capturers, deaths, bus)
+        profiles = Profiles(lifecycle, deaths, store)
         stack.callback(asyncio.create_task(router.workers.follow()).cancel)
         stack.callback(asyncio.create_task(goodput.follow(registry)).cancel)
         stack.callback(asyncio.create_task(following.follow(registry.resources)).cancel)
 
         stack.callback(settings.agent_socket.unlink, missing_ok=True)
-        registry.listen(_agent_socket(settings), lifecycle, deaths, router, Health())
+        registry.listen(_agent_socket(settings), lifecycle, deaths, router, profiles, Health())
         stack.callback(registry.close)
 
         server = grpc.aio.server(
@@ -106,7 +108,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
             settings = replace(settings, metrics=await metrics.listen(settings.metrics))
             stack.callback(metrics.close)
         importer = Importer(store, checker, bus)
-        parts = (registry, lifecycle, importer, router, deaths, store, bus)
+        parts = (registry, lifecycle, importer, router, deaths, profiles, store, bus)
         service = Service(settings, *parts, stopping.set)
         daemon_pb2_grpc.add_DaemonServiceServicer_to_server(service, server)  # type: ignore[no-untyped-call]
         checks = health.aio.HealthServicer()
@@ -122,6 +124,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         stack.push_async_callback(lifecycle.close)
         stack.push_async_callback(router.close)
         stack.push_async_callback(deaths.close)
+        stack.push_async_callback(profiles.close)
 
         if settings.exit_with is not None:
             stack.callback(exits.on_exit(settings.exit_with, stopping.set))

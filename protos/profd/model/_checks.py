@@ -142,15 +142,25 @@ def _check_conflicts(options: Options) -> None:
         )
 
 
-def _check_ring_conflicts(options: Options) -> None:
-    needs_kineto = {
+def needs_window(options: Options) -> bool:
+    """Whether they ask for anything that steps from the flight recorder cannot give."""
+    is_narrowed = bool(options.scopes or options.scope_filters)
+    flags = {**_for_kineto(options), **_for_window(options)}
+    return not is_past(options) and (any(flags.values()) or options.until_stopped or is_narrowed)
+
+
+def _for_kineto(options: Options) -> dict[str, object]:
+    return {
         "--shapes": options.shapes,
         "--flops": options.flops,
         "--memory": options.memory,
         "--activities cuda": "cuda" in options.activities,
         "--inline-finish": options.inline_finish,
     }
-    needs_window = {
+
+
+def _for_window(options: Options) -> dict[str, object]:
+    return {
         "--recorder kineto": options.recorder == "kineto",
         "--wait": options.wait,
         "--warmup": options.warmup,
@@ -160,7 +170,11 @@ def _check_ring_conflicts(options: Options) -> None:
         "--modules": options.modules,
         "--workers": options.workers,
     }
-    for flag, given in {**needs_kineto, **needs_window}.items():
+
+
+def _check_ring_conflicts(options: Options) -> None:
+    needs_kineto = _for_kineto(options)
+    for flag, given in {**needs_kineto, **_for_window(options)}.items():
         if given and is_past(options):
             raise Invalid(
                 f"--last takes steps that are already recorded, so {flag} cannot apply. "

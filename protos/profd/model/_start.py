@@ -38,6 +38,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     spans_hosts: bool = False
     """Whether this is one host's part of a capture that has targets on other hosts too."""
+    may_end_early: bool = False
+    """Whether nobody asked for this length, so that a window which is cut short lacks nothing."""
 
 
 def arming_time_s(processes: int) -> float:

@@ -228,8 +228,11 @@ class Hello(google.protobuf.message.Message):
     PROTOCOL_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
     KNOWN_FIELD_NUMBER: builtins.int
+    PROFILE_ID_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     """The daemon closes a connection whose version it does not speak."""
+    profile_id: builtins.str
+    """Its PROFD_PROFILE: the key of the command that it runs under, if `profctl profile` started it."""
     @property
     def process(self) -> profd.v1.capture_pb2.Process: ...
     @property
@@ -244,9 +247,10 @@ class Hello(google.protobuf.message.Message):
         protocol: builtins.int = ...,
         process: profd.v1.capture_pb2.Process | None = ...,
         known: collections.abc.Iterable[builtins.str] | None = ...,
+        profile_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["known", b"known", "process", b"process", "protocol", b"protocol"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["known", b"known", "process", b"process", "profile_id", b"profile_id", "protocol", b"protocol"]) -> None: ...
 
 global___Hello = Hello
 
@@ -564,6 +568,7 @@ class RunLog(google.protobuf.message.Message):
     TOTAL_WAIT_FIELD_NUMBER: builtins.int
     IS_SAMPLED_FIELD_NUMBER: builtins.int
     OTHERS_RAN_MODEL_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
     until: builtins.int
     has_more: builtins.bool
     total_wait: builtins.int
@@ -572,6 +577,8 @@ class RunLog(google.protobuf.message.Message):
     """Whether samples are always taken."""
     others_ran_model: builtins.bool
     """Before the first step, another thread was seen in a module's call."""
+    began: builtins.float
+    """The Unix time at which the log's times begin."""
     @property
     def samples(self) -> global___Samples:
         """Of the training thread."""
@@ -588,9 +595,10 @@ class RunLog(google.protobuf.message.Message):
         total_wait: builtins.int = ...,
         is_sampled: builtins.bool = ...,
         others_ran_model: builtins.bool = ...,
+        began: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["edges", b"edges", "samples", b"samples"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["edges", b"edges", "has_more", b"has_more", "is_sampled", b"is_sampled", "others_ran_model", b"others_ran_model", "samples", b"samples", "total_wait", b"total_wait", "until", b"until"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["began", b"began", "edges", b"edges", "has_more", b"has_more", "is_sampled", b"is_sampled", "others_ran_model", b"others_ran_model", "samples", b"samples", "total_wait", b"total_wait", "until", b"until"]) -> None: ...
 
 global___RunLog = RunLog
 
@@ -776,7 +784,9 @@ global___ExitNoteFile = ExitNoteFile
 
 @typing.final
 class ExitNote(google.protobuf.message.Message):
-    """How Python ended. A process that is killed, or that calls `os._exit`, writes none."""
+    """How Python ended. A process that is killed, or that calls `os._exit`, writes none. If it has taken
+    steps, the pages of its RunLog that the daemon may lack follow, each an AgentMessage on one line.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -789,6 +799,8 @@ class ExitNote(google.protobuf.message.Message):
     COLLECTIVES_FIELD_NUMBER: builtins.int
     FIRST_FRAMES_FIELD_NUMBER: builtins.int
     CURVE_FIELD_NUMBER: builtins.int
+    PEAK_BYTES_FIELD_NUMBER: builtins.int
+    DEVICE_PEAK_BYTES_FIELD_NUMBER: builtins.int
     time: builtins.float
     """The Unix time of the exception or of `sys.exit`, or else of the exit."""
     step: builtins.int
@@ -800,6 +812,11 @@ class ExitNote(google.protobuf.message.Message):
     """The exception that ended the process, or that it was handling when it called `sys.exit`."""
     first_exception: builtins.str
     """The first exception of that one's chain, if it is another."""
+    peak_bytes: builtins.int
+    """The most resident memory that it has had, and the most CUDA memory in tensors. Only a process
+    with a profile_id reads them.
+    """
+    device_peak_bytes: builtins.int
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.watch_pb2.Frame]:
         """The exception's traceback, or the stack of `sys.exit`. Outermost first."""
@@ -824,9 +841,11 @@ class ExitNote(google.protobuf.message.Message):
         collectives: profd.v1.collectives_pb2.Collectives | None = ...,
         first_frames: collections.abc.Iterable[profd.v1.watch_pb2.Frame] | None = ...,
         curve: global___MemoryCurve | None = ...,
+        peak_bytes: builtins.int = ...,
+        device_peak_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["collectives", b"collectives", "curve", b"curve"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "curve", b"curve", "exception", b"exception", "first_exception", b"first_exception", "first_frames", b"first_frames", "frames", b"frames", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "curve", b"curve", "device_peak_bytes", b"device_peak_bytes", "exception", b"exception", "first_exception", b"first_exception", "first_frames", b"first_frames", "frames", b"frames", "peak_bytes", b"peak_bytes", "status", b"status", "step", b"step", "time", b"time"]) -> None: ...
 
 global___ExitNote = ExitNote
 

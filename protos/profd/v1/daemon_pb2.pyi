@@ -1103,3 +1103,109 @@ class ListPostmortemsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["postmortem", b"postmortem"]) -> None: ...
 
 global___ListPostmortemsResponse = ListPostmortemsResponse
+
+@typing.final
+class FollowCommandRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    @property
+    def options(self) -> profd.v1.capture_pb2.Options:
+        """With none that sets a length, the window lasts two seconds or five steps, or until the job ends."""
+
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Only these ranks. Empty means all."""
+
+    def __init__(
+        self,
+        *,
+        options: profd.v1.capture_pb2.Options | None = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options", "ranks", b"ranks"]) -> None: ...
+
+global___FollowCommandRequest = FollowCommandRequest
+
+@typing.final
+class FollowCommandResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """Start the command with this as PROFD_PROFILE."""
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key"]) -> None: ...
+
+global___FollowCommandResponse = FollowCommandResponse
+
+@typing.final
+class FinishCommandRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key"]) -> None: ...
+
+global___FinishCommandRequest = FinishCommandRequest
+
+@typing.final
+class FinishCommandResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CAPTURE_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    TOOK_STEPS_FIELD_NUMBER: builtins.int
+    GOODPUT_FIELD_NUMBER: builtins.int
+    PEAK_BYTES_FIELD_NUMBER: builtins.int
+    DEVICE_PEAK_BYTES_FIELD_NUMBER: builtins.int
+    POSTMORTEM_ID_FIELD_NUMBER: builtins.int
+    TRAINER_DIED_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    problem: builtins.str
+    """Why there is no capture."""
+    took_steps: builtins.bool
+    peak_bytes: builtins.int
+    """Of the process that had the most. Zero if that is unknown."""
+    device_peak_bytes: builtins.int
+    postmortem_id: builtins.str
+    """The last one that any of its processes is in, and whether that has one that took steps."""
+    trainer_died: builtins.bool
+    @property
+    def capture(self) -> profd.v1.capture_pb2.Capture:
+        """Of the steady steps. It has a result."""
+
+    @property
+    def goodput(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProcessGoodput]:
+        """Of each process that took steps, up to its end."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        capture: profd.v1.capture_pb2.Capture | None = ...,
+        problem: builtins.str = ...,
+        took_steps: builtins.bool = ...,
+        goodput: collections.abc.Iterable[global___ProcessGoodput] | None = ...,
+        peak_bytes: builtins.int = ...,
+        device_peak_bytes: builtins.int = ...,
+        postmortem_id: builtins.str = ...,
+        trainer_died: builtins.bool = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["capture", b"capture"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capture", b"capture", "device_peak_bytes", b"device_peak_bytes", "goodput", b"goodput", "notes", b"notes", "peak_bytes", b"peak_bytes", "postmortem_id", b"postmortem_id", "problem", b"problem", "took_steps", b"took_steps", "trainer_died", b"trainer_died"]) -> None: ...
+
+global___FinishCommandResponse = FinishCommandResponse

@@ -140,6 +140,16 @@ class DaemonServiceStub(object):
                 request_serializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsRequest.SerializeToString,
                 response_deserializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsResponse.FromString,
                 )
+        self.FollowCommand = channel.unary_stream(
+                '/profd.v1.DaemonService/FollowCommand',
+                request_serializer=profd_dot_v1_dot_daemon__pb2.FollowCommandRequest.SerializeToString,
+                response_deserializer=profd_dot_v1_dot_daemon__pb2.FollowCommandResponse.FromString,
+                )
+        self.FinishCommand = channel.unary_unary(
+                '/profd.v1.DaemonService/FinishCommand',
+                request_serializer=profd_dot_v1_dot_daemon__pb2.FinishCommandRequest.SerializeToString,
+                response_deserializer=profd_dot_v1_dot_daemon__pb2.FinishCommandResponse.FromString,
+                )
 
 
 class DaemonServiceServicer(object):
@@ -311,6 +321,21 @@ class DaemonServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FollowCommand(self, request, context):
+        """Follows a command that the caller is about to start, for as long as the call lasts, and records
+        its steady steps. It streams one response. Refused over TCP.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FinishCommand(self, request, context):
+        """Once that command has ended, returns what is known of it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DaemonServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -438,6 +463,16 @@ def add_DaemonServiceServicer_to_server(servicer, server):
                     servicer.ListPostmortems,
                     request_deserializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsRequest.FromString,
                     response_serializer=profd_dot_v1_dot_daemon__pb2.ListPostmortemsResponse.SerializeToString,
+            ),
+            'FollowCommand': grpc.unary_stream_rpc_method_handler(
+                    servicer.FollowCommand,
+                    request_deserializer=profd_dot_v1_dot_daemon__pb2.FollowCommandRequest.FromString,
+                    response_serializer=profd_dot_v1_dot_daemon__pb2.FollowCommandResponse.SerializeToString,
+            ),
+            'FinishCommand': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishCommand,
+                    request_deserializer=profd_dot_v1_dot_daemon__pb2.FinishCommandRequest.FromString,
+                    response_serializer=profd_dot_v1_dot_daemon__pb2.FinishCommandResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -872,5 +907,39 @@ class DaemonService(object):
         return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/ListPostmortems',
             profd_dot_v1_dot_daemon__pb2.ListPostmortemsRequest.SerializeToString,
             profd_dot_v1_dot_daemon__pb2.ListPostmortemsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FollowCommand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/FollowCommand',
+            profd_dot_v1_dot_daemon__pb2.FollowCommandRequest.SerializeToString,
+            profd_dot_v1_dot_daemon__pb2.FollowCommandResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FinishCommand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/profd.v1.DaemonService/FinishCommand',
+            profd_dot_v1_dot_daemon__pb2.FinishCommandRequest.SerializeToString,
+            profd_dot_v1_dot_daemon__pb2.FinishCommandResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

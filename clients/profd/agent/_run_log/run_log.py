@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import pairwise
 from operator import attrgetter, sub
-from time import monotonic_ns
+from time import monotonic_ns, time
 from typing import TYPE_CHECKING, Any
 
 from profd.agent._process import stacks
@@ -32,13 +33,15 @@ _time = attrgetter("time")
 
 
 class RunLog:
-    """The link thread owns it. Only `start_sampling` and `on_step` are for the job's threads."""
+    """The link thread owns it. The job's threads call `start_sampling`, `on_step` and `rest`."""
 
     def __init__(self, history: History) -> None:
         self.is_sampled = False
         """Whether it always gets samples, and not only under a watch."""
         self.wants_step = False
         """Whether `on_step` must be called for the next step."""
+        self.delivered = 0
+        """The daemon has had all that came before this time."""
         self._history = history
         self._began = self._edges_noted_at = monotonic_ns()
         self._grad_mode: GradMode | None = None
@@ -86,7 +89,7 @@ class RunLog:
 
     def note_idle_device(self, since: int, until: int, idle: list[tuple[int, int]]) -> None:
         """Between these two monotonic times, the device was busy in all but these spans."""
-        edges = [time - self._began for span in idle for time in span]
+        edges = [edge - self._began for span in idle for edge in span]
         first, stop = (
             bisect_right(self._samples, t - self._began, key=_time) for t in (since, until)
         )
@@ -102,7 +105,7 @@ class RunLog:
         until = edges[_PAGE_EDGES].time if len(edges) > _PAGE_EDGES else now
         samples = self._samples[bisect_right(self._samples, since, key=_time) :]
         samples = samples[: bisect_right(samples, until, key=_time)]
-        saving = {function for function, saves in self._saves.items() if saves}
+        saving = {function for function, saves in self._saves.copy().items() if saves}
         encoded = encode(samples[:_PAGE_SAMPLES], saving, may_end=True)
         if (count := len(encoded.get("stack", ()))) < len(samples):
             until = samples[count - 1].time
@@ -114,7 +117,17 @@ class RunLog:
             "total_wait": total_wait,
             "is_sampled": self.is_sampled,
             "others_ran_model": self.others_ran_model,
+            "began": time() - (monotonic_ns() - self._began) / 1e9,
         }
+
+    def rest(self) -> Iterator[dict[str, Any]]:
+        """The pages that the daemon may lack, at exit.
+
+        The link thread runs on meanwhile. At worst both note an edge, and readers skip the second.
+        """
+        yield (page := self.page(self.delivered))
+        while page["has_more"]:
+            yield (page := self.page(page["until"]))
 
     def during(self, steps: list[Step]) -> list[Seen]:
         """The samples of these steps, which are in a row. A delay goes to the GIL's holder.
@@ -170,5 +183,5 @@ class RunLog:
         long = [at for at, (start, end) in enumerate(pairwise(times)) if end - start > limit]
         for at in sorted({0, *long, *(at + 1 for at in long), len(marks) - 1} if marks else ()):
             if marks[at][0] > last:
-                step, time, total_wait = marks[at][:3]
-                self._edges.append(Edge(step, time - self._began, total_wait, typical))
+                step, start, total_wait = marks[at][:3]
+                self._edges.append(Edge(step, start - self._began, total_wait, typical))

@@ -14,6 +14,9 @@ MAX_VALUES = 20_000
 RECONNECT_S = 0.2
 """How often an agent with no connection looks for a daemon."""
 
+PROFILE_VARIABLE = "PROFD_PROFILE"
+"""The variable by which the daemon knows the processes of a command under `profctl profile`."""
+
 RECORDERS = ("auto", "ring", "kineto")
 
 DEFAULT_DURATION_S = 2.0

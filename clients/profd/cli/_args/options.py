@@ -49,6 +49,9 @@ NAMES: dict[str, Any] = {"multiple": True, "callback": _split, "metavar": "A,B"}
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 capture_argument = click.argument("capture_id", metavar="ID", shell_complete=completion.captures)
 source_argument = click.argument("source", shell_complete=completion.sources)
+command_argument = click.argument(
+    "argv", nargs=-1, required=True, metavar="-- COMMAND...", shell_complete=completion.files
+)
 pid_option = click.option(
     "--pid",
     "pids",
@@ -56,6 +59,12 @@ pid_option = click.option(
     help="Pid of the job's process, or of its launcher. Repeatable.",
     shell_complete=completion.pids,
     **COUNT,
+)
+ranks_option = click.option(
+    "--ranks",
+    type=parsed(jobs.parse_ranks),
+    metavar="LIST",
+    help="Select only these ranks, such as 0,4-7.",
 )
 selector_options = together(
     pid_option,
@@ -65,12 +74,7 @@ selector_options = together(
         shell_complete=completion.job_names,
         help="Select every rank of this job. `profctl list` shows the names.",
     ),
-    click.option(
-        "--ranks",
-        type=parsed(jobs.parse_ranks),
-        metavar="LIST",
-        help="Select only these ranks, such as 0,4-7.",
-    ),
+    ranks_option,
 )
 
 

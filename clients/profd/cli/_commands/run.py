@@ -7,20 +7,16 @@ from collections.abc import Sequence
 import click
 
 from profd.agent._process import identity
-from profd.cli._args import completion
+from profd.cli._args.options import command_argument
 from profd.cli._render.settings import warn_of_mistakes
 from profd.cli._terminal.output import note
-from profd.client._environment import with_agent
+from profd.client._environment import cannot_run, with_agent
 from profd.config import ensure_daemon, load_settings
 from profd.model import ProfdError
 
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
-
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.argument(
-    "argv", nargs=-1, required=True, metavar="-- COMMAND...", shell_complete=completion.files
-)
+@command_argument
 def command(argv: Sequence[str]) -> None:
     """Run a job with the agent in every Python process under it.
 
@@ -45,8 +41,6 @@ def command(argv: Sequence[str]) -> None:
     try:
         os.execvpe(argv[0], list(argv), environment)
     except (OSError, ValueError) as error:
-        hint = " For a script, write `python` before it." if argv[0].endswith(".py") else ""
-        note(f"Error: cannot run {argv[0]!r}: {getattr(error, 'strerror', error)}.{hint}")
-        raise SystemExit(
-            _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-        ) from None
+        problem, status = cannot_run(argv[0], error)
+        note(f"Error: {problem}")
+        raise SystemExit(status) from None

@@ -17,21 +17,29 @@ from profd.model._text import percent
 _MIN_SHARE_SHOWN = 0.001
 
 
-def print_goodput(found: Sequence[ProcessGoodput], with_hosts: bool) -> None:
+def print_goodput(
+    found: Sequence[ProcessGoodput], with_hosts: bool, has_ended: bool = False
+) -> None:
     """Of several processes, print a row for each, and the places of the one that trains least."""
     if len(found) > 1:
         _print_shares(found, with_hosts)
         click.echo()
-    worst = min(found, key=lambda each: _share(each, TRAINING))
+    worst = trains_least(found)
     who = worst.process.label.capitalize() + on_host(worst.process, with_hosts)
     share = percent(_share(worst, TRAINING))
     least = ", the least of these" if len(found) > 1 else ""
-    click.echo(styled(f"{who} has trained for {share} of {_time(worst.wall_s)}{least}", bold=True))
+    trained = "trained" if has_ended else "has trained"
+    click.echo(styled(f"{who} {trained} for {share} of {_time(worst.wall_s)}{least}", bold=True))
     shown = [a for a in worst.activities if a.seconds >= _MIN_SHARE_SHOWN * worst.wall_s]
-    print_table(
-        ("Activity", ">Time", ">Share", ">Times", ">Last", "Where"),
-        [_row(activity, worst.wall_s) for activity in shown],
-    )
+    titles: list[object] = ["Activity", ">Time", ">Share", ">Times", ">Last", "Where"]
+    rows = [_row(activity, worst.wall_s) for activity in shown]
+    for row in (titles, *rows) if has_ended else ():
+        del row[-2]  # "now" and "ago" would be from its end
+    print_table(list(map(str, titles)), rows)
+
+
+def trains_least(found: Sequence[ProcessGoodput]) -> ProcessGoodput:
+    return min(found, key=lambda each: _share(each, TRAINING))
 
 
 def print_notes(found: Sequence[ProcessGoodput], with_hosts: bool) -> None:

@@ -30,9 +30,9 @@ def report(client: Client, capture: Capture, as_json: bool, exports: Exports | N
         try:
             _print_capture(client, capture)
         except BrokenPipeError:  # as after `| head`, which is no reason to go without the files
-            _export(client, capture, exports)
+            export(client, capture, exports)
             raise
-    _print_reasons(capture)
+    print_reasons(capture)
     document: dict[str, Any] = {**msgspec.to_builtins(capture), "files": []}
     if as_json and capture.state.has_result:
         try:
@@ -41,21 +41,25 @@ def report(client: Client, capture: Capture, as_json: bool, exports: Exports | N
             pass
         except ProfdError as error:
             note(str(error))
-    if exports is not None and _export(client, capture, exports):
+    if exports is not None and export(client, capture, exports):
         exports.report(quiet=as_json)
         document.update(files=exports.files, exports=exports.results)
         if exports.status != COMPLETE:
             note(f"The capture is in the store: `profctl export {capture.id}` tries again.")
             status = PARTIAL
     elif capture.state.has_result and not as_json:
-        click.echo(f"For the report: profctl open {capture.id}")
-        click.echo(f"For the whole trace: profctl export {capture.id} -o trace.json.gz")
+        print_next_commands(capture)
     if as_json:
         print_json(document)
     return status
 
 
-def _export(client: Client, capture: Capture, exports: Exports | None) -> bool:
+def print_next_commands(capture: Capture) -> None:
+    click.echo(f"For the report: profctl open {capture.id}")
+    click.echo(f"For the whole trace: profctl export {capture.id} -o trace.json.gz")
+
+
+def export(client: Client, capture: Capture, exports: Exports | None) -> bool:
     """Returns whether there was anything to do."""
     if exports is None or not (exports.wanted and capture.state.has_result):
         return False
@@ -65,6 +69,15 @@ def _export(client: Client, capture: Capture, exports: Exports | None) -> bool:
 
 
 def _print_capture(client: Client, capture: Capture) -> None:
+    print_heading(capture)
+    if capture.state.has_result:
+        try:
+            print_summary(client.summary(capture.id))
+        except ProfdError as error:
+            note(str(error))
+
+
+def print_heading(capture: Capture) -> None:
     state = styled(capture.state.value, fg=_COLOURS.get(capture.state), bold=True)
     click.echo(f"Capture {capture.id}: {state}")
     for target in capture.targets[:_TARGETS_SHOWN]:
@@ -74,14 +87,9 @@ def _print_capture(client: Client, capture: Capture) -> None:
     notes = (*capture.notes, *_clock_note(capture), *(n for t in capture.targets for n in t.notes))
     for text in dict.fromkeys(notes):
         click.echo(f"  Note: {safe(text)}")
-    if capture.state.has_result:
-        try:
-            print_summary(client.summary(capture.id))
-        except ProfdError as error:
-            note(str(error))
 
 
-def _print_reasons(capture: Capture) -> None:
+def print_reasons(capture: Capture) -> None:
     """Say why each target is not complete. Ranks with the same state and reason share a line."""
     groups: dict[tuple[object, ...], list[Target]] = {}
     for index, target in enumerate(capture.targets):

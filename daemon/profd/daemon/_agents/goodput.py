@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from profd.model import Activity, Process, ProcessGoodput, Role
 from profd.v1.agent_pb2 import RunLog
 
 _FOLLOW_S = 10.0
-"""Sooner than the agent thins its log. A post-mortem's goodput is up to this old."""
+"""Sooner than the agent thins its log."""
 _MAX_PAGES = 200
 _TOO_OLD = (
     "Its agent is older than the daemon. Restart the job to get this version's. "
@@ -31,6 +32,11 @@ _NO_STEPS = (
     "If it trains with no optimizer, call agent.step() in its loop."
 )
 _NOT_TRAINING = "No optimizer ends its steps, so training stands for whatever those steps do."
+_ABRUPT = (
+    "It ended without Python's exit, so its last {seconds:.1f} s are judged by their steps alone."
+)
+_NOTABLE_SHARE = 0.05
+_EXITING = "(exiting)"
 
 
 async def follow(registry: Registry) -> None:
@@ -74,6 +80,50 @@ async def totals(agent: Agent, timeout: float) -> dict[str, float]:
     return agent.activity_seconds
 
 
+async def close(
+    agent: Agent, pages: Sequence[RunLog], starts: Sequence[tuple[int, float]], ended: float
+) -> None:
+    """Bring the account of a process that has ended up to that Unix time.
+
+    `pages` are those that it left. Without them, `starts` has to do: the number of each of its
+    last steps, and the Unix time at which that began.
+    """
+    if agent.catching_up is not None:
+        await asyncio.wait([agent.catching_up])
+    agent.catching_up = asyncio.create_task(_close(agent, pages, starts, ended))
+    await agent.catching_up
+
+
+async def _close(
+    agent: Agent, pages: Sequence[RunLog], starts: Sequence[tuple[int, float]], ended: float
+) -> str:
+    account = agent.account = agent.account or Account(agent.process.attached)
+    began, source = (pages and pages[-1].began) or agent.log_began, agent.process.step_source
+    length = min(max(ended - began, 0), ended - agent.process.started)
+    note = agent.goodput.note if agent.goodput else ""
+    for page in pages:
+        await asyncio.to_thread(account.add, run_log.page(page, account.until))
+        note = _caveats(agent.process, page.is_sampled)
+    rest = max(length - account.until / 1e9, 0)
+    if pages and not pages[-1].has_more:
+        last = [Activity(kind=kinds.OTHER, seconds=rest, where=_EXITING, stretches=1)]
+    else:
+        steps = [(number, int((start - began) * 1e9)) for number, start in starts]
+        await asyncio.to_thread(account.add_unsampled, steps, int(length * 1e9))
+        if rest > _NOTABLE_SHARE * length:
+            note = f"{note} {_ABRUPT.format(seconds=rest)}".lstrip()
+        last, rest = [], 0
+    found = await asyncio.to_thread(account.activities, source)
+    found = [replace(each, last_end_s=each.last_end_s + rest) for each in found] + last
+    agent.goodput = ProcessGoodput(
+        process=agent.process,
+        wall_s=account.until / 1e9 + rest,
+        activities=tuple(sorted(found, key=lambda each: -each.seconds)),
+        note=note,
+    )
+    return ""
+
+
 async def _catch_up(agent: Agent) -> str:
     account = agent.account = agent.account or Account(agent.process.attached)
     for _ in range(_MAX_PAGES):
@@ -81,6 +131,7 @@ async def _catch_up(agent: Agent) -> str:
         answer = await agent.connection.ask(queries.ANSWER_TIMEOUT_S, get_run_log=request)
         if answer is None or not answer.HasField("run_log"):
             return _NO_ANSWER if answer is None else _TOO_OLD
+        agent.log_began = answer.run_log.began or agent.log_began
         found = await asyncio.to_thread(_enter, account, answer.run_log, agent.process.step_source)
         if not answer.run_log.has_more:
             agent.goodput = ProcessGoodput(

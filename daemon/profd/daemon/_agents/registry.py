@@ -54,13 +54,19 @@ class Agent:
         self.process = Process(pid=pid, job_ids=job_ids, started=started)
         self.known_captures: set[str] = set()
         """The ids of the captures that the agent was running, or holding, when it connected."""
+        self.profile_id = ""
+        """Names the command that it runs under, if `profctl profile` started that."""
         self.ring: SharedMemory | None = None
         """The flight recorder's memory, from when the agent hands it over until it leaves."""
         self.account: Account | None = None
         """Of its wall time. Only the task `catching_up` touches it."""
+        self.log_began = started
+        """The Unix time at which that account begins. It is exact once a page has come."""
         self.catching_up: asyncio.Task[str] | None = None
         self.goodput: ProcessGoodput | None = None
-        """As of the last time that the account was brought up to date."""
+        """As of the last time that the account was brought up to date, or of its end."""
+        self.peak_bytes = self.device_peak_bytes = 0
+        """The most memory that it is known to have had. They are read only with a `profile_id`."""
         self.activity_seconds: dict[str, float] = {}
         """By kind of activity, the highest figure that the metrics have shown."""
         self.ended: float | None = None
@@ -261,6 +267,7 @@ class Registry:
             earlier.connection.drain_and_close()
         agent.update(message.hello.process)
         agent.known_captures = set(message.hello.known[:_MAX_KNOWN_CAPTURES])
+        agent.profile_id = message.hello.profile_id
         self.agents[agent.pid] = agent
         self._bus.publish("agent.joined", pid=agent.pid, detail=agent.process.command)
         self._notify_change()

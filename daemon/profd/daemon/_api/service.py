@@ -22,6 +22,7 @@ from profd.daemon._captures import arming
 from profd.daemon._captures.importing import Importer
 from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._deaths.deaths import Deaths
+from profd.daemon._profiles.profiles import Profiles
 from profd.daemon._store.store import Store
 from profd.daemon._tasks import uninterrupted
 from profd.daemon._watch.watching import IncidentRouter
@@ -51,6 +52,7 @@ class Service(JobRpcs):
         importer: Importer,
         router: IncidentRouter,
         deaths: Deaths,
+        profiles: Profiles,
         store: Store,
         bus: Bus,
         shut_down: Callable[[], None],
@@ -59,6 +61,7 @@ class Service(JobRpcs):
         self._lifecycle = lifecycle
         self._triggers = Triggers(lifecycle)
         self._importer = importer
+        self._profiles = profiles
         self._store = store
         self._bus = bus
         self._shut_down = shut_down
@@ -202,6 +205,22 @@ class Service(JobRpcs):
                 await context.send_initial_metadata(())  # tells the client that it is subscribed
                 async for event in events:
                     yield pb.WatchEventsResponse(event=wire.fields(event))
+
+    async def FollowCommand(
+        self, request: pb.FollowCommandRequest, context: Context
+    ) -> AsyncIterator[pb.FollowCommandResponse]:
+        async with grpc_errors(context):
+            callers.require_local(context, "Profiling a command")
+            check_options(options := wire.value(request.options, Options))
+            with self._profiles.following(options, request.ranks, callers.LOCAL) as command:
+                yield pb.FollowCommandResponse(key=command.key)
+                await command.closed.wait()
+
+    async def FinishCommand(
+        self, request: pb.FinishCommandRequest, context: Context
+    ) -> pb.FinishCommandResponse:
+        async with grpc_errors(context):
+            return pb.FinishCommandResponse(**wire.fields(await self._profiles.finish(request.key)))
 
     async def _remove(self, capture_id: str) -> None:
         await asyncio.to_thread(self._store.remove, capture_id)

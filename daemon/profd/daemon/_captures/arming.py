@@ -164,9 +164,9 @@ async def _take(
     if (ring := ring or await agent.wait_for_ring()) is None:
         return _Refusal(reasons.UNSUPPORTED, _no_ring_error(agent.process))
     try:
-        if agent.ended is None:
-            first = slot.target.start_step
-            take = partial(past.take, ring, agent.process, run.options, first, asked=asked)
+        if (first := slot.target.start_step) is not None or agent.ended is None:
+            take = partial(past.take, ring, agent.process, run.options, first)
+            take = partial(take, asked=agent.ended or asked, is_dead=agent.ended is not None)
         else:
             count = run.options.last_steps or 1
             take = partial(past.take_last, ring, agent.process, count, agent.ended)

@@ -47,6 +47,7 @@ _REPORTED_FIELDS = (
     *("pause_ms", "start_ms", "stop_ms", "normal_step_ms"),
 )
 """The fields of a target, besides its reason, that the daemon takes from the agent's Result."""
+_EARLY_ENDS = (reasons.PROCESS_EXITED, reasons.STOPPED, reasons.THREAD_ENDED)
 _PROGRESS_STATES = {
     capture_pb2.STATE_WAITING: State.WAITING,
     capture_pb2.STATE_WARMUP: State.WARMUP,
@@ -95,7 +96,7 @@ class Lifecycle:
                 arming.create, self._store, plan, agents, caller, self._clock
             )
             run = self.runs[capture.id] = Run(capture, agents, self._bus, self._clock)
-            run.spans_hosts = plan.spans_hosts
+            run.spans_hosts, run.may_end_early = plan.spans_hosts, plan.may_end_early
             capture = await self._arm(run, first_step_timeout_s, memories)
             started.append(run)
             return capture
@@ -299,6 +300,8 @@ class Lifecycle:
             fields = {name: sanitize(getattr(reported, name)) for name in _REPORTED_FIELDS}
             code, text = sanitize_code(reported.reason_code), sanitize(reported.reason)
             if has_trace:
+                if run.may_end_early and code in _EARLY_ENDS and reported.steps > 1:
+                    code, text = NO_REASON
                 run.update(slot, Reason(code, text), state=State.STORING, **fields)
                 kinds = map(sanitize_kind, result.artifacts)
                 slot.agent = slot.agent or agent

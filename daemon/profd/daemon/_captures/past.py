@@ -55,6 +55,7 @@ def take(
     first: int | None,
     folder: Path,
     asked: float | None = None,
+    is_dead: bool = False,
 ) -> Taken:
     """It blocks: call it in a thread.
 
@@ -66,7 +67,7 @@ def take(
         choice = _by_time(held, options.last_s)
     else:
         choice = _by_count(held, options.last_steps or 1, first)
-    return _copy(memory, held, choice, process, folder)
+    return _copy(memory, held, choice, process, folder, is_dead)
 
 
 def take_last(

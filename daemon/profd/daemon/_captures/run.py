@@ -98,6 +98,8 @@ class Run:
         """By pid. A rank that has no process gets a negative key."""
         self.spans_hosts = False
         """Whether other hosts have targets of the same capture."""
+        self.may_end_early = False
+        """As in its plan."""
         self.stopped = False
         self.cancelled = False
         self.finished = asyncio.Event()

@@ -24,6 +24,7 @@ from profd.daemon._agents import exits, families, queries
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
 from profd.daemon._captures.lifecycle import Lifecycle
+from profd.daemon._deaths import last_account
 from profd.daemon._deaths.evidence import Observed, ending, examine, unseen_workers
 from profd.daemon._deaths.last_steps import LastSteps
 from profd.daemon._deaths.stall import uses_nccl
@@ -165,6 +166,7 @@ class Deaths:
 
     async def _record(self, observed: Observed, ended: float) -> None:
         outcome = self._watches[observed][1]
+        account = self._tasks.spawn(last_account.complete(observed, ended))
         try:
             async with self._in_order:
                 death = await asyncio.to_thread(examine, observed, ended, self._monitor)
@@ -178,6 +180,7 @@ class Deaths:
                     return
                 if (postmortem_id := await self._add(death, observed)) is None:
                     return
+            await asyncio.wait([account])  # the capture's facts have it
             if observed.ring is not None:
                 death = await self._last_steps.capture(death, observed.agent, observed.ring)
                 async with self._in_order:
@@ -187,6 +190,7 @@ class Deaths:
             self._bus.publish(kind, pid=death.pid, capture_id=death.capture_id, detail=detail)
             outcome.set_result((postmortem_id, death))
         finally:
+            await asyncio.wait([account])
             self._forget(observed)
 
     def _run_of(self, death: Death) -> Postmortem | None:

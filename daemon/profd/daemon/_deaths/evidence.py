@@ -20,6 +20,7 @@ from profd.agent._process import identity
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._shared.exit_file import SLOT_BYTES, SLOTS, SLOTS_AT
 from profd.agent._shared.protocol import MAX_LINE, MAX_VALUES, NO_STATUS_YET, STATUS_AT
+from profd.daemon._agents.connection import ProtocolViolation, decode
 from profd.daemon._agents.registry import Agent
 from profd.daemon._agents.rings import GET_SEALS
 from profd.daemon._agents.sanitizing import sanitize, sanitize_collectives, sanitize_frames
@@ -29,7 +30,7 @@ from profd.daemon._deaths.vitals import Monitor, Vitals
 from profd.model import Death, Frame, Gauge, ProcessStacks, Role, _postmortems, jobs, wire
 from profd.model._postmortems import MemoryReading
 from profd.model._secrets import mask_json
-from profd.v1.agent_pb2 import ExitNote
+from profd.v1.agent_pb2 import ExitNote, RunLog
 
 _NO_STATUS = (
     "Its exit status is unknown. Before Linux 6.15, the kernel forgets that as soon as the parent "
@@ -46,6 +47,7 @@ _NO_OPERATORS = (
 _MAX_EXCEPTION = 1200
 _SAME_FRAMES = 20
 _MAX_READINGS = 200
+_MAX_PAGES = 100
 _STEPS_AFTER_ABORT = 2
 _OF_THE_JOB = ("rank", "world_size", "job", "job_ids", "host", "command", "restart")
 
@@ -118,7 +120,7 @@ class Observed:
 
 def examine(observed: Observed, ended: float, monitor: Monitor) -> Death:
     """It blocks: call it in a thread."""
-    note, status = _read_note(observed.note_file), observed.status
+    note, status = read_note(observed.note_file), observed.status
     noted_status = _read(observed.note_file, len(NO_STATUS_YET), STATUS_AT)
     if status is None and noted_status not in (b"", NO_STATUS_YET):
         status = (int.from_bytes(noted_status, sys.byteorder) & 0xFF) << 8
@@ -185,7 +187,7 @@ def unseen_workers(trainer: Death, observed: Observed, pids: Collection[int]) ->
 
 def ending(observed: Observed, now: float) -> Death | None:
     """What the note alone says, of a process that has yet to exit."""
-    if (note := _read_note(observed.note_file)) is None:
+    if (note := read_note(observed.note_file)) is None:
         return None
     failure = _postmortems.EXCEPTION if note.exception else _postmortems.STATUS
     death = replace(
@@ -291,13 +293,22 @@ def _slots(observed: Observed) -> bytes:
     return _read(observed.note_file, SLOTS * SLOT_BYTES, SLOTS_AT)
 
 
-def _read_note(file: int | None) -> ExitNote | None:
+def read_note(file: int | None) -> ExitNote | None:
     line = _read(file, MAX_LINE, 0).partition(b"\n")[0]
     with suppress(Exception):  # the types that protobuf raises depend on its version
         if line.startswith(b"{") and line.count(b",") <= MAX_VALUES:
             plain = json.loads(mask_json(line))
             return json_format.ParseDict(plain, ExitNote(), ignore_unknown_fields=True)
     return None
+
+
+def read_run_log(file: int | None) -> list[RunLog]:
+    """The pages that follow the note."""
+    pages = []
+    with suppress(ProtocolViolation):
+        for line in _read(file, SLOTS_AT, 0).partition(b"\0")[0].splitlines()[1:_MAX_PAGES]:
+            pages.append(decode(line).run_log)
+    return pages
 
 
 def _read(file: int | None, size: int, offset: int) -> bytes:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import attrgetter
+from statistics import median_low
 from typing import NamedTuple
 
 from profd._diagnosis.goodput import evidence, kinds
@@ -67,6 +68,14 @@ class Account:
             point = point._replace(time=own[-2].time, total_wait=None)
             self._samples = self._samples[len(own) - 1 :]
         self._settled, self._edges, self._samples = point, [], self._samples[-10 * _MAX_SAMPLES :]
+
+    def add_unsampled(self, starts: Sequence[tuple[int, int]], until: int) -> None:
+        """The time until a death, of which only some steps' numbers and starts are known."""
+        starts = [start for start in starts if self.until < start[1] <= until]
+        lengths = [later[1] - earlier[1] for earlier, later in pairwise(starts)]
+        typical = self._typical or median_low(lengths or [0])
+        edges = [Edge(step, time, self._total_wait, typical) for step, time in starts]
+        self.add(Page(max(until, self.until), edges=edges, total_wait=self._total_wait))
 
     def activities(self, step_source: str) -> list[Activity]:
         """They add up to `until`. It enters nothing in the ledger."""

@@ -1,0 +1,1 @@
+"""Follows a command from its start to its end, for `profctl profile`."""
