@@ -142,10 +142,12 @@ class Agent:
     def _finish_profile(self) -> dict[str, int]:
         """A script may take all its steps between two ticks. Only one that is profiled waits."""
 
-        def is_known() -> bool:
+        def is_settled() -> bool:
+            if not self.link.up:  # a forked child may have yet to connect
+                return monotonic() > self._young_until
             return self._told_of_steps and self._ring() in (None, self._sent_ring)
 
-        self.link.wait_until(lambda: is_known() or not self.link.up)
+        self.link.wait_until(is_settled)
         if allocator.ALLOCATOR.is_in_use():
             allocator.read()
         on_device = allocator.total("allocated_bytes", "peak") or 0

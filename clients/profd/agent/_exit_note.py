@@ -99,7 +99,7 @@ class ExitNote:
         if self._fields["status"] and self.file is not None:
             self._fields["collectives"] = self.read_collectives()
             self._write()
-        if self._history.count and self.file is not None:
+        if self._history.count:
             self._fields.update(self.before_exit())
             self._write(self.read_run_log())
 

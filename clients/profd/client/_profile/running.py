@@ -65,7 +65,8 @@ def run(
                 time.sleep(_SPREADING_S)
                 numbers = set(caught)
                 caught -= numbers
-                for number in numbers - (witness.signals() - early if _is_ours(job.pid) else set()):
+                shared = witness.signals() - early if _is_ours(job.pid) else set()
+                for number in sorted(numbers - shared):
                     _pass_on(job, number)
                 seen, early = seen | numbers, set()
         return Ending(128 - status if status < 0 else status, bool((seen | caught) & _ENDING))
