@@ -22,6 +22,14 @@ from tools.api import json_keys
 
 LINES = command_lines()
 DYING = "from profd import agent; agent.step(); input()"
+TRAIN = """
+import os, sys
+assert 'profd.agent' in sys.modules
+if "PROFD_PROFILE" in os.environ:  # only that needs steps, and torch is slow to import
+    import torch
+    for _ in range(5):
+        torch.ones(1), sys.modules["profd.agent"].step()
+"""
 RUN_TESTS = """
 import pathlib, tempfile
 for name, test in list(globals().items()):
@@ -58,7 +66,7 @@ def files(shared_site, capture):
         scene.write(folder / f"traces/{rank}.json", rank)
     shared_site.profctl("export", capture.id, "-o", folder / "trace.json.gz")
     shutil.copy(ETDUMPS / "xnnpack_mixed_5runs.etdump", folder / "model.etdump")
-    (folder / "train.py").write_text("import sys\nassert 'profd.agent' in sys.modules\n")
+    (folder / "train.py").write_text(TRAIN)
     return folder
 
 
@@ -115,7 +123,8 @@ def test_python_examples_succeed(page, run, job):
 
 @pytest.mark.parametrize(("command", "keys"), json_keys().items())
 def test_json_has_the_promised_keys(command, keys, run, job, capture):
-    document = json.loads(run("bash", "-c", filled_in(command, job.pid, capture.id) + " --json"))
+    own, separator, rest = filled_in(command, job.pid, capture.id).partition(" -- ")
+    document = json.loads(run("bash", "-c", f"{own} --json{separator}{rest}"))
     for key in keys:
         value = document
         for part in key.split("."):

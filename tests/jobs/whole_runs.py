@@ -24,7 +24,7 @@ def warm_up():
 
 
 def upload():
-    time.sleep(0.05)
+    time.sleep(0.08)
 
 
 def save_checkpoint():
@@ -42,6 +42,7 @@ def _steps(count, work=upload):
 
 def short():
     prepare()
+    kit.load_optimizers()
     model = torch.nn.Linear(8, 8)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for _ in range(8):
@@ -65,7 +66,7 @@ def quick_child():
 
 def warms_up():
     _steps(6, warm_up)
-    _steps(20)
+    _steps(14)
 
 
 def until_told(device="cpu"):
@@ -94,4 +95,5 @@ def ranks():
     torch.distributed.destroy_process_group()
 
 
-kit.main(globals())
+if __name__ == "__main__":
+    kit.main(globals())

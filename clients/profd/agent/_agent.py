@@ -66,6 +66,7 @@ class Agent:
         """Whether the next step must be told to more than the history."""
         self._sampler = Sampler()
         self._background = BackgroundSamples(self.history, self._sampler)
+        self._background.is_profiled = bool(self._profile_id)
         self.link.wait = self._sampler.wait
         self.captures: CaptureController | None = None
         """None until the job has imported torch."""

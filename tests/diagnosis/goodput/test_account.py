@@ -328,3 +328,24 @@ LLAMA = MODEL[:1] + library("transformers/models/llama/modeling_llama.py", "Llam
 )
 def test_the_place_of_an_activity_is_the_jobs_line_or_its_frameworks(stack, function):
     assert evidence.read(stack).place.function == function
+
+
+def test_the_pages_that_are_left_at_exit_complete_the_account(job):
+    job.read()
+    job.log.delivered, job.follow_s = job.account.until // 2, 1000  # it need not know of the last
+    job.train(2000)
+    job.run(3, own("keep") + SAVE)
+    assert len(pages := list(job.log.rest())) > 1
+    for sent in pages:
+        page = connection.decode(link.encode({"run_log": sent})).run_log
+        job.account.add(run_log.page(page, job.account.until))
+    assert job.account.until == job.clock.ns - job.began
+    assert (job.seconds("training"), job.seconds("checkpoint")) == (near(2050 * 0.033), near(3))
+
+
+def test_the_steps_before_a_kill_count_as_training_without_their_samples(job):
+    job.read()
+    starts = [(51 + n, job.account.until + (n + 1) * 33_000_000) for n in range(100)]
+    job.account.add_unsampled(starts, starts[-1][1] + 2 * 10**9)
+    found = {each.kind: each.seconds for each in job.account.activities("optimizer")}
+    assert found == {"startup": near(2), "training": near(150 * 0.033), "other": near(2)}

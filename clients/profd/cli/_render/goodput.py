@@ -15,6 +15,7 @@ from profd.model import Activity, ProcessGoodput
 from profd.model._text import percent
 
 _MIN_SHARE_SHOWN = 0.001
+_MIN_SHOWN_S = 0.05
 
 
 def print_goodput(
@@ -31,6 +32,8 @@ def print_goodput(
     trained = "trained" if has_ended else "has trained"
     click.echo(styled(f"{who} {trained} for {share} of {_time(worst.wall_s)}{least}", bold=True))
     shown = [a for a in worst.activities if a.seconds >= _MIN_SHARE_SHOWN * worst.wall_s]
+    if has_ended:  # a short run would list its exit handlers, with 0.0 s each
+        shown = [a for a in shown if a.seconds >= _MIN_SHOWN_S or a.kind == TRAINING]
     titles: list[object] = ["Activity", ">Time", ">Share", ">Times", ">Last", "Where"]
     rows = [_row(activity, worst.wall_s) for activity in shown]
     for row in (titles, *rows) if has_ended else ():

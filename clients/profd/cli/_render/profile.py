@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -31,7 +32,8 @@ def report_profile(found: Profile, as_json: bool, exports: Exports) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
         if not isinstance(error, BrokenPipeError):
             note(f"Error: the profile cannot be printed: {error.strerror}.")
-    _print_remarks(found, exports)
+    with suppress(OSError):
+        _print_remarks(found, exports)
 
 
 def _export(found: Profile, exports: Exports) -> None:

@@ -118,7 +118,7 @@ class Command:
             notes += await _drift(window, trainers[0])
             return window
         try:
-            past = await self._take_past(trainers)
+            past = await self._take_past(trainers, notes)
         except ProfdError:
             if window is None:
                 await self.window.discard()
@@ -132,7 +132,7 @@ class Command:
             )
         return past
 
-    async def _take_past(self, trainers: list[Member]) -> Capture:
+    async def _take_past(self, trainers: list[Member], notes: list[str]) -> Capture:
         rings = {each.agent: each.ring for each in trainers if each.ring is not None}
         if not rings:
             raise ProfdError(
@@ -157,6 +157,8 @@ class Command:
             seconds = options.last_s or options.duration_s
             least = 1 if seconds else steady.ENOUGH_STEPS
             count = len(steady.last_of(steps, seconds or DEFAULT_DURATION_S, least))
+        elif count > len(steps):
+            notes.append(f"Of the {count:,} steady steps asked for, there are only {len(steps):,}.")
         count = min(count, len(steps))
         for member in held:
             member.agent.ended = member.agent.ended or member.left

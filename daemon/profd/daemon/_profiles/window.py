@@ -55,9 +55,12 @@ class Window:
 
     async def tick(self, members: list[Member]) -> None:
         """`members` are those that a window should have now."""
-        if members and not set(members) <= set(self._members):  # more ranks, or the next job
+        new = [each for each in members if each not in self._members]
+        # They may be more ranks, or the next job. A script that only follows the job is neither.
+        if any(each.steps for each in new) or (new and not any(m.steps for m in self._members)):
             await self.discard()
             self._members, self._attempts, self._next_attempt = members, 0, 0
+        members = [each for each in self._members if each.left is None]
         if self._run is not None and not self.is_done:
             self._stop_if_due(self._run)
         elif members and self._attempts < _MAX_ATTEMPTS and time.monotonic() >= self._next_attempt:

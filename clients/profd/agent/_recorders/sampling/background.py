@@ -15,6 +15,8 @@ _BUDGET = 0.004
 """The share of the job's time that samples may take, by the sampler's own CPU clock."""
 _FIRST_SAMPLES = 200
 """So many come quickly, so that a job which has only just begun can be explained too."""
+_AWAITING_NS, _AWAITING_SAMPLES = 30_000_000, 2000
+"""Under `profctl profile`, before the first step. All of them may be over in 0.1 s."""
 _SAMPLES_IN_SLOW_STEP = 40
 _PACE_EVERY_NS = 1_000_000_000
 
@@ -24,10 +26,12 @@ class BackgroundSamples:
         self.listeners: Sequence[Callable[[Round], None]] = ()
         self.needed_ns = 0
         """A watch needs samples at least this often, whatever they cost."""
+        self.is_profiled = False
+        """Whether the first samples are worth more than the budget, as the job may be short."""
         self._history = history
         self._sampler = sampler
         self._thread: Thread = (0, 0)
-        self._taken_in_steps = 0
+        self._taken = self._taken_in_steps = 0
         self._typical_ns, self._typical_read_at = 0.0, 0
 
     def interval_ns(self) -> int:
@@ -44,6 +48,10 @@ class BackgroundSamples:
             interval = min((now - began) / _SAMPLES_IN_SLOW_STEP, max(affordable, _STARTING_NS))
         else:
             interval = affordable if self._taken_in_steps >= _FIRST_SAMPLES else affordable / 4
+        if self.is_profiled and step and self._taken_in_steps < _FIRST_SAMPLES:
+            interval = min(interval, max(self._typical_ns, now - began) / _SAMPLES_IN_SLOW_STEP)
+        elif self.is_profiled and not step and self._taken < _AWAITING_SAMPLES:
+            interval = _AWAITING_NS
         return int(min(max(interval, _SHORTEST_NS), self.needed_ns or _LONGEST_NS, _LONGEST_NS))
 
     def thread(self) -> Thread:
@@ -53,6 +61,7 @@ class BackgroundSamples:
         return self._thread
 
     def take(self, found: Round) -> None:
+        self._taken += 1
         self._taken_in_steps += bool(self._history.count)
         for listener in self.listeners:
             listener(found)
