@@ -81,7 +81,10 @@ def test_a_short_script_gives_findings_and_an_account_up_to_its_exit(shared_site
 
 @pytest.mark.parametrize("name", ["quick", "quick_child"])
 def test_steps_that_are_over_at_once_are_still_seen_under_a_wrapper(shared_site, name):
-    answer, _ = profiled(shared_site, ["bash", "-c", f"{shlex.join(script(name))}; exit 0"])
+    earlier = [sys.executable, "-c", "from profd import agent; agent.step(), agent.step()"]
+    line = f"{shlex.join(earlier)}; {shlex.join(script(name))}; exit 0"
+    answer, _ = profiled(shared_site, ["bash", "-c", line])
+    assert len(answer["processes"]) == 1 and "1 earlier process " in answer["notes"][0]
     [target] = answer["targets"]
     assert (target["state"], target["last_step"]) == ("complete", 199)
     assert seconds(answer, "training") > 0 and answer["verdict"]

@@ -30,6 +30,9 @@ _NO_AGENT = (
     "No agent started under it. That needs Python 3.10 or newer on this host, which heeds "
     "PYTHONPATH: not -I, -E or -S, and not in a container."
 )
+_MAY_BE_WARM_UP = (
+    "With no flight recorder, these steps may be of a warm-up. --wait N takes later ones."
+)
 _NO_TORCH = "It took no step: none of its Python processes imported torch."
 _NO_STEPS = (
     "It took no step. A step ends at an optimizer's update. In any other loop, as for inference, "
@@ -115,6 +118,8 @@ class Command:
         if window and (await self.window.is_good() or needs_window(self._options)):
             if not await self.window.is_good() and not _reason(window):
                 notes.append("The job ended too soon for a window of enough steady steps.")
+            if trainers[0].ring is None:
+                notes.append(_MAY_BE_WARM_UP)
             notes += await _drift(window, trainers[0])
             return window
         try:

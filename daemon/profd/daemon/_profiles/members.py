@@ -25,8 +25,9 @@ class Member:
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
         self.ring: SharedMemory | None = None
+        self.joined = time.time()
         self.left: float | None = None
-        """In Unix time."""
+        """Both are in Unix time. A process's own start may be that of a shell which it replaced."""
         self._last = agent.process
 
     @property
@@ -97,7 +98,7 @@ class Members:
     def trainers(self) -> list[Member]:
         """Of jobs that ran one after another, only the last one's. Each ring is 33 MB."""
         found = {key: member for key, member in self._all.items() if member.steps}
-        newest = max((member.agent.process.started for member in found.values()), default=0)
+        newest = max((member.joined for member in found.values()), default=0)
         for key, member in list(found.items()):
             if member.left is not None and member.left < newest:
                 del self._all[key], found[key]
