@@ -335,7 +335,8 @@ def test_the_pages_that_are_left_at_exit_complete_the_account(job):
     job.log.delivered, job.follow_s = job.account.until // 2, 1000  # it need not know of the last
     job.train(2000)
     job.run(3, own("keep") + SAVE)
-    assert len(pages := list(job.log.rest())) > 1
+    pages = list(job.log.rest())
+    assert len(pages) > 1
     for sent in pages:
         page = connection.decode(link.encode({"run_log": sent})).run_log
         job.account.add(run_log.page(page, job.account.until))

@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from profd import host
 from profd.client._environment import cannot_run
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
@@ -81,6 +80,8 @@ def _is_ours(pid: int) -> bool:
 
 def _pass_on(job: subprocess.Popen[bytes], number: int) -> None:
     """A shell passes no SIGINT on, as it counts on the terminal to signal the whole group."""
+    from profd import host  # slow to import, and `profctl --help` loads this module
+
     below = host.children_by_parent(job.pid).values() if number == signal.SIGINT else ()
     with suppress(OSError):
         job.send_signal(number)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from profd.agent._shared.protocol import DEFAULT_DURATION_S
 from profd.daemon._agents import goodput
+from profd.daemon._captures.held_steps import HeldStep
 from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._profiles import steady
 from profd.daemon._profiles.members import Member, Members
@@ -26,6 +27,8 @@ _QUICK_S, _SLOW_S = 0.03, 0.5
 _READ_SHARE, _SOONEST_READ_S, _LATEST_READ_S = 0.02, 0.5, 10.0
 """A process that is killed loses the samples of about this share of its run."""
 _BEYOND_DRIFT = 2
+_STEPS_WITH_KERNELS = 2
+"""So few tell more than many steps from the ring, which has no kernels."""
 _NO_AGENT = (
     "No agent started under it. That needs Python 3.10 or newer on this host, which heeds "
     "PYTHONPATH: not -I, -E or -S, and not in a container."
@@ -115,8 +118,12 @@ class Command:
         problem = self.window.problem or (_reason(window) if window else "")
         if window is not None and not window.state.has_result:
             window = None
-        if window and (await self.window.is_good() or needs_window(self._options)):
-            if not await self.window.is_good() and not _reason(window):
+        on_device = any(each.agent.uses_device for each in trainers)
+        is_good = await self.window.is_good(
+            _STEPS_WITH_KERNELS if on_device else steady.ENOUGH_STEPS
+        )
+        if window and (is_good or needs_window(self._options)):
+            if not is_good and not _reason(window):
                 notes.append("The job ended too soon for a window of enough steady steps.")
             if trainers[0].ring is None:
                 notes.append(_MAY_BE_WARM_UP)
@@ -145,7 +152,7 @@ class Command:
                 or "It ended before a window could be recorded, and had no flight recorder, as "
                 f"{trainers[0].process.recorder_reason.rstrip('.')}."
             )
-        held = {each: steady.after_warm_up(await each.held()) for each in trainers}
+        held = {each: await self._steady_steps(each) for each in trainers}
         if not (held := {member: steps for member, steps in held.items() if steps}):
             raise ProfdError(
                 "The flight recorder holds no whole step of it. Ask for earlier ones with --wait 1."
@@ -178,6 +185,12 @@ class Command:
         if not (capture := run.snapshot()).state.has_result:
             raise ProfdError(_reason(capture))
         return capture
+
+    async def _steady_steps(self, member: Member) -> Sequence[HeldStep]:
+        """Starting Kineto may pause a step, which must not be blamed on the job."""
+        steps = steady.after_warm_up(await member.held())
+        before = [step for step in steps if step.number < self.window.disturbed_from]
+        return before if len(before) >= steady.ALIKE_STEPS else steps
 
     def _notes(self, trainers: list[Member]) -> Iterator[str]:
         if count := self.members.earlier:

@@ -10,7 +10,7 @@ from profd.daemon._captures.held_steps import HeldStep
 
 ENOUGH_STEPS = 5
 """The fewest that a window should have."""
-_ALIKE_STEPS = 3
+ALIKE_STEPS = 3
 _UNEVEN_STEPS = 20
 """A job whose steps still differ after so many is that way for good."""
 _RECOMPILES_WITHIN = 10
@@ -26,8 +26,8 @@ def pace(steps: Sequence[HeldStep]) -> int:
 
 def has_settled(steps: Sequence[HeldStep]) -> bool:
     """Whether a window could begin after these. `after_warm_up` has the last word, later."""
-    last = _lengths(steps[-_ALIKE_STEPS:])
-    are_alike = len(last) == _ALIKE_STEPS and max(last) <= long_step_ns(min(last))
+    last = _lengths(steps[-ALIKE_STEPS:])
+    are_alike = len(last) == ALIKE_STEPS and max(last) <= long_step_ns(min(last))
     return are_alike or len(steps) >= _UNEVEN_STEPS
 
 

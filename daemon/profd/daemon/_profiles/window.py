@@ -24,7 +24,8 @@ from profd.model._checks import MAX_SECONDS, needs_window
 _MAX_ATTEMPTS = 3
 _FIRST_STEP = 3
 """Where a window begins that is armed before the job has taken any step."""
-_STARTING_S = 3600.0
+_STARTING_S = 600.0
+"""So long a window waits for the first step. Meanwhile the agent wakes 100 times a second."""
 _RECENT_MARKS = 256
 _JUDGED_MARKS = 2048
 _RETRY_S = 1.0
@@ -36,6 +37,8 @@ class Window:
     def __init__(self, options: Options, lifecycle: Lifecycle, store: Store, caller: str) -> None:
         self.problem = ""
         """Why the last attempt could not begin."""
+        self.disturbed_from = 0
+        """The step from which the last attempt may have slowed the job, if that was with Kineto."""
         self._options = options
         self._lifecycle = lifecycle
         self._store = store
@@ -59,7 +62,8 @@ class Window:
         # They may be more ranks, or the next job. A script that only follows the job is neither.
         if any(each.steps for each in new) or (new and not any(m.steps for m in self._members)):
             await self.discard()
-            self._members, self._attempts, self._next_attempt = members, 0, 0
+            self._members = members
+            self._attempts = self._next_attempt = self.disturbed_from = 0
         members = [each for each in self._members if each.left is None]
         if self._run is not None and not self.is_done:
             self._stop_if_due(self._run)
@@ -82,7 +86,7 @@ class Window:
         await run.finished.wait()
         return run.snapshot()
 
-    async def is_good(self) -> bool:
+    async def is_good(self, enough: int = steady.ENOUGH_STEPS) -> bool:
         """Whether it has enough steps, and later ones have not shown them to be a warm-up."""
         if self._run is None or not (capture := self._run.snapshot()).state.has_result:
             return False
@@ -91,7 +95,7 @@ class Window:
         target = targets[member.agent.pid]
         if self._is_placed:
             return True
-        if target.steps < steady.ENOUGH_STEPS and not self._has_length:
+        if target.steps < enough and not self._has_length:
             return False
         if self._has_length and target.reason_code == reasons.PROCESS_EXITED:
             return False
@@ -116,8 +120,8 @@ class Window:
         """The ring stands in for a window that comes too late. Where it cannot, do not wait."""
         if any(each.process.build_check == "running" for each in members):
             return False
-        is_only_chance = needs_window(self._options) or not all(each.ring for each in members)
-        if is_only_chance and self._run is None:
+        lacks = any(each.ring is None or each.agent.uses_device for each in members)
+        if self._run is None and (lacks or needs_window(self._options)):
             return True
         return members[0].ring is None or steady.has_settled(await members[0].held(_RECENT_MARKS))
 
@@ -131,6 +135,8 @@ class Window:
             plan = replace(plan, may_end_early=not self._has_length)
             capture = await self._lifecycle.trigger(plan, self._caller)
             self._run, self.problem = self._lifecycle.runs.get(capture.id), ""
+            if needs_window(self._options) or any(agent.uses_device for agent in agents):
+                self.disturbed_from = min(agent.process.step for agent in agents)
         except ProfdError as error:
             self.problem, self._next_attempt = str(error), time.monotonic() + _RETRY_S
 
