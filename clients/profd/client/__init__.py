@@ -20,6 +20,7 @@ __all__ = [
     "HangDiagnosis",
     "Options",
     "ProcessSnapshot",
+    "Profile",
     "Rule",
     "Selector",
     "StepStatistics",
@@ -30,6 +31,7 @@ __all__ = [
     "diagnose_hang",
     "doctor",
     "make_certificates",
+    "profile",
     "read_snapshot",
     "sample",
     "step_statistics",
@@ -44,6 +46,7 @@ _MODULES = {
     "DeathDiagnosis": "_postmortem",
     "HangDiagnosis": "_diagnose.hang_diagnosis",
     "ProcessSnapshot": "_diagnose.hang_diagnosis",
+    "Profile": "_profile",
     "StepStatistics": "_diagnose.steps",
     "attach": "_outside.attach",
     "compare": "_compare.comparison",
@@ -52,6 +55,7 @@ _MODULES = {
     "diagnose_hang": "_diagnose.stacks",
     "doctor": "_diagnose.doctor",
     "make_certificates": "_certificates",
+    "profile": "_profile",
     "read_snapshot": "_snapshots",
     "sample": "_outside.sample",
     "step_statistics": "_diagnose.steps",
@@ -68,6 +72,7 @@ if TYPE_CHECKING:
     from profd.client._outside.attach import AttachResult, attach
     from profd.client._outside.sample import sample
     from profd.client._postmortem import DeathDiagnosis, diagnose_death, diagnose_dumps
+    from profd.client._profile import Profile, profile
     from profd.client._snapshots import read_snapshot
 else:
 
