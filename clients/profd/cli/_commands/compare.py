@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+from pathlib import Path
+
 import click
 
 from profd.cli._args.gate import gate_option, gate_status
 from profd.cli._args.options import COUNT, DURATION, json_option
-from profd.cli._render.comparison import print_comparison
+from profd.cli._args.page import page_option, write_page
+from profd.cli._render.comparison import as_page, print_comparison
 from profd.cli._render.progress import StatusLine
 from profd.cli._terminal.output import FAILURE, note, print_json
 
@@ -13,6 +16,7 @@ from profd.cli._terminal.output import FAILURE, note, print_json
 @click.argument("a", metavar="'COMMAND A'")
 @click.argument("b", metavar="'COMMAND B'")
 @gate_option
+@page_option
 @click.option("--timeout", default="10m", help="Give up being sure after this [10m].", **DURATION)
 @click.option("--warmup", default=4, help="Steps of each launch that are not timed [4].", **COUNT)
 @click.option(
@@ -26,6 +30,7 @@ def command(
     a: str,
     b: str,
     fail_if_slower: float | None,
+    page: Path | None,
     timeout: float,
     warmup: int,
     one_at_a_time: bool,
@@ -69,4 +74,6 @@ def command(
             note(text)
         raise SystemExit(FAILURE) from None
     print_json(found) if as_json else print_comparison(found, top)
+    if page is not None:
+        write_page(as_page(found), page, quiet=as_json)
     raise SystemExit(gate_status(fail_if_slower, *found.slowdown))

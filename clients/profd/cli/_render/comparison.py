@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,6 +18,9 @@ from profd.cli._terminal.layout import print_paragraph
 from profd.cli._terminal.output import note, safe
 from profd.model._text import duration, plural, without_folders
 from profd.model.comparison import Comparison, Losses, Throughput
+
+if TYPE_CHECKING:
+    from profd.plugins.builtin._html.comparison import Comparison as Page
 
 _BUSY_SHARE = 0.05
 
@@ -33,6 +37,26 @@ def print_comparison(found: Comparison, rows: int) -> None:
         print_paragraph(describe_finding(finding), STATUSES[finding.status])
     print_lines(found.lines, rows)
     print_memory(found.memory)
+
+
+def as_page(found: Comparison) -> Page:
+    from profd.plugins.builtin._html.comparison import Comparison as Page
+
+    a, b = (
+        [(step, loss) for step, loss in side.losses if loss is not None]
+        for side in (found.a, found.b)
+    )
+    return Page(
+        title="Two commands",
+        sentences=list(sentences(found)),
+        names=(found.a.command, found.b.command),
+        steps=(found.a.steps, found.b.steps),
+        losses=(a, b) if a and b else None,
+        lines=found.lines,
+        findings=found.findings,
+        memory=found.memory,
+        warnings=found.warnings,
+    )
 
 
 def sentences(found: Comparison) -> Iterator[str]:

@@ -10,11 +10,13 @@ from contextlib import suppress
 from math import ceil, inf, lcm
 from statistics import median
 
+import numpy as np
+
 from profd.client._compare.estimate import Estimate, Round, estimate
 from profd.client._compare.launch import Launch, OutOfTime
-from profd.client._compare.periods import period_of
 from profd.client._compare.sides import Sides
 from profd.client._compare.turns import Turn, take_turn
+from profd.trace._diff import periods
 
 _TURN_S = 0.1
 """Short, so that both sides of a round meet the same machine."""
@@ -106,9 +108,9 @@ class Timing:
 
     def _look(self) -> bool:
         """Returns False if it has found a period, and so has begun again."""
-        periods = [period_of(self.lengths(side)) for side in (0, 1)]
+        found = [self._period_of(side) for side in (0, 1)]
         longest = _LONGEST_PERIOD_S / self.step_s()
-        period = lcm(*periods) if lcm(*periods) <= longest else max(periods)
+        period = lcm(*found) if lcm(*found) <= longest else max(found)
         if self.period % period and period <= longest and not self._has_run_whole:
             self.period = period
             self._rounds.clear()
@@ -116,6 +118,11 @@ class Timing:
         settled = (each[int(_SETTLING * len(each)) :] for each in self._rounds.values())
         self.estimate = estimate([each for rounds in settled for each in rounds]) or self.estimate
         return True
+
+    def _period_of(self, side: int) -> int:
+        turns = [pair[side] for pair in self._latest()]
+        steps = [t * (1 - each.machine_share) for each in turns for t in each.run_in + each.lengths]
+        return periods.find(np.array(steps, np.float64))
 
     def lengths(self, side: int) -> dict[int, int]:
         """By step, in the launch that has timed most."""
