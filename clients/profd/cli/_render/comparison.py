@@ -108,7 +108,7 @@ def _describe_throughput(rate: Throughput) -> str:
 def _describe_lines(found: Comparison) -> str:
     alike = [each for each in found.lines if each.change_ms * (found.change or 0) > 0]
     if not alike:
-        return "No one line changed by more than its noise."
+        return "It found no one line that explains this."
     line = alike[0]
     times = f"{duration(line.a_ms)} → {duration(line.b_ms)}"
     return f"The largest part is in {without_folders(line.where)}: {times}."

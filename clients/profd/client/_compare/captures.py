@@ -27,6 +27,8 @@ _AT_ONCE = 3
 """Captures of one launch, if the sides run one at a time."""
 _MOST_PAIRS = 24
 _EXPLAINED = 0.6
+_POLL_S = 0.05
+_NEED_STEPS = (State.WAITING, State.WARMUP, State.RECORDING, State.FINISHING)
 _OF_THE_MACHINE = ("busy-cores",)
 
 
@@ -91,9 +93,17 @@ class Captures:
         # The last step lets the recorder's open scopes close.
         turn = take_turn(launch, 1, steps + 1, losses=False)
         launch.family.thaw()
-        if not (capture := client.wait(capture.id)).state.has_result:
+        while not (capture := client.capture(capture.id)).state.final:
+            time.sleep(_POLL_S)
+            if time.monotonic() >= self._sides.deadline:
+                raise OutOfTime
+            # Kineto may need further steps, for its kernels to end.
+            if client.capture(capture.id).state in _NEED_STEPS and not launch.has_ended:
+                take_turn(launch, 0, 1, losses=False)
+                launch.family.thaw()
+        if not capture.state.has_result:
             reasons = (target.reason for target in capture.targets if target.reason)
-            raise ProfdError(next(reasons, f"A capture was {State(capture.state).value}."))
+            raise ProfdError(next(reasons, f"A capture was {capture.state.value}."))
         summary = client.summary(capture.id)
         client.remove(capture.id)
         if len(turn.lengths) < _MIN_STEPS:

@@ -22,6 +22,8 @@ _TURN_S = 0.1
 """Short, so that both sides of a round meet the same machine."""
 _LONG_TURN_S = 3.0
 _LONGEST_PERIOD_S = 20.0
+_UNEVEN = 1.25
+"""A period matters if its longest step is this much longer than its mean."""
 _STEPS_PER_HELPER = 16
 """A worker's read or sleep goes on while it is frozen. So many steps make that gain small."""
 _MAX_HELPERS = 32
@@ -122,7 +124,9 @@ class Timing:
     def _period_of(self, side: int) -> int:
         turns = [pair[side] for pair in self._latest()]
         steps = [t * (1 - each.machine_share) for each in turns for t in each.run_in + each.lengths]
-        return periods.find(np.array(steps, np.float64))
+        period = periods.find(lengths := np.array(steps, np.float64))
+        mean_over_longest, _ = periods.missed(lengths, period, 1)
+        return period if mean_over_longest * _UNEVEN < 1 else 1
 
     def lengths(self, side: int) -> dict[int, int]:
         """By step, in the launch that has timed most."""
