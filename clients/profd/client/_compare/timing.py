@@ -10,20 +10,16 @@ from contextlib import suppress
 from math import ceil, inf, lcm
 from statistics import median
 
-import numpy as np
-
 from profd.client._compare.estimate import Estimate, Round, estimate
 from profd.client._compare.launch import Launch, OutOfTime
+from profd.client._compare.periods import period_of
 from profd.client._compare.sides import Sides
 from profd.client._compare.turns import Turn, take_turn
-from profd.trace._diff import periods
 
 _TURN_S = 0.1
 """Short, so that both sides of a round meet the same machine."""
 _LONG_TURN_S = 3.0
 _LONGEST_PERIOD_S = 20.0
-_UNEVEN = 1.25
-"""A period matters if its longest step is this much longer than its mean."""
 _STEPS_PER_HELPER = 16
 """A worker's read or sleep goes on while it is frozen. So many steps make that gain small."""
 _MAX_HELPERS = 32
@@ -38,7 +34,7 @@ _LOOK_EVERY = 1.2
 class Timing:
     def __init__(self, sides: Sides) -> None:
         self.estimate: Estimate | None = None
-        self.period = 1
+        self.period = self._suspected = 1
         self.turns: dict[int, list[tuple[Turn, Turn]]] = defaultdict(list)
         """By the number of the launch."""
         self._sides = sides
@@ -110,23 +106,17 @@ class Timing:
 
     def _look(self) -> bool:
         """Returns False if it has found a period, and so has begun again."""
-        found = [self._period_of(side) for side in (0, 1)]
+        found = [period_of(self.lengths(side)) for side in (0, 1)]
         longest = _LONGEST_PERIOD_S / self.step_s()
         period = lcm(*found) if lcm(*found) <= longest else max(found)
-        if self.period % period and period <= longest and not self._has_run_whole:
+        is_confirmed, self._suspected = period == self._suspected, period
+        if is_confirmed and self.period % period and period <= longest and not self._has_run_whole:
             self.period = period
             self._rounds.clear()
             return False
         settled = (each[int(_SETTLING * len(each)) :] for each in self._rounds.values())
         self.estimate = estimate([each for rounds in settled for each in rounds]) or self.estimate
         return True
-
-    def _period_of(self, side: int) -> int:
-        turns = [pair[side] for pair in self._latest()]
-        steps = [t * (1 - each.machine_share) for each in turns for t in each.run_in + each.lengths]
-        period = periods.find(lengths := np.array(steps, np.float64))
-        mean_over_longest, _ = periods.missed(lengths, period, 1)
-        return period if mean_over_longest * _UNEVEN < 1 else 1
 
     def lengths(self, side: int) -> dict[int, int]:
         """By step, in the launch that has timed most."""

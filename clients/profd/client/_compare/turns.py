@@ -26,8 +26,6 @@ class Turn(NamedTuple):
     is_busy: bool
     """Whether other programs took a notable part of the cores."""
     memory: dict[str, int]
-    run_in: list[int]
-    """The lengths of the steps before the first."""
 
 
 def take_turn(launch: Launch, run_in: int, steps: int, losses: bool = True) -> Turn:
@@ -37,7 +35,7 @@ def take_turn(launch: Launch, run_in: int, steps: int, losses: bool = True) -> T
     began, idle_before = time.monotonic(), _idle_s(cores)
     reports = launch.run(Grant(first + steps, timed_from=first, losses=losses))
     if not reports or (count := reports[0].step - first) <= 0:
-        return Turn(first, [], 0, False, {}, [])
+        return Turn(first, [], 0, False, {})
     capacity = len(cores) * (time.monotonic() - began)
     used, own = capacity - (_idle_s(cores) - idle_before), launch.family.cpu_s() - own_before
     # An ended launch's processes can no longer be asked for their CPU time.
@@ -53,7 +51,7 @@ def take_turn(launch: Launch, run_in: int, steps: int, losses: bool = True) -> T
     share = waited * (foreign / (foreign + rivals) if rivals else 1)
     memory = {name: max(each.memory.get(name, 0) for each in reports) for name in leader.memory}
     is_busy = share > _BUSY_SHARE / 2 or foreign > _BUSY_SHARE * capacity
-    return Turn(first, lengths, min(share, 0.99), is_busy, memory, leader.lengths[:-count])
+    return Turn(first, lengths, min(share, 0.99), is_busy, memory)
 
 
 def _idle_s(cores: set[int]) -> float:
