@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from math import ceil, inf, lcm
-from statistics import median
+from statistics import mean, median
 
 from profd.client._compare.estimate import Estimate, Round, estimate
 from profd.client._compare.launch import Launch, OutOfTime
@@ -62,10 +62,9 @@ class Timing:
         self._look()
 
     def step_s(self) -> float:
-        """The mean of both sides, by the latest turns or else by the warm-up."""
-        recent = [turn for pair in self._latest()[-20:] for turn in pair]
-        if steps := sum(len(turn.lengths) for turn in recent):
-            return max(sum(sum(turn.lengths) for turn in recent) / steps / 1e9, 1e-6)
+        """The mean of both sides, in the faster of the latest rounds or else in the warm-up."""
+        if paces := sorted(mean(a.lengths + b.lengths) for a, b in self._latest()[-40:]):
+            return max(paces[len(paces) // 4] / 1e9, 1e-6)
         reports = (side.warm_up for side in self._sides.both)
         return max(median(t for each in reports if each for t in each.lengths or [1]) / 1e9, 1e-6)
 
