@@ -77,6 +77,11 @@ def test_threads_that_spin_for_a_sibling_with_no_core_settle_nothing(traced, cap
     assert diff(quiet, run(25_000, user_s=2)).low > 1
 
 
+def test_threads_that_the_job_does_not_use_cast_no_doubt(traced):
+    a, b = (traced(OnMachine(waits=2).steps(training(n)), threads=8) for n in (10_000, 6900))
+    assert diff(a, b).high < -0.2
+
+
 def test_a_wait_for_a_worker_that_has_no_core_is_no_change(traced):
     def run(wait, **usage):
         job = OnMachine().steps(lambda job, _: job.small_calls().python(2000).sleep(wait, "lock"))
@@ -92,7 +97,8 @@ def test_a_wait_that_only_uses_up_spare_time_does_not_make_the_job_faster(traced
         job.small_calls().python(5000).sleep(20_000 * (number + 1) - job.now)
 
     a, b = (traced(OnMachine(waits=waits).steps(paced)) for waits in (0, 2))
-    assert diff(a, b).step.significance != "change"
+    result = diff(a, b)
+    assert result.step.significance != "change" and not changed(result)
 
 
 def test_a_job_that_mostly_sleeps_is_judged_finely(traced):

@@ -21,6 +21,8 @@ from profd.trace._diff.means import Floats
 
 _TICK_S = 0.01
 """The kernel counts idle time in hundredths of a second."""
+_AGENTS_CORES = 0.05
+"""What profd's own threads use in a capture."""
 _MIN_COVERED = 0.7
 _MOST = 0.98
 """Some of any step is the job's."""
@@ -97,8 +99,7 @@ def _of_rank(rank: RankTime, every: Sequence[RankTime], first: int) -> Load:
     waiting = max(queued - usage.rate(usage.throttled_s) / usage.cores, 0)
     # With the others gone the job would have their time, and no more. It owes the rest to itself.
     likely = min(waiting, foreign / occupied, _MOST)
-    # A thread waits for its helpers off the core, except that OpenMP's spin in a large operator.
-    spinning = 0 if rank.facts.threads == 1 else running * _large_share(rank)
+    spinning = running * _spinning_share(rank)  # any other wait for a helper is off the core
     stalled = 1 - running + spinning
     # Nor can the job have done its work in less time than all its cores need for it.
     needed = 0 if spinning else used / usage.cores
@@ -131,13 +132,21 @@ def _device_share(rank: RankTime) -> float:
     return min(int(rank.per_step(rank.device_busy).sum()) / rank.total, 1)
 
 
-def _large_share(rank: RankTime) -> float:
-    """Of the steps, for the operators that are long enough to have been shared among threads."""
+def _spinning_share(rank: RankTime) -> float:
+    """The most of its running time in which it can have spun for one of OpenMP's threads.
+
+    That takes an operator large enough to be shared, and other threads that ran about as much.
+    """
+    usage = rank.facts.usage
+    others = usage.rate(usage.user_s + usage.system_s - usage.running_s) - _AGENTS_CORES
+    if rank.facts.threads == 1 or others <= 0:
+        return 0
+    in_use = min(4 * others / max(usage.rate(usage.running_s), 1e-9), 1)
     if not rank.has_operators.any():
-        return 1
+        return in_use
     calls = rank.host
     large = calls.time(calls.having(Role.OPERATOR) & (calls.self_time >= LARGE_OPERATOR_NS))
-    return (large & rank.recorded).total / max(rank.recorded.total, 1)
+    return in_use * (large & rank.recorded).total / max(rank.recorded.total, 1)
 
 
 def _off_core(rank: RankTime, lengths: Floats) -> Floats | None:

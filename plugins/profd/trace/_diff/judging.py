@@ -12,7 +12,7 @@ from profd.trace._diff import periods
 from profd.trace._diff.means import Mean, least_excess
 from profd.trace._diff.measured import Measured
 from profd.trace._diff.readings import DRIFT, Readings
-from profd.trace._diff.tallies import LINE, STEP, Tally
+from profd.trace._diff.tallies import FROM_SAMPLES, LINE, STEP, Tally
 
 _PART_CONFIDENCE = 0.999
 """Hundreds of names are compared at once, so less would flag several by chance."""
@@ -39,8 +39,9 @@ class _Part:
         self.floors = [self._with_sampling(floor) for floor in trials.floors()]
         self.mean = self.floors[0]
         self.calls = (tally.calls or 0) / max(float(trials.steps.sum()), 1)
-        self.drift = 2 * DRIFT if kind in ("function", LINE) else DRIFT
+        self.drift = 2 * DRIFT if kind in FROM_SAMPLES else DRIFT
         """Samples share the time out among functions and lines, each time a little differently."""
+        self.may_wait = kind not in ("operator", "kernel")
         self.waits_ms = side.load.most * side.step.value if tally.host_ms else 0
         """All of the step's waits for a core, if any can have fallen into it."""
 
@@ -61,6 +62,9 @@ class Judge:
         """With `cost_differs`, the profiler may have slowed one side and not the other."""
         self._a, self._b, self._readings, self._cost_differs = a, b, readings, cost_differs
         self._has_steps = a.has_enough_steps and b.has_enough_steps
+        waits = [min(side.load.likely, side.load.exposed) * side.step.value for side in (a, b)]
+        self._used_up_ms = min(abs(waits[0] - waits[1]), readings.spare_ms)
+        """A thread that has waited for a core then waits that much less for anything else."""
 
     def step(self) -> Step:
         a, b, likely = self._a, self._b, self._readings.likely
@@ -111,7 +115,8 @@ class Judge:
         return max(
             more.mean.value - less.mean.value - proven,
             more.drift * more.mean.value,
-            DRIFT * more.waits_ms,  # the scheduler can take the core at one point of every step
+            2 * DRIFT * more.waits_ms,  # the scheduler can take the core at one point of each step
+            self._used_up_ms if more.may_wait else 0,
             _LEAST * max(self._a.step.value, self._b.step.value),
         )
 

@@ -18,7 +18,7 @@ DRIFT = 0.1
 """Two runs of one job differ by this share, if nothing shows how fast their machine was."""
 _HIDDEN_DRIFT = 0.03
 """The same on a steady machine, beyond what the yardstick shows."""
-_YARDSTICK_ERROR = 0.25
+_YARDSTICK_ERROR = 0.5
 """Of the change of speed that it shows."""
 
 
@@ -53,7 +53,7 @@ class Readings:
         self.likely = self._read(likely, sure + (shown - sure) * seen if seen else 0)
 
         # If one side had time to spare, the other's wait may only have used up its own.
-        spare = max(side.load.slack * side.step.value for side in (a, b))
+        self.spare_ms = spare = max(side.load.slack * side.step.value for side in (a, b))
         waits = [
             likely,
             tuple(max(side.load.likely - spare / max(side.step.value, 1e-9), 0) for side in (a, b)),

@@ -24,6 +24,7 @@ SLICES = 10
 """Of a side that has only samples, so many slices act as its steps. Each is scaled to a second."""
 STEP = ("step", "step")
 LINE = "line"
+FROM_SAMPLES = ("function", LINE)
 _UNMOVED = (State.SLEEP, State.BUSY)
 
 
@@ -52,7 +53,7 @@ class Tallies:
         self._has_operators = any(rank.has_operators.any() for rank in ranks)
         self.empty = Tally(np.zeros(stretches.total))
         self.by_key: dict[tuple[str, str], Tally] = defaultdict(lambda: self.empty)
-        self._steps, self._detailed_steps, self._line_steps = np.zeros((3, stretches.total))
+        self._steps, self._detailed_steps, self._steps_with_stacks = np.zeros((3, stretches.total))
         self.samples = 0
         """How many stack samples the lines and functions rest on."""
         for rank in ranks:
@@ -63,34 +64,35 @@ class Tallies:
 
     def trials(self, kind: str, tally: Tally) -> Trials:
         """All steps have a length and samples, but only those with operators have the rest."""
-        steps = {"step": self._steps, LINE: self._line_steps}.get(kind, self._detailed_steps)
-        return Trials(tally.ms, steps)
+        if kind in FROM_SAMPLES:
+            return Trials(tally.ms, self._steps_with_stacks)
+        return Trials(tally.ms, self._steps if kind == "step" else self._detailed_steps)
 
     def add_code(self, account: Account) -> None:
-        detailed = self._detailed(account.rank)
-        self._line_steps += self._stretches.sums(np.arange(len(detailed)))
+        rank = account.rank
+        steps = len(_slices(rank) if self._sampled else rank.lengths)
+        self._steps_with_stacks += self._stretches.sums(np.arange(steps))
         self.samples += account.sample_count
         for line, slices in host_code(account).items():
-            key = "function", function_label(line)
-            self._add_slices(key, account.rank, slices, [each.ns for each in slices], detailed)
+            self._add_slices(("function", function_label(line)), rank, slices, exposed=False)
         for place, slices in by_line(account).items():
             if place and place.file:
-                times, every = [each.exposed_ns for each in slices], np.ones_like(detailed)
-                self._add_slices((LINE, line_label(place)), account.rank, slices, times, every)
+                self._add_slices((LINE, line_label(place)), rank, slices, exposed=True)
 
     def _add_slices(
-        self, key: tuple[str, str], rank: RankTime, slices: list[Slice], ns: list[float], kept: Mask
+        self, key: tuple[str, str], rank: RankTime, slices: list[Slice], exposed: bool
     ) -> None:
-        step, scale = np.array([each.step for each in slices]), np.full(len(kept), len(kept))
+        ms = np.array([each.exposed_ns if exposed else each.ns for each in slices]) / 1e6
         if self._sampled:
             starts = np.array([rank.samples[part[0]].time for part in _slices(rank)])
             step = np.maximum(np.searchsorted(starts, times_of(slices), "right") - 1, 0)
-            scale = 1e9 / np.maximum(np.diff(starts, append=rank.steps.end[-1]), 1)
-        if kept.any():
-            ms = np.array(ns) * (scale * kept)[step] / 1e6
-            on_host = np.array([each.on_host and each.state not in _UNMOVED for each in slices])
-            host_ms = float(self._stretches.sums(step, ms * on_host).sum())
-            self.by_key[key] += Tally(self._stretches.sums(step, ms), host_ms)
+            ms *= 1e9 / np.maximum(np.diff(starts, append=rank.steps.end[-1]), 1)[step]
+        else:
+            step = np.array([each.step for each in slices])
+            ms *= len(rank.lengths)  # a slice's time is of the mean step
+        on_host = np.array([each.on_host and each.state not in _UNMOVED for each in slices])
+        host_ms = float(self._stretches.sums(step, ms * on_host).sum())
+        self.by_key[key] += Tally(self._stretches.sums(step, ms), host_ms)
 
     def _add(self, key: tuple[str, str], steps: Ints, ns: Ints | Floats) -> None:
         ms = self._stretches.sums(steps, ns / 1e6)
@@ -106,18 +108,14 @@ class Tallies:
                 self._add(key, np.array([at]), np.array([1e9 * count / len(part)]))
 
     def _add_steps(self, rank: RankTime) -> None:
-        steps, detailed = np.arange(len(rank.lengths)), self._detailed(rank)
+        steps = np.arange(len(rank.lengths))
+        detailed = rank.has_operators if self._has_operators else np.ones(len(steps), np.bool_)
         self._steps += self._stretches.sums(steps)
         self._detailed_steps += self._stretches.sums(steps[detailed])
         self._add(STEP, steps, rank.lengths)
         for name, times in rank.phase_times.items() if rank.has_host else ():
             self._add(("phase", PHASE_TITLES[name]), steps[detailed], times[detailed])
         self._add_calls(rank, detailed)
-
-    def _detailed(self, rank: RankTime) -> Mask:
-        if self._sampled:
-            return np.ones(len(_slices(rank)), np.bool_)
-        return rank.has_operators if self._has_operators else np.ones_like(rank.has_operators)
 
     def _add_calls(self, rank: RankTime, detailed: Mask) -> None:
         calls = rank.calls
