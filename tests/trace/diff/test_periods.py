@@ -1,9 +1,11 @@
 """A diff judges a periodic job by whole periods."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
-from profd.trace import diff
+from profd.trace import diff, load
 from profd.trace._diff import periods
 from tests.support.loaded_scenes import OnMachine
 
@@ -55,6 +57,17 @@ def test_a_window_that_misses_the_long_step_is_no_faster(traced):
     )
 
 
+def test_of_past_steps_the_few_that_have_operators_do_not_stand_for_a_period(tmp_path):
+    def past(name, recorded):
+        numbers = count()
+        job = OnMachine().steps(rollouts(50_000), 80)
+        return load(job.as_past_steps(tmp_path / name, lambda: next(numbers) % 8 == recorded))
+
+    result = diff(past("a", 0), past("b", 1))
+    assert {each.significance for each in (*result.phases, *result.changes)} == {"unknown"}
+    assert result.step.significance == "noise" and "only some of A's" in result.warnings[0]
+
+
 @pytest.mark.parametrize("period", [2, 3, 16, 22, 100])
 def test_the_shortest_period_is_found_among_noise_a_stall_and_a_change_of_pace(period):
     lengths = np.random.default_rng(period).lognormal(2, 0.1, 600)
@@ -66,4 +79,4 @@ def test_the_shortest_period_is_found_among_noise_a_stall_and_a_change_of_pace(p
 
 def test_steps_that_vary_by_chance_have_no_period():
     random = np.random.default_rng(0)
-    assert {periods.find(random.lognormal(2, 0.7, count)) for count in range(0, 200, 5)} == {1}
+    assert {periods.find(random.lognormal(2, 0.7, size)) for size in range(0, 200, 5)} == {1}

@@ -48,7 +48,7 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
     _print_spread(diff)
     print_memory(diff.memory)
     print_lines(diff.lines, rows)
-    noise_known = any(c.noise_ms is not None for c in (diff.step, *diff.phases, *diff.changes))
+    noise_known = any(c.noise_ms is not None for c in (*diff.phases, *diff.changes))
     shown = [c for c in diff.changes if (c.significance == "change" if noise_known else c.delta_ms)]
     click.echo()
     if shown:
@@ -58,12 +58,12 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         )
     if len(shown) > rows:
         click.echo(f"and {len(shown) - rows:,} more, which --top shows")
-    if not noise_known:
+    if not noise_known and diff.step.noise_ms is None:
         click.echo()
         periods = "3 periods" if max(diff.a.period, diff.b.period) > 1 else "3 steps"
         minimum = "10 samples" if diff.sampled else periods
         print_paragraph(f"Telling change from noise takes at least {minimum} on each side.")
-    elif not shown:
+    elif noise_known and not shown:
         print_paragraph("No function, operator, scope or kernel changed by more than its noise.")
 
 

@@ -41,6 +41,9 @@ class _Part:
         self.calls = (tally.calls or 0) / max(float(trials.steps.sum()), 1)
         self.drift = 2 * DRIFT if kind in FROM_SAMPLES else DRIFT
         """Samples share the time out among functions and lines, each time a little differently."""
+        self.unplaced_ms = side.tallies.trials(kind, side.tallies.unplaced[kind]).mean().value
+        is_picked = side.has_picked_steps and kind != LINE
+        self.can_tell = bool(self.mean.freedom) and not is_picked
         self.may_wait = kind not in ("operator", "kernel")
         self.waits_ms = side.load.most * side.step.value if tally.host_ms else 0
         """All of the step's waits for a core, if any can have fallen into it."""
@@ -89,7 +92,7 @@ class Judge:
         found = _unjudged(key, a.mean.value, b.mean.value)
         if in_a.calls is not None or in_b.calls is not None:
             found = replace(found, a_calls=a.calls, b_calls=b.calls)
-        if not (self._has_steps and a.mean.freedom and b.mean.freedom):
+        if not (self._has_steps and a.can_tell and b.can_tell):
             return found
         # The waits may have spared this part, so its measured time is a reading too.
         kept = [(1.0, 1.0), *((a.kept(x.a.host), b.kept(x.b.host)) for x in self._readings.all)]
@@ -105,15 +108,16 @@ class Judge:
         if self._cost_differs:
             cost = max(rank.profiler_cost / rank.total for rank in more.ranks)
             least += log(max(1 - cost, _LEAST))
-        return least - log(1 + _LEAST)
+        return least - _LEAST * (1 - more.load.running)  # the rest has its drift in the readings
 
     def _noise(self, more: _Part, less: _Part, kept: list[tuple[float, float]]) -> float:
         """How much of the difference is left unproven by the least favourable reading."""
         share = max(of_less / max(of_more, _LEAST) for of_more, of_less in kept)
         other = less.mean.times(share)
         proven = max(least_excess(floor, other, _PART_CONFIDENCE) for floor in more.floors)
+        unplaced = max(less.unplaced_ms * share - more.unplaced_ms, 0)  # it may be this part's
         return max(
-            more.mean.value - less.mean.value - proven,
+            more.mean.value - less.mean.value - proven + unplaced,
             more.drift * more.mean.value,
             2 * DRIFT * more.waits_ms,  # the scheduler can take the core at one point of each step
             self._used_up_ms if more.may_wait else 0,

@@ -51,7 +51,10 @@ class Measured:
         first = steps % self.stretches.period
         load = cores.measure(ranks, every_rank, first)
         self.knows_load, self.load = load is not None, load or cores.unknown(ranks)
-        self.speed = Speed(ranks, self.stretches)
+        partly = self.has_operators and not all(rank.has_operators.all() for rank in ranks)
+        self.has_picked_steps = partly and self.period > 1
+        """Its steps differ, and only some have operators. Those say nothing of the others."""
+        self.speed = Speed(ranks, self.stretches, is_fair=not self.has_picked_steps)
         self.trials, self.step = self._steps(self._own_lengths(load, first))
         """As long as they were measured, but without the spread that the machine gave them."""
 

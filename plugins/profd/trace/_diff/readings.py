@@ -19,7 +19,7 @@ DRIFT = 0.1
 _HIDDEN_DRIFT = 0.03
 """The same on a steady machine, beyond what the yardstick shows."""
 _YARDSTICK_ERROR = 0.5
-"""Of the change of speed that it shows."""
+"""Of the change of speed that it shows. It errs mostly by showing too little."""
 
 
 class Kept(NamedTuple):
@@ -60,8 +60,8 @@ class Readings:
             (a.load.most, b.load.most),
             *product(*((load.likely, load.likely + load.doubt) for load in self._loads)),
         ]
-        drift = seen * max(_hidden_drift(a), _hidden_drift(b)) + (1 - seen) * log(1 + DRIFT)
-        ends = sorted((sure * (1 - _YARDSTICK_ERROR) * seen, most * (1 + _YARDSTICK_ERROR)))
+        drift = max(_hidden_drift(side, seen) for side in (a, b))
+        ends = sorted((sure * (1 - _YARDSTICK_ERROR / 2) * seen, most * (1 + _YARDSTICK_ERROR)))
         speeds = ends[0] - drift, ends[1] + drift
         self.all = {self.likely, *(self._read(*pair) for pair in product(waits, speeds))}
 
@@ -75,11 +75,12 @@ class Readings:
         return Reading(_kept(a, waits[0], -log_slowdown), _kept(b, waits[1], log_slowdown))
 
 
-def _hidden_drift(side: Measured) -> float:
+def _hidden_drift(side: Measured, seen: float) -> float:
     """A long operator or a loop in Python feels a restless machine in a way of its own."""
     unrest = side.speed.unrest
     unlike = max(1 - side.speed.among_small_calls / (1 - side.load.likely), 0)
-    return _HIDDEN_DRIFT + unlike * (DRIFT - _HIDDEN_DRIFT if unrest is None else unrest / 2)
+    beside = _HIDDEN_DRIFT + unlike * (DRIFT - _HIDDEN_DRIFT if unrest is None else unrest / 2)
+    return seen * beside + (1 - seen) * (log(1 + DRIFT) + (unrest or 0) / 2)
 
 
 def _kept(load: Load, wait: float, log_slowdown: float) -> Kept:

@@ -44,7 +44,8 @@ class Slowdown(NamedTuple):
 
 
 class Speed:
-    def __init__(self, ranks: Sequence[RankTime], stretches: Stretches) -> None:
+    def __init__(self, ranks: Sequence[RankTime], stretches: Stretches, is_fair: bool) -> None:
+        """Unless the steps that have operators are a fair sample, it only raises doubts."""
         recorded = max(sum(int(rank.lengths[rank.has_operators].sum()) for rank in ranks), 1)
         self.prices: dict[str, _Price] = {}
         paid, usual = np.zeros((2, stretches.total))
@@ -60,13 +61,13 @@ class Speed:
             self.prices[name] = _Price(price, float(times.sum()) / recorded)
         small = [each for each in self.prices.values() if each.call_ns < LARGE_OPERATOR_NS]
         seen = (paid > 0) & (len(small) >= _MIN_OPERATORS)
-        self.coverage = float(seen.mean())
+        self.coverage = float(seen.mean()) if is_fair else 0
         """The share of the stretches that the yardstick has seen. Past steps may lack operators."""
         self._drift = np.log(paid[seen] / usual[seen])
         large = sum(each.share for each in self.prices.values()) - sum(s.share for s in small)
         self.by_stretch: Floats = np.zeros(stretches.total)
         """The logarithm of how much slower than usual the job's work was in each."""
-        self.by_stretch[seen] = self._drift * (1 - min(large, 1) / 2)
+        self.by_stretch[seen] = self._drift * (1 - min(large, 1) / 2) if is_fair else 0
         self.among_small_calls = sum(map(_among_small_calls, ranks)) / recorded
         """The share of the steps whose work is of the yardstick's kind."""
 

@@ -15,7 +15,7 @@ from profd.trace._analysis.lines import by_line, host_code
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import ON_DEVICE, OP_KINDS
 from profd.trace._analysis.sampled import phase_of
-from profd.trace._analysis.slices import Slice, State, times_of
+from profd.trace._analysis.slices import Slice, State, times_of, total
 from profd.trace._diff.means import Floats, Trials
 from profd.trace._diff.periods import Stretches
 from profd.trace._model import Ints, Mask
@@ -25,6 +25,8 @@ SLICES = 10
 STEP = ("step", "step")
 LINE = "line"
 FROM_SAMPLES = ("function", LINE)
+UNPLACED = ""
+"""The name for time that no function or line has, since no sample fell into it."""
 _UNMOVED = (State.SLEEP, State.BUSY)
 
 
@@ -53,6 +55,7 @@ class Tallies:
         self._has_operators = any(rank.has_operators.any() for rank in ranks)
         self.empty = Tally(np.zeros(stretches.total))
         self.by_key: dict[tuple[str, str], Tally] = defaultdict(lambda: self.empty)
+        self.unplaced: dict[str, Tally] = defaultdict(lambda: self.empty)
         self._steps, self._detailed_steps, self._steps_with_stacks = np.zeros((3, stretches.total))
         self.samples = 0
         """How many stack samples the lines and functions rest on."""
@@ -63,26 +66,36 @@ class Tallies:
         return self.by_key.get(key, self.empty)
 
     def trials(self, kind: str, tally: Tally) -> Trials:
-        """All steps have a length and samples, but only those with operators have the rest."""
-        if kind in FROM_SAMPLES:
-            return Trials(tally.ms, self._steps_with_stacks)
-        return Trials(tally.ms, self._steps if kind == "step" else self._detailed_steps)
+        """All steps have a length and lines, but only those with operators have the rest."""
+        steps = {"step": self._steps, LINE: self._steps_with_stacks}.get(kind, self._detailed_steps)
+        return Trials(tally.ms, steps)
 
     def add_code(self, account: Account) -> None:
         rank = account.rank
         steps = len(_slices(rank) if self._sampled else rank.lengths)
         self._steps_with_stacks += self._stretches.sums(np.arange(steps))
         self.samples += account.sample_count
-        for line, slices in host_code(account).items():
-            self._add_slices(("function", function_label(line)), rank, slices, exposed=False)
+        detailed = self._detailed(rank)
+        functions = {function_label(line): own for line, own in host_code(account).items()}
+        functions[UNPLACED] = account.select(State.PYTHON, test=lambda each: not each.stack)
+        for name, slices in functions.items():
+            if slices := [each for each in slices if detailed[each.step]]:
+                self._add_slices(("function", name), rank, slices, [each.ns for each in slices])
+        # The account's estimate of the profiler's cost differs from run to run, so it is put back.
+        cost = total(account.select(State.PROFILER)) / max(total(account.select(State.CALLS)), 1)
+        scales = {State.PROFILER: 0, State.CALLS: 1 + cost}
         for place, slices in by_line(account).items():
-            if place and place.file:
-                self._add_slices((LINE, line_label(place)), rank, slices, exposed=True)
+            name = line_label(place) if place and place.file else UNPLACED
+            times = [each.exposed_ns * scales.get(each.state, 1) for each in slices]
+            self._add_slices((LINE, name), rank, slices, times)
+
+    def _detailed(self, rank: RankTime) -> Mask:
+        return rank.has_operators if self._has_operators else np.ones_like(rank.has_operators)
 
     def _add_slices(
-        self, key: tuple[str, str], rank: RankTime, slices: list[Slice], exposed: bool
+        self, key: tuple[str, str], rank: RankTime, slices: list[Slice], ns: list[float]
     ) -> None:
-        ms = np.array([each.exposed_ns if exposed else each.ns for each in slices]) / 1e6
+        ms = np.array(ns) / 1e6
         if self._sampled:
             starts = np.array([rank.samples[part[0]].time for part in _slices(rank)])
             step = np.maximum(np.searchsorted(starts, times_of(slices), "right") - 1, 0)
@@ -92,7 +105,11 @@ class Tallies:
             ms *= len(rank.lengths)  # a slice's time is of the mean step
         on_host = np.array([each.on_host and each.state not in _UNMOVED for each in slices])
         host_ms = float(self._stretches.sums(step, ms * on_host).sum())
-        self.by_key[key] += Tally(self._stretches.sums(step, ms), host_ms)
+        tally = Tally(self._stretches.sums(step, ms), host_ms)
+        if key[1] == UNPLACED:
+            self.unplaced[key[0]] += tally
+        else:
+            self.by_key[key] += tally
 
     def _add(self, key: tuple[str, str], steps: Ints, ns: Ints | Floats) -> None:
         ms = self._stretches.sums(steps, ns / 1e6)
@@ -108,8 +125,7 @@ class Tallies:
                 self._add(key, np.array([at]), np.array([1e9 * count / len(part)]))
 
     def _add_steps(self, rank: RankTime) -> None:
-        steps = np.arange(len(rank.lengths))
-        detailed = rank.has_operators if self._has_operators else np.ones(len(steps), np.bool_)
+        steps, detailed = np.arange(len(rank.lengths)), self._detailed(rank)
         self._steps += self._stretches.sums(steps)
         self._detailed_steps += self._stretches.sums(steps[detailed])
         self._add(STEP, steps, rank.lengths)
