@@ -81,7 +81,7 @@ class Side(Struct, frozen=True, kw_only=True):
     lengths_ms: tuple[float, ...] = ()
     """Its steps in order, as they were measured. With several ranks, each is the slowest's."""
     period: int = 1
-    """The job repeats every so many steps, and the means are of whole periods."""
+    """The job repeats every so many steps, and the means are of whole periods if it has one."""
     machine_ms: float | None = None
     """The part of its mean step that is put down to the machine: waits, and slower cores."""
     core_wait_ms: float | None = None

@@ -5,6 +5,7 @@ from itertools import count
 import numpy as np
 import pytest
 
+from profd.cli._render.diff import print_diff
 from profd.trace import diff, load
 from profd.trace._diff import periods
 from tests.support.loaded_scenes import OnMachine
@@ -43,7 +44,7 @@ def test_the_steps_before_a_window_of_one_period_show_the_period_and_its_spread(
     assert result.change == pytest.approx(-0.29, abs=0.02)
 
 
-def test_a_window_that_misses_the_long_step_is_no_faster(traced):
+def test_a_window_that_misses_the_long_step_is_no_faster(traced, capsys):
     a, b = (
         traced(
             OnMachine().steps(rollouts(50_000, first), steps), history=history(50_000, 96 + first)
@@ -52,12 +53,11 @@ def test_a_window_that_misses_the_long_step_is_no_faster(traced):
     )
     result = diff(a, b)
     assert result.step.significance != "change"
-    assert (
-        "the job repeats every 16 steps, and B has only 10. Capture 48 or more" in result.warnings
-    )
+    print_diff(result, "ab", 3)
+    assert "every 16 steps, and B has only 10. Capture 80 or more" in capsys.readouterr().out
 
 
-def test_of_past_steps_the_few_that_have_operators_do_not_stand_for_a_period(tmp_path):
+def test_of_past_steps_the_few_that_have_operators_do_not_stand_for_a_period(tmp_path, capsys):
     def past(name, recorded):
         numbers = count()
         job = OnMachine().steps(rollouts(50_000), 80)
@@ -65,7 +65,9 @@ def test_of_past_steps_the_few_that_have_operators_do_not_stand_for_a_period(tmp
 
     result = diff(past("a", 0), past("b", 1))
     assert {each.significance for each in (*result.phases, *result.changes)} == {"unknown"}
-    assert result.step.significance == "noise" and "only some of A's" in result.warnings[0]
+    assert result.step.significance == "noise"
+    print_diff(result, "ab", 3)
+    assert "Too few past steps" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize("period", [2, 3, 16, 22, 100])

@@ -199,11 +199,21 @@ def _describe_machine(diff: Diff) -> str:
 
 
 def _describe_periods(diff: Diff) -> str:
-    a, b = diff.a.period, diff.b.period
-    if a == b:
-        return f"The job repeats every {a} steps, so whole periods are compared." if a > 1 else ""
-    sides = " and ".join(f"{x} every {n} steps" for x, n in (("A", a), ("B", b)) if n > 1)
-    return f"Whole periods are compared: the job repeats in {sides}."
+    sides = {x: side for x, side in (("A", diff.a), ("B", diff.b)) if side.period > 1}
+    for letter, side in sides.items():
+        if (steps := len(side.lengths_ms)) < side.period:
+            return (
+                f"The job repeats every {side.period} steps, and {letter} has only {steps}. "
+                f"Capture {5 * side.period} or more."
+            )
+    if not sides:
+        return ""
+    every = " and ".join(f"every {side.period} steps in {x}" for x, side in sides.items())
+    every = f"every {diff.a.period} steps" if diff.a.period == diff.b.period else every
+    text = f"The job repeats {every}, so whole periods are compared."
+    if diff.step.noise_ms is not None and all(each.noise_ms is None for each in diff.phases):
+        text += " Too few past steps have operators to judge those. A window has them all."
+    return text
 
 
 def _matters(ms: float | None, diff: Diff) -> bool:

@@ -75,7 +75,7 @@ def _side(side: Measured, kept: Kept, knows_load: bool) -> Side:
         verdict=side.verdict,
         tail=tails.measure(side.lengths),
         lengths_ms=tuple(side.lengths.tolist()),
-        period=side.stretches.period,
+        period=side.period,
     )
     if not knows_load:
         return found

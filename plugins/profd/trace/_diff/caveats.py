@@ -28,17 +28,6 @@ def warnings(a: Measured, b: Measured, findings: Sequence[FindingChange]) -> Ite
     if a.by_clock or b.by_clock:
         yield "steps that are only stretches of time do not show which side is faster"
     for letter, side in sides:
-        if side.period > side.stretches.period:
-            yield (
-                f"the job repeats every {side.period} steps, and {letter} has only "
-                f"{len(side.lengths)}. Capture {3 * side.period} or more"
-            )
-        if side.has_picked_steps:
-            yield (
-                f"the job repeats every {side.period} steps and only some of {letter}'s have "
-                "operators, so only the step and the lines are judged. A window has them all"
-            )
-    for letter, side in sides:
         for text in (*caveats.warnings(side.ranks), *side.failures.warnings):
             yield f"in {letter}, {text}"
     if a.has_operators != b.has_operators:

@@ -21,6 +21,8 @@ _CONFIDENCE = 0.9999
 """The test is made for normal noise, and that of steps has a longer tail."""
 _MIN_EXPLAINED = 0.25
 """The share of the steps' variance that a period must explain to be worth the steps it drops."""
+_MIN_SWING = 0.02
+"""The steps of a very steady job also show the beat of profd's own timers."""
 
 
 class Stretches(NamedTuple):
@@ -63,7 +65,8 @@ def find(lengths: Floats) -> int:
         variance = left / (count - period)
         explained = max(least * (count - best) - left, 0) / (period - best)
         chance = fdtrc(period - best, count - period, explained / max(variance, 1e-12))
-        if variance < (1 - _MIN_EXPLAINED) * least and chance * len(candidates) < 1 - _CONFIDENCE:
+        matters = variance < (1 - _MIN_EXPLAINED) * least and least - variance > _MIN_SWING**2
+        if matters and chance * len(candidates) < 1 - _CONFIDENCE:
             best, least = period, variance
     return best
 
