@@ -15,6 +15,7 @@ from profd.model.diff import Change, Diff, FindingChange, LineChange, MemoryChan
 _SAMPLED = "Samples show where each second goes, and not which side is faster."
 _COMPARE = "`profctl compare` runs both versions in turns, and so can tell more."
 _WORTH_SAYING = 0.05
+_BUSY_CORES = 0.25
 _STATUSES = {"gone": "Gone:    ", "new": "New:     ", "remains": "Remains: "}
 
 
@@ -181,10 +182,13 @@ def _describe_machine(diff: Diff) -> str:
     a, b, said = diff.a, diff.b, []
     cores = a.foreign_cores or 0, b.foreign_cores or 0
     # Its workers or OpenMP's threads may have waited, although the training thread did not.
-    may_explain = diff.step.significance != "change" and max(cores) >= 0.5 and _is_wide(diff)
+    may_explain = (
+        diff.step.significance != "change" and max(cores) >= _BUSY_CORES and _is_wide(diff)
+    )
     if may_explain or _matters(a.core_wait_ms, diff) or _matters(b.core_wait_ms, diff):
+        opening = "The machine was busy: other" if max(cores) >= _BUSY_CORES else "Other"
         said.append(
-            f"The machine was busy: other processes used {cores[0]:.1f} of A's cores and "
+            f"{opening} processes used {cores[0]:.1f} of A's cores and "
             f"{cores[1]:.1f} of B's. A step waited for a core for {duration(a.core_wait_ms or 0)} "
             f"in A and {duration(b.core_wait_ms or 0)} in B."
         )
@@ -193,7 +197,7 @@ def _describe_machine(diff: Diff) -> str:
             f"The same operators took {excess:.0%} longer in {'B' if ratio > 1 else 'A'}, so its "
             "machine seems to have run slower."
         )
-    if _matters(a.machine_ms, diff) or _matters(b.machine_ms, diff):
+    if said and (_matters(a.machine_ms, diff) or _matters(b.machine_ms, diff)):
         said.append("The job's step leaves the machine's part out, and all other times include it.")
     return " ".join(said)
 
