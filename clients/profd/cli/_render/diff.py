@@ -16,6 +16,7 @@ _SAMPLED = "Samples show where each second goes, and not which side is faster."
 _COMPARE = "`profctl compare` runs both versions in turns, and so can tell more."
 _WORTH_SAYING = 0.05
 STATUSES = {"gone": "Gone:    ", "new": "New:     ", "remains": "Remains: "}
+_BUSY_CORES = 0.25
 
 
 def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
@@ -47,7 +48,7 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
     _print_spread(diff)
     print_memory(diff.memory)
     print_lines(diff.lines, rows)
-    noise_known = any(c.noise_ms is not None for c in (diff.step, *diff.phases, *diff.changes))
+    noise_known = any(c.noise_ms is not None for c in (*diff.phases, *diff.changes))
     shown = [c for c in diff.changes if (c.significance == "change" if noise_known else c.delta_ms)]
     click.echo()
     if shown:
@@ -57,12 +58,12 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
         )
     if len(shown) > rows:
         click.echo(f"and {len(shown) - rows:,} more, which --top shows")
-    if not noise_known:
+    if not noise_known and diff.step.noise_ms is None:
         click.echo()
         periods = "3 periods" if max(diff.a.period, diff.b.period) > 1 else "3 steps"
         minimum = "10 samples" if diff.sampled else periods
         print_paragraph(f"Telling change from noise takes at least {minimum} on each side.")
-    elif not shown:
+    elif noise_known and not shown:
         print_paragraph("No function, operator, scope or kernel changed by more than its noise.")
 
 
@@ -187,10 +188,13 @@ def _describe_machine(diff: Diff) -> str:
     a, b, said = diff.a, diff.b, []
     cores = a.foreign_cores or 0, b.foreign_cores or 0
     # Its workers or OpenMP's threads may have waited, although the training thread did not.
-    may_explain = diff.step.significance != "change" and max(cores) >= 0.5 and _is_wide(diff)
+    may_explain = (
+        diff.step.significance != "change" and max(cores) >= _BUSY_CORES and _is_wide(diff)
+    )
     if may_explain or _matters(a.core_wait_ms, diff) or _matters(b.core_wait_ms, diff):
+        opening = "The machine was busy: other" if max(cores) >= _BUSY_CORES else "Other"
         said.append(
-            f"The machine was busy: other processes used {cores[0]:.1f} of A's cores and "
+            f"{opening} processes used {cores[0]:.1f} of A's cores and "
             f"{cores[1]:.1f} of B's. A step waited for a core for {duration(a.core_wait_ms or 0)} "
             f"in A and {duration(b.core_wait_ms or 0)} in B."
         )
@@ -199,17 +203,27 @@ def _describe_machine(diff: Diff) -> str:
             f"The same operators took {excess:.0%} longer in {'B' if ratio > 1 else 'A'}, so its "
             "machine seems to have run slower."
         )
-    if _matters(a.machine_ms, diff) or _matters(b.machine_ms, diff):
+    if said and (_matters(a.machine_ms, diff) or _matters(b.machine_ms, diff)):
         said.append("The job's step leaves the machine's part out, and all other times include it.")
     return " ".join(said)
 
 
 def _describe_periods(diff: Diff) -> str:
-    a, b = diff.a.period, diff.b.period
-    if a == b:
-        return f"The job repeats every {a} steps, so whole periods are compared." if a > 1 else ""
-    sides = " and ".join(f"{x} every {n} steps" for x, n in (("A", a), ("B", b)) if n > 1)
-    return f"Whole periods are compared: the job repeats in {sides}."
+    sides = {x: side for x, side in (("A", diff.a), ("B", diff.b)) if side.period > 1}
+    for letter, side in sides.items():
+        if (steps := len(side.lengths_ms)) < side.period:
+            return (
+                f"The job repeats every {side.period} steps, and {letter} has only {steps}. "
+                f"Capture {5 * side.period} or more."
+            )
+    if not sides:
+        return ""
+    every = " and ".join(f"every {side.period} steps in {x}" for x, side in sides.items())
+    every = f"every {diff.a.period} steps" if diff.a.period == diff.b.period else every
+    text = f"The job repeats {every}, so whole periods are compared."
+    if diff.step.noise_ms is not None and all(each.noise_ms is None for each in diff.phases):
+        text += " Too few past steps have operators to judge those. A window has them all."
+    return text
 
 
 def _matters(ms: float | None, diff: Diff) -> bool:
