@@ -47,3 +47,30 @@ def test_a_limit_inside_the_interval_keeps_it_going():
     found = estimate([Round(1, 1.1, 10, False, 0)] * 10)
     assert found.is_sure(None) and found.is_sure(0.05) and found.is_sure(0.2)
     assert not found.is_sure(0.1)
+
+
+def lucky(chance, change, launches, faults=0.0):
+    """Half of all launches lose up to a tenth to page faults, and B's lose `faults` more."""
+    made = []
+    for launch in range(launches):
+        a, b = (chance.choice((0, chance.uniform(0, 0.1))) + more for more in (0, faults))
+        for _ in range(20):
+            times = (each * chance.gauss(1, 0.02) for each in (1 + a, 1 + change + b))
+            made.append(Round(*times, 10, False, launch, b - a))
+    return made
+
+
+def test_a_launch_with_bad_luck_in_page_faults_is_no_change():
+    chance = random.Random(3)
+    for launches in (1, 2, 4, 8):
+        found = [estimate(lucky(chance, 0, launches)) for _ in range(50)]
+        assert sum(each.significance == "change" for each in found) <= 1
+    found = [estimate(lucky(chance, 0.05, 6)) for _ in range(50)]
+    assert sum(each.low > 0 and each.high < 0.1 for each in found) >= 48
+
+
+def test_page_faults_that_every_launch_has_are_a_change():
+    chance = random.Random(4)
+    assert estimate(lucky(chance, 0, 1, faults=0.3)).significance == "unknown"
+    found = estimate(lucky(chance, 0, 8, faults=0.3))
+    assert 0.15 < found.low < 0.3 < found.high

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _socket
 import json
 import os
+import resource
 import sys
 from contextlib import suppress
 from time import monotonic_ns, thread_time_ns
@@ -31,7 +32,7 @@ class Gate:
         self._until = self._timed_from = self._step = 0
         self._lock = threads.allocate_lock()
         self._clock, self._work = StepClock(), Work()
-        self._began = (0, 0, 0)
+        self._began = (0, 0, 0, 0)
 
     def before_step(self, step: int) -> bool:
         """On the training thread, as this step is about to begin. Returns whether it has waited."""
@@ -71,7 +72,7 @@ class Gate:
 
     def _report(self, is_last: bool = False) -> None:
         lengths = self._clock.take()
-        wall, ran, waited = (
+        wall, ran, waited, faults = (
             now - was for now, was in zip(_thread_times(), self._began, strict=True)
         )
         report: dict[str, Any] = {
@@ -81,6 +82,7 @@ class Gate:
             "wall": wall,
             "ran": ran,
             "waited": waited,
+            "faults": faults,
             "rank": identity.rank_and_world()[0],
             "on_device": self._clock.device is not None,
             "threads": len(getattr(sys.modules.get("threading"), "_active", ())),
@@ -116,7 +118,8 @@ class Gate:
         return self._socket[0]
 
 
-def _thread_times() -> tuple[int, int, int]:
-    """The clock, and for how long this thread has run and has waited for a core."""
+def _thread_times() -> tuple[int, int, int, int]:
+    """The clock, this thread's time on a core and waiting for one, and the process's faults."""
     waited = limits.read("/proc/thread-self/schedstat").split()[1:] or ["0"]
-    return monotonic_ns(), thread_time_ns(), int(waited[0])
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    return monotonic_ns(), thread_time_ns(), int(waited[0]), faults

@@ -31,6 +31,8 @@ class Report(Struct, frozen=True):
     ran: int
     waited: int
     """The training thread's time on a core and waiting for one, in the `wall` from `timed_from`."""
+    faults: int
+    """The process's minor page faults in that time."""
     rank: int | None
     on_device: bool
     threads: int

@@ -7,10 +7,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from math import ceil, inf, lcm
+from math import ceil, hypot, inf, lcm
 from statistics import mean, median
 
-from profd.client._compare.estimate import Estimate, Round, estimate
+from profd.client._compare.estimate import MIN_ROUNDS, Estimate, Round, estimate
 from profd.client._compare.launch import Launch, OutOfTime
 from profd.client._compare.periods import period_of
 from profd.client._compare.sides import Sides
@@ -27,6 +27,8 @@ _SETTLING = 0.2
 """This share of each launch's rounds counts as more warm-up."""
 _LEAST_S = {"change": 4.0, "noise": 15.0, "unknown": 15.0}
 """Of both sides together. A rare cost, such as a checkpoint, must have had time to show."""
+_UNLIKE = 0.03
+"""With more luck than this, a launch would hide a change of 5% however long it ran."""
 _LOOK_EVERY = 1.2
 """Each look is a chance to be wrong, so they grow rarer as the rounds grow."""
 
@@ -54,11 +56,12 @@ class Timing:
                 if self._look() and self.estimate:
                     low, high = self.estimate.low, self.estimate.high
                     on_message(f"Timing: {count} rounds, between {low:+.1%} and {high:+.1%}")
-                    if self._has_seen_enough(self.estimate):
-                        if self.estimate.is_sure(limit):
+                    if self.estimate.is_sure(limit):
+                        if self._has_seen_enough(self.estimate):
                             return
-                        if self._needs_launch(self.estimate):
-                            sides.close()
+                    elif self._needs_launch():
+                        sides.close()
+                        next_look = count + MIN_ROUNDS
         self._look()
 
     def step_s(self) -> float:
@@ -101,7 +104,8 @@ class Timing:
             in_a, in_b = (
                 sum(turn.lengths[:steps]) * (1 - turn.machine_share) / 1e9 for turn in pair
             )
-            self._rounds[launch].append(Round(in_a, in_b, steps, a.is_busy or b.is_busy, launch))
+            is_busy, luck = a.is_busy or b.is_busy, steps * (b.fault_s - a.fault_s)
+            self._rounds[launch].append(Round(in_a, in_b, steps, is_busy, launch, luck))
 
     def _look(self) -> bool:
         """Returns False if it has found a period, and so has begun again."""
@@ -113,7 +117,7 @@ class Timing:
             self.period = period
             self._rounds.clear()
             return False
-        settled = (each[int(_SETTLING * len(each)) :] for each in self._rounds.values())
+        settled = map(_settled, self._rounds.values())
         self.estimate = estimate([each for rounds in settled for each in rounds]) or self.estimate
         return True
 
@@ -138,10 +142,20 @@ class Timing:
         return next(reversed(self.turns.values()), [])
 
     def _has_seen_enough(self, found: Estimate) -> bool:
-        timed = sum(each.a + each.b for rounds in self._rounds.values() for each in rounds)
+        times = [sum(each.a + each.b for each in rounds) for rounds in self._rounds.values()]
+        # Each launch takes the same first steps again.
+        timed = sum(times) if self._sides.one_at_a_time else max(times, default=0)
         return self._has_run_whole or timed >= _LEAST_S[found.significance]
 
-    def _needs_launch(self, found: Estimate) -> bool:
+    def _needs_launch(self) -> bool:
         """Whether another launch would narrow the interval more than this one's rounds."""
-        own = estimate(self._rounds[self._sides.launches])
-        return own is not None and own.by_rounds < own.by_launches and not self._sides.one_at_a_time
+        own = estimate(_settled(self._rounds[self._sides.launches]))
+        if own is None or self._sides.one_at_a_time:
+            return False
+        return own.by_rounds < hypot(own.by_launches, own.by_luck) or (
+            own.by_luck > max(_UNLIKE, abs(own.change) / 2)
+        )
+
+
+def _settled(rounds: list[Round]) -> list[Round]:
+    return rounds[int(_SETTLING * len(rounds)) :]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import time
+from functools import cache
 from typing import NamedTuple
 
 import psutil
@@ -26,6 +28,8 @@ class Turn(NamedTuple):
     is_busy: bool
     """Whether other programs took a notable part of the cores."""
     memory: dict[str, int]
+    fault_s: float = 0.0
+    """About how much of a step goes to page faults."""
 
 
 def take_turn(launch: Launch, run_in: int, steps: int, losses: bool = True) -> Turn:
@@ -51,7 +55,22 @@ def take_turn(launch: Launch, run_in: int, steps: int, losses: bool = True) -> T
     share = waited * (foreign / (foreign + rivals) if rivals else 1)
     memory = {name: max(each.memory.get(name, 0) for each in reports) for name in leader.memory}
     is_busy = share > _BUSY_SHARE / 2 or foreign > _BUSY_SHARE * capacity
-    return Turn(first, lengths, min(share, 0.99), is_busy, memory)
+    fault_s = leader.faults * _fault_s() / count
+    return Turn(first, lengths, min(share, 0.99), is_busy, memory, fault_s)
+
+
+@cache
+def _fault_s() -> float:
+    """The price of a fresh page on this machine. Virtual machines and sandboxes differ tenfold."""
+    times, pages = [], 512
+    for _ in range(5):
+        began = time.thread_time()
+        # Below the size of a huge page, so that each small one is a fault.
+        for _ in range(pages // 32):
+            with mmap.mmap(-1, 32 * mmap.PAGESIZE, mmap.MAP_PRIVATE) as block:
+                block[:: mmap.PAGESIZE] = bytes(32)
+        times.append(time.thread_time() - began)
+    return min(times) / pages
 
 
 def _idle_s(cores: set[int]) -> float:
