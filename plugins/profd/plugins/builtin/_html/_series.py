@@ -28,7 +28,7 @@ def step_chart(sides: Sequence[Series]) -> dict[str, Any] | None:
     if not (chart := _chart(arrays)):
         return None
     lengths = [values[np.isfinite(values)] for _, values in arrays]
-    usual = max((_usual(each) for each in lengths if len(each)), default=0.0)
+    usual = max((longest_usual(each) for each in lengths if len(each)), default=0.0)
     for side, own in zip(chart["sides"], lengths, strict=True):
         if len(own):
             mean = float(own.mean())
@@ -48,7 +48,8 @@ def _sorted(series: Series) -> tuple[_Floats, _Floats]:
     return numbers[order], values[order]
 
 
-def _usual(lengths: _Floats) -> float:
+def longest_usual(lengths: _Floats) -> float:
+    """The longest, apart from a few that are far longer than the rest."""
     limit = max(_FAR_LONGER * np.median(lengths), np.quantile(lengths, 1 - _FEW, method="lower"))
     return float(lengths[lengths <= limit].max(initial=0))
 

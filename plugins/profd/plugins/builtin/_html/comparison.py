@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
-from profd._diagnosis.frames import parse_place, printable
-from profd.model import Invalid
-from profd.model._secrets import mask
+from profd._diagnosis.frames import parse_place
 from profd.model._text import duration, size
 from profd.model.diff import FindingChange, LineChange, MemoryChange
-from profd.plugins._export import STAGING_PREFIX
-from profd.plugins._plan import check_writable
-from profd.plugins.builtin._html._page import render
+from profd.plugins.builtin._html._saving import save_page
 from profd.plugins.builtin._html._series import Series, loss_chart, step_chart
 from profd.plugins.builtin._html._source import excerpt
 
-_SCRIPTS = ("charts", "curves", "findings", "sides")
+_SCRIPTS = ("charts", "curves", "findings", "changes", "sides")
 _MAX_LINES = 50
 
 
@@ -45,35 +38,9 @@ class Comparison(Struct, frozen=True, kw_only=True):
     """When each side read its code, in Unix time. Source that has changed since is marked."""
 
 
-def check_destination(path: Path) -> None:
-    """Raises `Invalid` if the page could not be written there. It leaves no file."""
-    if not path.name.lower().endswith(".html"):
-        raise Invalid(f"A comparison is written as a web page. End the name {path} in .html.")
-    with _explaining_errors(path):
-        check_writable(path)
-        check_writable(Path(os.path.realpath(path)))
-
-
 def write_comparison(comparison: Comparison, path: Path) -> None:
     """If it fails, it raises `Invalid` and changes no file."""
-    check_destination(path)
-    page = render("comparison", _SCRIPTS, _masked(_data(comparison)))
-    # A symbolic link's target is replaced, as an export's is.
-    target = Path(os.path.realpath(path))
-    with (
-        _explaining_errors(path),
-        tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as staging,
-    ):
-        (file := Path(staging, target.name)).write_text(page, "utf-8")
-        file.replace(target)
-
-
-@contextmanager
-def _explaining_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Invalid(f"Cannot write {path}: {error.strerror}. Choose another -o.") from None
+    save_page("comparison", _SCRIPTS, _data(comparison), path)
 
 
 def _data(comparison: Comparison) -> dict[str, Any]:
@@ -90,15 +57,6 @@ def _data(comparison: Comparison) -> dict[str, Any]:
         "findings": [_finding(change, started) for change in comparison.findings],
         "memory": [_memory(change) for change in comparison.memory],
     }
-
-
-def _masked(value: Any) -> Any:
-    """Names and sentences may quote a command line, which has passed no other masking."""
-    if isinstance(value, dict):
-        return {key: _masked(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_masked(each) for each in value]
-    return mask(printable(value)) if isinstance(value, str) else value
 
 
 def _line(line: LineChange, started: Sequence[float | None]) -> dict[str, Any]:

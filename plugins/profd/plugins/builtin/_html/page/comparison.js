@@ -3,24 +3,9 @@
 const FIRST_CHANGES = 5;
 const STATUSES = { gone: ["Gone", "better"], new: ["New", "worse"], remains: ["Remains", ""] };
 
-const tagsOf = (tag, ...facts) => element("div", { className: "tags" },
-  element("span", { className: "tag" }, tag), element("span", { className: "saves" }, facts.filter(Boolean).join(" · ")));
-
-const changeRow = (tone, left, right) => element("div", { className: `change ${tone}` }, element("div", {}, ...left), element("div", {}, ...right));
-
 function fillSection(section, rows) {
   section.append(...rows);
   section.hidden = !rows.length;
-}
-
-/** A's bar above B's. A side that has no value has no bar. */
-function pairedBars({ values, figures }, longest) {
-  const grid = element("div", { className: "bars" });
-  SIDES.forEach(({ letter, className }, at) => {
-    const parts = values[at] ? segments({ [className]: 1 }) : [];
-    addBar(grid, [letter], parts, values[at] / (longest || 1), figures[at] ?? "not recorded");
-  });
-  return grid;
 }
 
 function drawAnswer({ title, sentences: [headline = title, ...rest], names }) {
@@ -33,10 +18,10 @@ function drawAnswer({ title, sentences: [headline = title, ...rest], names }) {
 
 function drawChangedLines({ lines, lines_left_out: leftOut }) {
   const longest = largest(lines.flatMap(({ values }) => values));
-  const rows = lines.map((line) => changeRow(line.is_better ? "better" : "worse", [
+  const rows = lines.map((line) => changeRow(toneOf(line.is_better), [
     tagsOf(line.change, line.is_better ? "faster in B" : "slower in B", line.noise && `noise ±${line.noise}`),
     element("h3", {}, element("code", {}, line.where)),
-    pairedBars(line, longest),
+    pairedBars(line, longest, SIDES),
   ], sourceLines(line.source)));
   const rest = rows.splice(FIRST_CHANGES);
   if (leftOut) rest.push(element("p", { className: "hint" }, `Left out: ${plural(leftOut, "line")} with a smaller change.`));
@@ -57,9 +42,9 @@ function drawChangedMemory({ memory }) {
   const longest = largest(memory.flatMap(({ values }) => values));
   fillSection($("#changed-memory"), memory.map((each) => {
     const { name, values: [a, b], change, significance } = each;
-    const tone = significance === "change" ? (b < a ? "better" : "worse") : "";
+    const tone = significance === "change" ? toneOf(b < a) : "";
     const tags = change ? [tagsOf(change, { noise: "within its noise", unknown: "may be noise" }[significance])] : [];
-    return changeRow(tone, [...tags, element("h3", {}, name)], [pairedBars(each, longest)]);
+    return changeRow(tone, [...tags, element("h3", {}, name)], [pairedBars(each, longest, SIDES)]);
   }));
 }
 

@@ -2,6 +2,7 @@
 
 const CURVE_COLOURS = ["accent", "input_ms", "optimizer_ms", "communication_ms"];
 const ago = (x) => (x > -0.001 ? "now" : `${seconds(-x)} before`);
+const byteUnit = (size) => 1024 ** Math.floor(Math.log(size || 1) / Math.log(1024));
 
 function svgElement(tag, attributes) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -41,6 +42,18 @@ function readableChart({ title, parts, ends, overview, describe, next = (share, 
   return [chart, reading];
 }
 
+/** Draws a chart up to `usual`, with a button for the rest. `draw` returns the value at the chart's top. */
+function offerWholeScale(usual, longest, draw) {
+  const button = $("#whole-scale");
+  button.hidden = draw(usual) >= longest;
+  button.onclick = () => {
+    const isWhole = button.ariaPressed !== "true";
+    button.ariaPressed = isWhole;
+    button.classList.toggle("primary", isWhole);
+    draw(isWhole ? longest : usual);
+  };
+}
+
 /** Each curve has a `name`, rising `x`, and `y` in bytes. */
 function memoryChart(title, curves, formatX, limit = 0) {
   const from = Math.min(...curves.map(({ x }) => x[0]));
@@ -48,7 +61,7 @@ function memoryChart(title, curves, formatX, limit = 0) {
   const peak = largest(curves.flatMap(({ y }) => y));
   const shownLimit = limit && limit < 2 * peak ? limit : 0;
   const maximum = Math.max(peak, shownLimit);
-  const [lines, top] = gridLines(maximum, bytes, { unit: 1024 ** Math.floor(Math.log(maximum || 1) / Math.log(1024)) });
+  const [lines, top] = gridLines(maximum, bytes, { unit: byteUnit(maximum) });
   const colourOf = (at) => CURVE_COLOURS[at % CURVE_COLOURS.length];
   const svg = plotArea();
   curves.forEach(({ x, y }, at) => {

@@ -99,15 +99,7 @@ function drawBothSteps(steps) {
   const longest = largest(steps.sides.flatMap(finitePoints).map(({ high }) => high));
   // The axis makes room for a mean, unless a few steps have lifted it so far that the rest would be flat.
   const usual = largest([steps.usual, ...steps.sides.map(({ mean }) => mean).filter((mean) => mean < 3 * steps.usual)]);
-  const draw = (maximum) => drawBothSides($("#both-steps"), steps, (ms) => time(ms * 1e3), 0, maximum);
-  const button = $("#whole-scale");
-  button.hidden = draw(usual) >= longest;
-  button.onclick = () => {
-    const isWhole = button.ariaPressed !== "true";
-    button.ariaPressed = isWhole;
-    button.classList.toggle("primary", isWhole);
-    draw(isWhole ? longest : usual);
-  };
+  offerWholeScale(usual, longest, (maximum) => drawBothSides($("#both-steps"), steps, (ms) => time(ms * 1e3), 0, maximum));
 }
 
 function drawBothLosses(losses) {
