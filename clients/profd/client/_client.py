@@ -42,6 +42,7 @@ from profd.model import (
     ProcessSteps,
     ProfdError,
     Rule,
+    Run,
     ScopeSwitch,
     Selector,
     Unreachable,
@@ -244,6 +245,29 @@ class Client:
         request = pb.GetGoodputRequest(selector=_selector(who))
         answers = self._channel.stream(self._channel.stub.GetGoodput(request, TIMEOUT_S))
         return [wire.value(answer.goodput, ProcessGoodput) for answer in answers]
+
+    def history(
+        self,
+        who: int | Selector | None = None,
+        *,
+        since: float = 0,
+        until: float = 0,
+        buckets: int = 0,
+        lines: bool = False,
+    ) -> list[Run]:
+        """The runs between two Unix times, live or ended. A run's id counts as a job's name.
+
+        Each comes with about so many `buckets` of its steps, which have their `lines` on request.
+        """
+        request = pb.GetHistoryRequest(
+            selector=None if who is None else _selector(who),
+            since=since,
+            until=until,
+            buckets=max(min(buckets, 1 << 31), 0),
+            lines=lines,
+        )
+        answers = self._channel.stream(self._channel.stub.GetHistory(request, TIMEOUT_S))
+        return [wire.value(answer.run, Run) for answer in answers]
 
     def memory(
         self, who: int | Selector, *, duration_s: float | None = None, snapshot: bool = False

@@ -7,7 +7,7 @@ import re
 from profd.model import Invalid
 
 _QUANTITY = re.compile(r"\s*(-?(?:\d{1,15}(?:\.\d*)?|\.\d+))\s*([a-z]*)\s*", re.ASCII)
-_SECONDS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1024 ** (power + 1)
     for power, prefix in enumerate("kmgt")

@@ -29,6 +29,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     directory: Path
     store: Path
     store_limit: int
+    history: bool
     log_format: Literal["console", "json"]
     agent_group: str | None
     """A group whose members' jobs may use this daemon too."""
@@ -90,6 +91,7 @@ class SettingsFile(Struct, forbid_unknown_fields=True):
     dir: str | None = None
     store: str | None = None
     store_limit: str | int = "10GB"
+    history: Literal["on", "off"] = "on"
     log_format: Literal["console", "json"] = "console"
     agent_group: str | None = None
     control_dir: str | None = None
@@ -185,6 +187,7 @@ def load_settings(config: str | None = None, **flags: str | None) -> Settings:
         directory=directory,
         store=path("store") or _xdg("DATA", ".local/share") / "profd/captures",
         store_limit=values.parse("store_limit", _store_limit),
+        history=values.parse("history", lambda given: given == "on"),
         log_format=values.parse("log_format", lambda name: name),
         agent_group=values.parse("agent_group", lambda name: name or None),
         control_dir=path("control_dir") or directory,
@@ -215,7 +218,11 @@ def _check(key: str, value: Any) -> Any:
     try:
         return getattr(msgspec.convert({key: value}, SettingsFile), key)
     except (msgspec.ValidationError, UnicodeError) as error:
-        hint = {"log_format": " Use console or json.", "rules": " Start each with [[rules]]."}
+        hint = {
+            "history": ' Use "on" or "off".',
+            "log_format": " Use console or json.",
+            "rules": " Start each with [[rules]].",
+        }
         raise Invalid(f"{str(error).partition(' - at ')[0][:200]}.{hint.get(key, '')}") from None
 
 

@@ -30,12 +30,15 @@ from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._deaths.deaths import Deaths
 from profd.daemon._deaths.vitals import Monitor
 from profd.daemon._devices.health import Health
+from profd.daemon._history.announcing import Announcer
+from profd.daemon._history.keeper import Keeper
 from profd.daemon._profiles.profiles import Profiles
 from profd.daemon._resources import following
 from profd.daemon._store.backlog import Backlog
 from profd.daemon._store.checker import Checker
 from profd.daemon._store.incidents import IncidentStore
 from profd.daemon._store.postmortems import PostmortemStore
+from profd.daemon._store.runs import RunStore
 from profd.daemon._store.store import Store
 from profd.daemon._watch.auto_capture import AutoCapture
 from profd.daemon._watch.incident_capture import IncidentCapture
@@ -88,12 +91,16 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         capturers = (AutoCapture(registry, lifecycle), IncidentCapture(lifecycle))
         router = IncidentRouter(registry, rules, incidents, *capturers, deaths, bus)
         profiles = Profiles(lifecycle, deaths, store)
+        announcer = Announcer(lifecycle, store, router) if settings.history else None
+        runs = RunStore(settings.store, settings.store_limit, backlog)
+        keeper = Keeper(registry, lifecycle, deaths, runs, announcer)
         stack.callback(asyncio.create_task(router.workers.follow()).cancel)
         stack.callback(asyncio.create_task(goodput.follow(registry)).cancel)
         stack.callback(asyncio.create_task(following.follow(registry.resources)).cancel)
 
         stack.callback(settings.agent_socket.unlink, missing_ok=True)
-        registry.listen(_agent_socket(settings), lifecycle, deaths, router, profiles, Health())
+        listeners = (lifecycle, deaths, router, profiles, keeper, Health())
+        registry.listen(_agent_socket(settings), *listeners)
         stack.callback(registry.close)
 
         server = grpc.aio.server(
@@ -108,7 +115,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
             settings = replace(settings, metrics=await metrics.listen(settings.metrics))
             stack.callback(metrics.close)
         importer = Importer(store, checker, bus)
-        parts = (registry, lifecycle, importer, router, deaths, profiles, store, bus)
+        parts = (registry, lifecycle, importer, router, deaths, keeper, profiles, store, bus)
         service = Service(settings, *parts, stopping.set)
         daemon_pb2_grpc.add_DaemonServiceServicer_to_server(service, server)  # type: ignore[no-untyped-call]
         checks = health.aio.HealthServicer()
@@ -123,6 +130,7 @@ async def serve(settings: Settings, on_ready: Callable[[], None]) -> None:
         stack.callback(bus.close)
         stack.push_async_callback(lifecycle.close)
         stack.push_async_callback(router.close)
+        stack.push_async_callback(keeper.close)
         stack.push_async_callback(deaths.close)
         stack.push_async_callback(profiles.close)
 

@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -126,6 +127,13 @@ def wakeups(pid: int) -> int | None:
 def status_field(pid: int, field: str) -> str:
     """A field of /proc/PID/status that psutil does not offer, such as "Tgid" or "TracerPid"."""
     return proc_file(pid, "status").partition(f"\n{field}:")[2].partition("\n")[0].strip()
+
+
+@cache
+def boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return ""
 
 
 def proc_file(pid: int, file: str) -> str:

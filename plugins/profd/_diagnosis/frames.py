@@ -36,6 +36,20 @@ def parse_place(where: str) -> Frame | None:
     return found and Frame(found[1], found[2], int(found[3]))
 
 
+def same_function(one: str, other: str) -> bool:
+    """Of two places as `line_label` writes them."""
+    a, b = parse_place(one), parse_place(other)
+    return a is not None and b is not None and a[:2] == b[:2]
+
+
+def name_of(place: Frame | None) -> str:
+    """For use in a sentence. A lambda and a script's top level go by their line: "train.py:12"."""
+    if place is None:
+        return "This code"
+    name = place.function.rpartition("<locals>.")[2]
+    return f"{place.file.rpartition('/')[2]}:{place.line}" if name.endswith(">") else name
+
+
 def parse_frame(name: str) -> Frame | None:
     """From the name of a Python call's span."""
     match = _PYTHON_SPAN.fullmatch(name)

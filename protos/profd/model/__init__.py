@@ -15,6 +15,7 @@ from profd.model._errors import (
     Unreachable,
 )
 from profd.model._goodput import Activity, ProcessGoodput
+from profd.model._history import Bucket, PaceChange, Run
 from profd.model._memory import (
     DeviceMemory,
     Leak,
@@ -59,6 +60,7 @@ __all__ = [
     "STORE_FORMAT",
     "Activity",
     "Artifact",
+    "Bucket",
     "Busy",
     "Capture",
     "DaemonInfo",
@@ -77,6 +79,7 @@ __all__ = [
     "NoAgent",
     "NotFound",
     "Options",
+    "PaceChange",
     "Postmortem",
     "Process",
     "ProcessGoodput",
@@ -87,6 +90,7 @@ __all__ = [
     "ProfdError",
     "Role",
     "Rule",
+    "Run",
     "Scope",
     "ScopeSwitch",
     "Selector",

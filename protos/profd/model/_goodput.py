@@ -24,3 +24,4 @@ class ProcessGoodput(Struct, frozen=True, kw_only=True):
     wall_s: float = 0.0
     activities: tuple[Activity, ...] = ()
     note: str = ""
+    ended: float | None = None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import time
+from datetime import date
 
 
 def duration(milliseconds: float | None) -> str:
@@ -20,6 +22,18 @@ def rough_duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"about {seconds / length:,.0f} {unit}"
     return f"about {seconds:.0f} s"
+
+
+def time_span(seconds: float) -> str:
+    if seconds < 600:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def clock_time(unix_time: float) -> str:
+    """With its date, unless that is today's."""
+    today = date.fromtimestamp(unix_time) == date.today()
+    return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
 
 
 def size(byte_count: float) -> str:

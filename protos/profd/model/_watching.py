@@ -29,6 +29,7 @@ class ProcessSteps(Struct, frozen=True, kw_only=True):
     process: Process
     steps: tuple[Step, ...] = ()
     series: tuple[Series, ...] = ()
+    ended: float | None = None
 
 
 class Frame(Struct, frozen=True, kw_only=True):

@@ -569,6 +569,7 @@ class RunLog(google.protobuf.message.Message):
     IS_SAMPLED_FIELD_NUMBER: builtins.int
     OTHERS_RAN_MODEL_FIELD_NUMBER: builtins.int
     BEGAN_FIELD_NUMBER: builtins.int
+    GAUGES_FIELD_NUMBER: builtins.int
     until: builtins.int
     has_more: builtins.bool
     total_wait: builtins.int
@@ -585,6 +586,8 @@ class RunLog(google.protobuf.message.Message):
 
     @property
     def edges(self) -> global___StepEdges: ...
+    @property
+    def gauges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[profd.v1.capture_pb2.Gauge]: ...
     def __init__(
         self,
         *,
@@ -596,9 +599,10 @@ class RunLog(google.protobuf.message.Message):
         is_sampled: builtins.bool = ...,
         others_ran_model: builtins.bool = ...,
         began: builtins.float = ...,
+        gauges: collections.abc.Iterable[profd.v1.capture_pb2.Gauge] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["edges", b"edges", "samples", b"samples"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["began", b"began", "edges", b"edges", "has_more", b"has_more", "is_sampled", b"is_sampled", "others_ran_model", b"others_ran_model", "samples", b"samples", "total_wait", b"total_wait", "until", b"until"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["began", b"began", "edges", b"edges", "gauges", b"gauges", "has_more", b"has_more", "is_sampled", b"is_sampled", "others_ran_model", b"others_ran_model", "samples", b"samples", "total_wait", b"total_wait", "until", b"until"]) -> None: ...
 
 global___RunLog = RunLog
 
@@ -623,6 +627,7 @@ class Samples(google.protobuf.message.Message):
     NO_GRAD_FIELD_NUMBER: builtins.int
     STEP_NS_FIELD_NUMBER: builtins.int
     HIDDEN_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     @property
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -659,6 +664,8 @@ class Samples(google.protobuf.message.Message):
     def step_ns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def hidden(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]: ...
+    @property
+    def state(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -677,8 +684,9 @@ class Samples(google.protobuf.message.Message):
         no_grad: collections.abc.Iterable[builtins.bool] | None = ...,
         step_ns: collections.abc.Iterable[builtins.int] | None = ...,
         hidden: collections.abc.Iterable[builtins.bool] | None = ...,
+        state: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["caller", b"caller", "delay", b"delay", "file", b"file", "function", b"function", "held", b"held", "hidden", b"hidden", "line", b"line", "no_grad", b"no_grad", "ns", b"ns", "saves", b"saves", "stack", b"stack", "step", b"step", "step_ns", b"step_ns", "texts", b"texts", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "delay", b"delay", "file", b"file", "function", b"function", "held", b"held", "hidden", b"hidden", "line", b"line", "no_grad", b"no_grad", "ns", b"ns", "saves", b"saves", "stack", b"stack", "state", b"state", "step", b"step", "step_ns", b"step_ns", "texts", b"texts", "time", b"time"]) -> None: ...
 
 global___Samples = Samples
 

@@ -11,6 +11,7 @@ import google.protobuf.message
 import profd.v1.capture_pb2
 import profd.v1.collectives_pb2
 import profd.v1.goodput_pb2
+import profd.v1.history_pb2
 import profd.v1.memory_pb2
 import profd.v1.postmortem_pb2
 import profd.v1.watch_pb2
@@ -122,6 +123,9 @@ class ProcessSteps(google.protobuf.message.Message):
     PROCESS_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     SERIES_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    ended: builtins.float
+    """The Unix time of its end, if it has ended. Its steps then have only their durations."""
     @property
     def process(self) -> profd.v1.capture_pb2.Process: ...
     @property
@@ -140,9 +144,11 @@ class ProcessSteps(google.protobuf.message.Message):
         process: profd.v1.capture_pb2.Process | None = ...,
         steps: collections.abc.Iterable[profd.v1.watch_pb2.Step] | None = ...,
         series: collections.abc.Iterable[profd.v1.watch_pb2.Series] | None = ...,
+        ended: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["process", b"process", "series", b"series", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "ended", b"ended", "process", b"process"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "ended", b"ended", "process", b"process", "series", b"series", "steps", b"steps"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
 
 global___ProcessSteps = ProcessSteps
 
@@ -154,10 +160,13 @@ class ProcessGoodput(google.protobuf.message.Message):
     WALL_S_FIELD_NUMBER: builtins.int
     ACTIVITIES_FIELD_NUMBER: builtins.int
     NOTE_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
     wall_s: builtins.float
     """The time since the agent started, which the activities' seconds add up to."""
     note: builtins.str
     """Why there are no figures, or what they leave out. It is for users, and may be empty."""
+    ended: builtins.float
+    """The Unix time of its end, if it has ended."""
     @property
     def process(self) -> profd.v1.capture_pb2.Process: ...
     @property
@@ -171,9 +180,11 @@ class ProcessGoodput(google.protobuf.message.Message):
         wall_s: builtins.float = ...,
         activities: collections.abc.Iterable[profd.v1.goodput_pb2.Activity] | None = ...,
         note: builtins.str = ...,
+        ended: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activities", b"activities", "note", b"note", "process", b"process", "wall_s", b"wall_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended", b"_ended", "ended", b"ended", "process", b"process"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "activities", b"activities", "ended", b"ended", "note", b"note", "process", b"process", "wall_s", b"wall_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
 
 global___ProcessGoodput = ProcessGoodput
 
@@ -808,6 +819,57 @@ class GetGoodputResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["goodput", b"goodput"]) -> None: ...
 
 global___GetGoodputResponse = GetGoodputResponse
+
+@typing.final
+class GetHistoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SELECTOR_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    BUCKETS_FIELD_NUMBER: builtins.int
+    LINES_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    """Unix times, or zero. Runs, buckets, changes and gaps outside them are left out."""
+    until: builtins.float
+    buckets: builtins.int
+    """About how many buckets each run gets, at most 2,000."""
+    lines: builtins.bool
+    """Whether the buckets have their lines."""
+    @property
+    def selector(self) -> global___Selector:
+        """Unset for all runs. A run's id, or the start of one, counts as a job's name."""
+
+    def __init__(
+        self,
+        *,
+        selector: global___Selector | None = ...,
+        since: builtins.float = ...,
+        until: builtins.float = ...,
+        buckets: builtins.int = ...,
+        lines: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["buckets", b"buckets", "lines", b"lines", "selector", b"selector", "since", b"since", "until", b"until"]) -> None: ...
+
+global___GetHistoryRequest = GetHistoryRequest
+
+@typing.final
+class GetHistoryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_FIELD_NUMBER: builtins.int
+    @property
+    def run(self) -> profd.v1.history_pb2.Run: ...
+    def __init__(
+        self,
+        *,
+        run: profd.v1.history_pb2.Run | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["run", b"run"]) -> None: ...
+
+global___GetHistoryResponse = GetHistoryResponse
 
 @typing.final
 class GetMemoryRequest(google.protobuf.message.Message):

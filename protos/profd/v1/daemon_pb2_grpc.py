@@ -100,6 +100,11 @@ class DaemonServiceStub(object):
                 request_serializer=profd_dot_v1_dot_daemon__pb2.GetGoodputRequest.SerializeToString,
                 response_deserializer=profd_dot_v1_dot_daemon__pb2.GetGoodputResponse.FromString,
                 )
+        self.GetHistory = channel.unary_stream(
+                '/profd.v1.DaemonService/GetHistory',
+                request_serializer=profd_dot_v1_dot_daemon__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=profd_dot_v1_dot_daemon__pb2.GetHistoryResponse.FromString,
+                )
         self.GetMemory = channel.unary_stream(
                 '/profd.v1.DaemonService/GetMemory',
                 request_serializer=profd_dot_v1_dot_daemon__pb2.GetMemoryRequest.SerializeToString,
@@ -254,7 +259,8 @@ class DaemonServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetSteps(self, request, context):
-        """Returns the last 2,000 steps of each process, with the readings of its gauges.
+        """Returns the last 2,000 steps of each process, with the readings of its gauges. This and the
+        next also answer for a run that has ended, and take a run's id as a job's name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -262,6 +268,13 @@ class DaemonServiceServicer(object):
 
     def GetGoodput(self, request, context):
         """Returns where each process's wall time has gone since its agent started.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetHistory(self, request, context):
+        """Returns the stored runs, live or ended, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -423,6 +436,11 @@ def add_DaemonServiceServicer_to_server(servicer, server):
                     servicer.GetGoodput,
                     request_deserializer=profd_dot_v1_dot_daemon__pb2.GetGoodputRequest.FromString,
                     response_serializer=profd_dot_v1_dot_daemon__pb2.GetGoodputResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=profd_dot_v1_dot_daemon__pb2.GetHistoryRequest.FromString,
+                    response_serializer=profd_dot_v1_dot_daemon__pb2.GetHistoryResponse.SerializeToString,
             ),
             'GetMemory': grpc.unary_stream_rpc_method_handler(
                     servicer.GetMemory,
@@ -771,6 +789,23 @@ class DaemonService(object):
         return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/GetGoodput',
             profd_dot_v1_dot_daemon__pb2.GetGoodputRequest.SerializeToString,
             profd_dot_v1_dot_daemon__pb2.GetGoodputResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/profd.v1.DaemonService/GetHistory',
+            profd_dot_v1_dot_daemon__pb2.GetHistoryRequest.SerializeToString,
+            profd_dot_v1_dot_daemon__pb2.GetHistoryResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

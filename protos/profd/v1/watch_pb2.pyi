@@ -317,7 +317,8 @@ class Incident(google.protobuf.message.Message):
     not running, and otherwise "slow". Many slow steps in a row are a "slowdown". A step that does
     not end is a "hang". torch.compile compiling a function again is a "recompile", and a callback
     that holds up an event loop is "blocked". An abnormal end is a "death", for any rule. Passing
-    a level of memory is "memory".
+    a level of memory is "memory". A lasting slowdown is a "change", and a lasting speed-up a
+    "recovery". These two need no rule.
     """
     duration_ms: builtins.float
     """The step's duration. For a slowdown, the median of its steps. For a hang, its length so far.
@@ -361,7 +362,7 @@ class Incident(google.protobuf.message.Message):
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For a hang of several ranks: those that the others wait for, and the explanation. For a death,
-        how the process ended. For "memory", the level and what grows.
+        how the process ended. For "memory", the level and what grows. For a "change", its cause.
         """
 
     def __init__(

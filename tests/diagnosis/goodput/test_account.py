@@ -347,6 +347,6 @@ def test_the_pages_that_are_left_at_exit_complete_the_account(job):
 def test_the_steps_before_a_kill_count_as_training_without_their_samples(job):
     job.read()
     starts = [(51 + n, job.account.until + (n + 1) * 33_000_000) for n in range(100)]
-    job.account.add_unsampled(starts, starts[-1][1] + 2 * 10**9)
+    job.account.add(job.account.unsampled(starts, starts[-1][1] + 2 * 10**9))
     found = {each.kind: each.seconds for each in job.account.activities("optimizer")}
     assert found == {"startup": near(2), "training": near(150 * 0.033), "other": near(2)}

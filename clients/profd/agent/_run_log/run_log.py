@@ -67,9 +67,9 @@ class RunLog:
 
     def take(self, found: Round) -> None:
         training, now = self._history.thread or main_ident(), monotonic_ns() - self._began
-        for ident, _, _, stack, _ in found.samples:
+        for ident, _, _, stack, state in found.samples:
             if ident == training:
-                self._add(ident, stack, found, now)
+                self._add(ident, stack, state, found, now)
             elif found.delay == OTHER_GIL and ident == found.holder:
                 self._holders[now] = stack
             elif not (self.others_ran_model or self._history.count):
@@ -118,6 +118,7 @@ class RunLog:
             "is_sampled": self.is_sampled,
             "others_ran_model": self.others_ran_model,
             "began": time() - (monotonic_ns() - self._began) / 1e9,
+            "gauges": [{"name": name, "value": v} for name, v in self._history.readings.items()],
         }
 
     def rest(self) -> Iterator[dict[str, Any]]:
@@ -153,7 +154,7 @@ class RunLog:
         """The latest samples of these steps, newest first."""
         return [seen for seen in reversed(self._samples) if seen.step in numbers][:most]
 
-    def _add(self, ident: int, stack: Stack, found: Round, now: int) -> None:
+    def _add(self, ident: int, stack: Stack, state: str, found: Round, now: int) -> None:
         step = self._history.count
         no_grad = self._grad_mode is not None and self._grad_mode.is_off(ident)
         if (shared := self._shared.get(stack)) is None:
@@ -162,7 +163,8 @@ class RunLog:
             self._note_saver(ident, stack)
         gap = now - self._samples[-1].time if self._samples else 0
         gap = gap if found.delay or gap < _LONGEST_GAP_NS else 0
-        self._samples.append(Seen(shared, gap, step, now, found.held, found.delay, no_grad))
+        seen = Seen(shared, gap, step, now, found.held, found.delay, no_grad, state=state)
+        self._samples.append(seen)
 
     def _note_saver(self, ident: int, stack: Stack) -> None:
         """`pickle.dump` is on no stack, and an upload may outlast the `torch.save` before it."""

@@ -28,6 +28,8 @@ class Seen(NamedTuple):
     """The length of its step, if that was long and has lost its edges."""
     hidden: bool = False
     """Whether the device is known to have been busy, so that this time cost the job nothing."""
+    state: str = ""
+    """What the thread was doing, as docs/store.md names it."""
 
 
 class Edge(NamedTuple):

@@ -1,4 +1,4 @@
-"""The `-o` of the commands that compare two runs, and the page that it asks for."""
+"""The `-o` of the commands whose page is no capture's, and the page of a comparison."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _checked(context: click.Context, option: object, text: str | None) -> Path |
     """While the command line is parsed, so that a bad path costs no comparison."""
     if text is None or context.resilient_parsing:
         return None
-    from profd.plugins.builtin._html.comparison import check_destination
+    from profd.plugins.builtin._html._saving import check_destination
 
     check_destination(Path(text))
     return Path(text)
@@ -32,7 +32,7 @@ page_option = click.option(
     metavar="FILE.html",
     callback=_checked,
     shell_complete=completion.files,
-    help="Also write the comparison as a web page.",
+    help="Also write it as a web page.",
 )
 
 

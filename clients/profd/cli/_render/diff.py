@@ -25,7 +25,8 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
     for letter, name, side in zip("AB", names, (diff.a, diff.b), strict=True):
         steps = plural(side.steps, "step") if side.steps else "no steps"
         steps = "sampled" if diff.sampled else steps
-        click.echo(f"{letter}: {safe(name)} ({steps}, {side.verdict.kind})")
+        kind = f", {side.verdict.kind}" * bool(side.verdict.headline)
+        click.echo(f"{letter}: {safe(name)} ({steps}{kind})")
     headline, *sentences = describe_diff(diff)
     click.echo(f"\n{headline}")
     for sentence in sentences:
@@ -48,6 +49,8 @@ def print_diff(diff: Diff, names: Sequence[str], rows: int) -> None:
     _print_spread(diff)
     print_memory(diff.memory)
     print_lines(diff.lines, rows)
+    if not (diff.phases or diff.changes):  # as of two runs
+        return
     noise_known = any(c.noise_ms is not None for c in (*diff.phases, *diff.changes))
     shown = [c for c in diff.changes if (c.significance == "change" if noise_known else c.delta_ms)]
     click.echo()
@@ -181,7 +184,7 @@ def _describe_doubt(diff: Diff) -> str:
         return f"These steps cannot tell a change from noise. {_COMPARE}"
     if diff.step.significance == "unknown":
         return f"The machine may have made a difference of this size, or hidden one. {_COMPARE}"
-    return f"These captures cannot tell a change {_interval(diff)} from none. {_COMPARE}"
+    return f"These steps cannot tell a change {_interval(diff)} from none. {_COMPARE}"
 
 
 def _describe_machine(diff: Diff) -> str:
@@ -193,9 +196,12 @@ def _describe_machine(diff: Diff) -> str:
     )
     if may_explain or _matters(a.core_wait_ms, diff) or _matters(b.core_wait_ms, diff):
         opening = "The machine was busy: other" if max(cores) >= _BUSY_CORES else "Other"
+        if a.foreign_cores is not None:
+            said.append(
+                f"{opening} processes used {cores[0]:.1f} of A's cores and {cores[1]:.1f} of B's."
+            )
         said.append(
-            f"{opening} processes used {cores[0]:.1f} of A's cores and "
-            f"{cores[1]:.1f} of B's. A step waited for a core for {duration(a.core_wait_ms or 0)} "
+            f"A step waited for a core for {duration(a.core_wait_ms or 0)} "
             f"in A and {duration(b.core_wait_ms or 0)} in B."
         )
     if (ratio := diff.machine_slowdown) and (excess := max(ratio, 1 / ratio) - 1) >= _WORTH_SAYING:

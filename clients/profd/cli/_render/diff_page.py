@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from profd.cli._render.diff import describe_diff, describe_finding
+from profd.model import Run
 from profd.model.diff import Diff, FindingChange, Side
 
 if TYPE_CHECKING:
@@ -36,6 +37,22 @@ def as_comparison(
         memory=diff.memory,
         warnings=diff.warnings,
         started=(a, b),
+    )
+
+
+def runs_as_comparison(diff: Diff, names: tuple[str, str], runs: Sequence[Run]) -> Comparison:
+    from profd.plugins.builtin._html.comparison import Comparison
+
+    a, b = ([(bucket.step, bucket.step_ms) for bucket in run.buckets] for run in runs)
+    return Comparison(
+        title=f"diff of {names[0]} and {names[1]}",
+        sentences=[*describe_diff(diff), "Each point is the mean of many steps."],
+        names=names,
+        steps=(a, b),
+        lines=diff.lines,
+        memory=diff.memory,
+        warnings=diff.warnings,
+        started=(runs[0].started, runs[1].started),
     )
 
 

@@ -36,7 +36,11 @@ def gauge_names(processes: Iterable[Process]) -> list[str]:
 
 
 def gauge_headings(names: Sequence[str]) -> list[str]:
-    return [">Memory", *(f">{_HEADINGS.get(name, name)}" for name in names)]
+    return [f">{heading_of(name)}" for name in (MEMORY, *names)]
+
+
+def heading_of(name: str) -> str:
+    return "Memory" if name == MEMORY else _HEADINGS.get(name, name)
 
 
 def gauge_cells(process: Process, names: Sequence[str]) -> list[str | None]:

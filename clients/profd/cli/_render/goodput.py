@@ -12,7 +12,7 @@ from profd.cli._render.steps import on_host
 from profd.cli._terminal.output import note, styled
 from profd.cli._terminal.table import print_table
 from profd.model import Activity, ProcessGoodput
-from profd.model._text import percent
+from profd.model._text import percent, time_span
 
 _MIN_SHARE_SHOWN = 0.001
 _MIN_SHOWN_S = 0.05
@@ -30,7 +30,9 @@ def print_goodput(
     share = percent(_share(worst, TRAINING))
     least = ", the least of these" if len(found) > 1 else ""
     trained = "trained" if has_ended else "has trained"
-    click.echo(styled(f"{who} {trained} for {share} of {_time(worst.wall_s)}{least}", bold=True))
+    click.echo(
+        styled(f"{who} {trained} for {share} of {time_span(worst.wall_s)}{least}", bold=True)
+    )
     shown = [a for a in worst.activities if a.seconds >= _MIN_SHARE_SHOWN * worst.wall_s]
     if has_ended:  # a short run would list its exit handlers, with 0.0 s each
         shown = [a for a in shown if a.seconds >= _MIN_SHOWN_S or a.kind == TRAINING]
@@ -62,6 +64,7 @@ def goodput_json(found: Sequence[ProcessGoodput], with_hosts: bool) -> dict[str,
             "pid": each.process.pid,
             "rank": each.process.rank,
             **({"host": each.process.host} if with_hosts else {}),
+            "ended": each.ended,
             "wall_s": each.wall_s,
             "activities": each.activities,
             "note": each.note,
@@ -77,7 +80,7 @@ def _print_shares(found: Sequence[ProcessGoodput], with_hosts: bool) -> None:
         ["Host"] * with_hosts + [">PID", ">Rank", ">Wall"] + [f">{k.capitalize()}" for k in kinds],
         [
             [each.process.host] * with_hosts
-            + [each.process.pid, each.process.rank, _time(each.wall_s)]
+            + [each.process.pid, each.process.rank, time_span(each.wall_s)]
             + [percent(_share(each, kind)) for kind in kinds]
             for each in found
         ],
@@ -86,17 +89,11 @@ def _print_shares(found: Sequence[ProcessGoodput], with_hosts: bool) -> None:
 
 
 def _row(activity: Activity, wall_s: float) -> list[object]:
-    last = f"{_time(activity.last_end_s)} ago" if activity.last_end_s >= 1 else "now"
+    last = f"{time_span(activity.last_end_s)} ago" if activity.last_end_s >= 1 else "now"
     repeats = [None, None] if activity.kind in (TRAINING, STARTUP) else [activity.stretches, last]
     share = percent(activity.seconds / (wall_s or 1))
-    return [activity.kind, _time(activity.seconds), share, *repeats, activity.where or None]
+    return [activity.kind, time_span(activity.seconds), share, *repeats, activity.where or None]
 
 
 def _share(goodput: ProcessGoodput, kind: str) -> float:
     return sum(a.seconds for a in goodput.activities if a.kind == kind) / (goodput.wall_s or 1)
-
-
-def _time(seconds: float) -> str:
-    if seconds < 600:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

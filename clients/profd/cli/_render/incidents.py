@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import time
-from datetime import date
-
 import click
 
 from profd._diagnosis.hangs.frames import may_wait_for_ranks
@@ -13,8 +10,9 @@ from profd.cli._terminal.layout import print_paragraph
 from profd.cli._terminal.output import safe, styled
 from profd.client._diagnose.local import is_this_host
 from profd.model import Incident
-from profd.model._text import duration
+from profd.model._text import clock_time, duration
 
+_OF_PACE = ("change", "recovery")
 _NO_CULPRIT = "No one function was seen to take the extra time."
 
 
@@ -35,7 +33,7 @@ def print_incident(
     print_paragraph(_describe(incident), "  ")
     if incident.where:
         print_paragraph(incident.where, "  Where: ")
-    if incident.finding and incident.kind == "hang":
+    if incident.finding and incident.kind in ("hang", *_OF_PACE):
         print_paragraph(incident.finding, "  Cause: ")
     if incident.guard:
         print_paragraph(incident.guard, "  Guard: ")
@@ -48,16 +46,12 @@ def print_incident(
     if location:
         print_paragraph(location, "  Now:   ")
     where = f" (on {safe(incident.host)})" if with_host and not is_local else ""
+    if incident.kind in _OF_PACE:
+        click.echo(f"  See:   profctl history --pid {incident.pid}{where}")
     if incident.postmortem_id:
         click.echo(f"  See:   profctl postmortem {incident.postmortem_id}{where}")
     elif incident.capture_id:
         click.echo(f"  See:   profctl show {incident.capture_id}{where}")
-
-
-def clock_time(unix_time: float) -> str:
-    """With its date, unless that is today's."""
-    today = date.fromtimestamp(unix_time) == date.today()
-    return time.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
 
 
 def _describe(incident: Incident) -> str:
@@ -73,9 +67,10 @@ def _describe(incident: Incident) -> str:
         return f"No step had ended for {length}, at step {step} or soon after."
     text = {
         "hang": f"Step {step} had not ended after {length}",
-        "slowdown": f"From step {step} on, steps took {length}",
+        **dict.fromkeys(("slowdown", *_OF_PACE), f"From step {step} on, steps took {length}"),
     }.get(incident.kind, f"Step {step} took {length}")
-    text += f", against a usual {duration(incident.normal_ms)}." if incident.normal_ms else "."
+    usual = "an earlier" if incident.kind in _OF_PACE else "a usual"
+    text += f", against {usual} {duration(incident.normal_ms)}." if incident.normal_ms else "."
     excess = incident.duration_ms - (incident.normal_ms or 0)
     for part, what in (
         (incident.data_wait_ms, "waiting for input"),

@@ -12,7 +12,6 @@ import msgspec
 from profd._diagnosis.deaths.order import describe_end, lost_its_peers, one_line, signal_name
 from profd._diagnosis.hangs.frames import abridged
 from profd.cli._render.gauges import MEMORY, format_gauge
-from profd.cli._render.incidents import clock_time
 from profd.cli._render.stacks import print_frames, print_waits
 from profd.cli._terminal.layout import line_width, print_paragraph, shortened
 from profd.cli._terminal.output import safe, styled
@@ -20,7 +19,7 @@ from profd.cli._terminal.table import print_table
 from profd.client import DeathDiagnosis
 from profd.model import Death, Postmortem
 from profd.model._postmortems import CLEAN, LAUNCHER, MemoryReading
-from profd.model._text import duration, plural, size, without_folders
+from profd.model._text import clock_time, duration, plural, size, without_folders
 
 _FRAMES = 6
 _THREADS = 2

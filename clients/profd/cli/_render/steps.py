@@ -21,6 +21,7 @@ from profd.model._text import duration, percent, plural
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _PLOT_HEIGHT = 5
 _SLOWEST_SHOWN = 5
+_LIVE_ONLY = ("data_wait_ms", "gc_ms", "memory_bytes", "data_wait_share", "gc_share")
 
 
 def print_steps(histories: Sequence[ProcessSteps], with_hosts: bool) -> None:
@@ -43,11 +44,11 @@ def print_steps(histories: Sequence[ProcessSteps], with_hosts: bool) -> None:
         click.echo(line)
     click.echo()
     slowest = sorted(worst.steps, key=lambda step: -step.duration_ms)[:_SLOWEST_SHOWN]
-    print_table(
-        (">Slowest", ">Length", ">Input", ">GC"),
-        [(s.step, *map(duration, (s.duration_ms, s.data_wait_ms, s.gc_ms))) for s in slowest],
-    )
-    _print_advice(worst, with_hosts)
+    shown = 2 if worst.ended else 4
+    rows = [(s.step, *map(duration, (s.duration_ms, s.data_wait_ms, s.gc_ms))) for s in slowest]
+    print_table((">Slowest", ">Length", ">Input", ">GC")[:shown], [row[:shown] for row in rows])
+    if not worst.ended:
+        _print_advice(worst, with_hosts)
 
 
 def steps_json(histories: Sequence[ProcessSteps], with_hosts: bool) -> dict[str, Any]:
@@ -58,9 +59,10 @@ def steps_json(histories: Sequence[ProcessSteps], with_hosts: bool) -> dict[str,
         who: dict[str, Any] = {"pid": process.pid, "rank": process.rank}
         who.update({"host": process.host} if with_hosts else {})
         for step in history.steps:
-            fixed = {**who, **msgspec.to_builtins(step)}
+            fixed = _known({**who, **msgspec.to_builtins(step)}, history)
             steps.append(_with_gauges(fixed, dict(_readings_at(history, step.step))))
-        fixed = {**who, **msgspec.to_builtins(step_statistics(history.steps))}
+        statistics = msgspec.to_builtins(step_statistics(history.steps))
+        fixed = _known({**who, **statistics, "ended": history.ended}, history)
         processes.append(_with_gauges(fixed, extra_gauges(process)))
     return {"steps": steps, "processes": processes}
 
@@ -77,14 +79,20 @@ def plot(steps: Sequence[Step], width: int) -> list[str]:
     stride = math.ceil(len(steps) / max(width - margin - 2, 10))
     starts = range(0, len(steps), stride)
     columns = [max(step.duration_ms for step in steps[i : i + stride]) for i in starts]
-    eighths = [max(round(column / top * _PLOT_HEIGHT * 8), 1) for column in columns]
+    lines = bars([column or top / 1e3 for column in columns], top)
+    scale = f", {plural(stride, 'step')} a column" if stride > 1 and width > 60 else ""
+    return [*lines, f"{'':{margin}}  steps {steps[0].step}–{steps[-1].step}{scale}"]
+
+
+def bars(columns_ms: Sequence[float], top: float) -> list[str]:
+    """A chart's rows, with its axis. Only a column of zero is left empty."""
+    eighths = [ms and max(round(ms / top * _PLOT_HEIGHT * 8), 1) for ms in columns_ms]
     lines = []
     for row in reversed(range(_PLOT_HEIGHT)):
         label = {_PLOT_HEIGHT - 1: duration(top), 0: "0"}.get(row, "")
-        bars = "".join(_BLOCKS[min(max(height - 8 * row, 0), 8)] for height in eighths)
-        lines.append(f"{label:>{margin}} │{bars}".rstrip())
-    scale = f", {plural(stride, 'step')} a column" if stride > 1 and width > 60 else ""
-    return [*lines, f"{'':{margin}}  steps {steps[0].step}–{steps[-1].step}{scale}"]
+        cells = "".join(_BLOCKS[int(min(max(height - 8 * row, 0), 8))] for height in eighths)
+        lines.append(f"{label:>{len(duration(top))}} │{cells}".rstrip())
+    return lines
 
 
 def _row(history: ProcessSteps, gauges: Sequence[str]) -> list[Any]:
@@ -92,9 +100,13 @@ def _row(history: ProcessSteps, gauges: Sequence[str]) -> list[Any]:
     return [
         *(process.pid, process.rank, stats.count),
         *map(duration, (stats.p50_ms, stats.p90_ms, stats.p99_ms, stats.max_ms)),
-        *map(percent, (stats.data_wait_share, stats.gc_share)),
+        *(None if history.ended else percent(s) for s in (stats.data_wait_share, stats.gc_share)),
         *gauge_cells(process, gauges),
     ]
+
+
+def _known(fields: dict[str, Any], history: ProcessSteps) -> dict[str, Any]:
+    return {k: None if history.ended and k in _LIVE_ONLY else v for k, v in fields.items()}
 
 
 def _readings_at(history: ProcessSteps, step: int) -> Iterator[tuple[str, float]]:

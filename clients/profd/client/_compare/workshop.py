@@ -38,7 +38,7 @@ class Workshop:
         argv = [sys.executable, "-m", "profd.daemon.main", f"--config={os.devnull}"]
         argv += [f"--{name.replace('_', '-')}={value}" for name, value in self._flags.items()]
         kept = {name: value for name, value in os.environ.items() if not name.startswith("PROFD_")}
-        environment = {**kept, "PROFD_DISABLE": "1"}
+        environment = {**kept, "PROFD_DISABLE": "1", "PROFD_HISTORY": "off"}
         return Family(argv, environment, self.folder / "daemon.out", [self.folder])
 
 

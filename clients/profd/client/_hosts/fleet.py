@@ -10,6 +10,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from profd._diagnosis.deaths.order import merged
+from profd._diagnosis.history.jobs import joined
 from profd.client._channel import credentials
 from profd.client._client import Client, as_selector, check_first_step
 from profd.client._hosts.capture import FleetCapture
@@ -31,6 +32,7 @@ from profd.model import (
     ProcessSteps,
     ProfdError,
     Rule,
+    Run,
     Selector,
     Target,
     check_options,
@@ -42,6 +44,7 @@ from profd.model._checks import check_arguments, check_watch_time
 T = TypeVar("T")
 PerProcess = TypeVar("PerProcess", ProcessGoodput, ProcessStacks, ProcessSteps, ProcessMemory)
 
+_FEWEST_BUCKETS = 48
 _ABSENT = (
     "It has ended, is still starting, has no agent, or is on none of the hosts that answered. "
     "Add its host, or leave it out with --ranks."
@@ -106,13 +109,34 @@ class Fleet:
     ) -> list[ProcessSteps]:
         """The last 2,000 steps of each rank, leaving out those before `first_step`."""
         check_first_step(first_step)
-        found = self._ask_ranks(selector, partial(Client.steps, first_step=first_step))
+        found = self._ask_live_or_ended(selector, partial(Client.steps, first_step=first_step))
         return sorted(found, key=lambda h: (h.process.rank or 0, h.process.host))
 
     def goodput(self, selector: int | Selector | None = None) -> list[ProcessGoodput]:
         """Where each rank's wall time has gone since its agent started."""
-        found = self._ask_ranks(selector, Client.goodput)
+        found = self._ask_live_or_ended(selector, Client.goodput)
         return sorted(found, key=lambda g: (g.process.rank or 0, g.process.host))
+
+    def history(
+        self, selector: int | Selector | None = None, *, since: float = 0, buckets: int = 0
+    ) -> list[Run]:
+        """The runs since a Unix time, with each job's ranks and attempts from all hosts joined."""
+        selector = self._checked(selector)
+        selector = replace(selector, jobs=selector.jobs or self._placement.jobs)
+        who = None if selector == Selector() else selector
+        self._nodes.connect()
+        count = buckets and max(buckets // len(self._nodes.all), _FEWEST_BUCKETS)
+        answers = self._nodes.run(
+            lambda n: (n.client.info().host, n.client.history(who, since=since, buckets=count)),
+            self._nodes.live,
+        )
+        # Hosts that share a store each list the others' runs too. The owner's copy is the newest.
+        found: dict[str, Run] = {}
+        for node, (hostname, runs) in answers.items():
+            for run in runs:
+                if run.id not in found or (run.host == hostname and run.seen >= found[run.id].seen):
+                    found[run.id] = replace(run, host=node.name) if run.host == hostname else run
+        return joined(found.values()) if len(answers) > 1 else list(found.values())
 
     def memory(
         self,
@@ -317,6 +341,21 @@ class Fleet:
         if not (found := self._ask_about(self._select(selector)[0], call)):
             raise_if_all_failed([node for node in self._nodes.all if node.error is not None])
         return list(found.values())
+
+    def _ask_live_or_ended(
+        self, selector: int | Selector | None, call: Callable[[Client, Selector], list[PerProcess]]
+    ) -> list[PerProcess]:
+        try:
+            return self._ask_ranks(selector, call)
+        except NotFound:
+            named = self._checked(selector)
+            is_named = named.pids or named.jobs or self._placement.jobs
+            if not (is_named and (runs := self.history(selector))):
+                raise
+        attempt = runs[-1].story, runs[-1].attempt
+        last = [run for run in runs if (run.story, run.attempt) == attempt]
+        processes = [Process(pid=run.pid, host=run.host) for run in last]
+        return list(self._ask_about(processes, call).values())
 
     def _ask_about(
         self, processes: Sequence[Process], call: Callable[[Client, Selector], list[PerProcess]]

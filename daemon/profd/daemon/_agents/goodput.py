@@ -1,4 +1,4 @@
-"""Keeps the account of each process's wall time, from the pages of its agent's run log."""
+"""Reads each agent's run log, into the account of its wall time and its history's buckets."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from profd._diagnosis.goodput import kinds
-from profd._diagnosis.goodput.account import Account
+from profd._diagnosis.goodput.account import Account, Page
 from profd.daemon._agents import queries, run_log
 from profd.daemon._agents.registry import Agent, Registry
+from profd.daemon._agents.sanitizing import sanitize
 from profd.model import Activity, Process, ProcessGoodput, Role
 from profd.v1.agent_pb2 import RunLog
 
@@ -40,7 +41,7 @@ _EXITING = "(exiting)"
 
 
 async def follow(registry: Registry) -> None:
-    """Runs until cancelled. Without it the figures would be coarser, but still whole."""
+    """Runs until cancelled."""
     while True:
         await asyncio.sleep(_FOLLOW_S)
         for agent in list(registry.agents.values()):
@@ -102,14 +103,15 @@ async def _close(
     length = min(max(ended - began, 0), ended - agent.process.started)
     note = agent.goodput.note if agent.goodput else ""
     for page in pages:
-        await asyncio.to_thread(account.add, run_log.page(page, account.until))
+        await asyncio.to_thread(_add, agent, account, run_log.page(page, account.until), began)
         note = _caveats(agent.process, page.is_sampled)
     rest = max(length - account.until / 1e9, 0)
     if pages and not pages[-1].has_more:
         last = [Activity(kind=kinds.OTHER, seconds=rest, where=_EXITING, stretches=1)]
     else:
         steps = [(number, int((start - began) * 1e9)) for number, start in starts]
-        await asyncio.to_thread(account.add_unsampled, steps, int(length * 1e9))
+        unsampled = account.unsampled(steps, int(length * 1e9))
+        await asyncio.to_thread(_add, agent, account, unsampled, began)
         if rest > _NOTABLE_SHARE * length:
             note = f"{note} {_ABRUPT.format(seconds=rest)}".lstrip()
         last, rest = [], 0
@@ -132,7 +134,7 @@ async def _catch_up(agent: Agent) -> str:
         if answer is None or not answer.HasField("run_log"):
             return _NO_ANSWER if answer is None else _TOO_OLD
         agent.log_began = answer.run_log.began or agent.log_began
-        found = await asyncio.to_thread(_enter, account, answer.run_log, agent.process.step_source)
+        found = await asyncio.to_thread(_enter, agent, account, answer.run_log)
         if not answer.run_log.has_more:
             agent.goodput = ProcessGoodput(
                 process=agent.process,
@@ -140,13 +142,20 @@ async def _catch_up(agent: Agent) -> str:
                 activities=found,
                 note=_caveats(agent.process, answer.run_log.is_sampled),
             )
+            agent.on_caught_up(agent)
             return ""
     return _NO_ANSWER
 
 
-def _enter(account: Account, page: RunLog, step_source: str) -> tuple[Activity, ...]:
-    account.add(run_log.page(page, account.until))
-    return () if page.has_more else tuple(account.activities(step_source))
+def _enter(agent: Agent, account: Account, page: RunLog) -> tuple[Activity, ...]:
+    _add(agent, account, run_log.page(page, account.until), agent.log_began)
+    return () if page.has_more else tuple(account.activities(agent.process.step_source))
+
+
+def _add(agent: Agent, account: Account, page: Page, began: float) -> None:
+    account.add(page)
+    agent.rollup.add(page, sanitize(began), (agent.process.world_size or 0) > 1)
+    agent.log_gauges = page.gauges or agent.log_gauges
 
 
 def _caveats(process: Process, is_sampled: bool) -> str:

@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from profd import host
 from profd._diagnosis.goodput.account import Account
+from profd._diagnosis.history.rollup import Rollup
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.agent._shared.protocol import MEMORY, PROTOCOL, RECONNECT_S
 from profd.daemon._agents import exits, schedulers
@@ -23,7 +24,7 @@ from profd.daemon._agents.rings import open_ring
 from profd.daemon._agents.sanitizing import sanitize, sanitize_gauges
 from profd.daemon._bus import Bus
 from profd.daemon._resources.following import Resources
-from profd.model import Gauge, Process, ProcessGoodput, Role, wire
+from profd.model import Gauge, PaceChange, Process, ProcessGoodput, Role, wire
 from profd.model._command import program
 from profd.v1 import capture_pb2
 from profd.v1.agent_pb2 import AgentMessage
@@ -49,6 +50,7 @@ class Agent:
         self.start_time = start_time
         """From `host.start_time`. It tells this process from a later one with the same pid."""
         self.ancestors = host.ancestors(pid)
+        self.parent_started = (self.ancestors and host.start_time(self.ancestors[0])) or 0.0
         started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start_time
         job_ids = schedulers.job_ids(pid, self.ancestors)
         self.process = Process(pid=pid, job_ids=job_ids, started=started)
@@ -62,6 +64,11 @@ class Agent:
         """Of its wall time. Only the task `catching_up` touches it."""
         self.log_began = started
         """The Unix time at which that account begins. It is exact once a page has come."""
+        self.rollup = Rollup()
+        self.log_gauges: tuple[Gauge, ...] = ()
+        self.on_caught_up: Callable[[Agent], None] = lambda agent: None
+        self.change: PaceChange | None = None
+        """Its latest slowdown, unless that has been undone."""
         self.catching_up: asyncio.Task[str] | None = None
         self.goodput: ProcessGoodput | None = None
         """As of the last time that the account was brought up to date, or of its end."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from profd._diagnosis.goodput.account import Page
 from profd._diagnosis.incidents.explanation import Evidence
 from profd.agent._shared.samples import Edge, Seen, Stack
-from profd.daemon._agents.sanitizing import sanitize
+from profd.daemon._agents.sanitizing import sanitize, sanitize_gauges
+from profd.model import Gauge
 from profd.v1 import agent_pb2
 
 _MAX_DEPTH = 400
@@ -25,6 +26,7 @@ def page(message: agent_pb2.RunLog, since: int) -> Page:
         total_wait=message.total_wait,
         saving=frozenset(s[-1][:2] for s, on in zip(stacks[1:], sent.saves, strict=False) if on),
         others_ran_model=message.others_ran_model,
+        gauges=sanitize_gauges(Gauge(name=each.name, value=each.value) for each in message.gauges),
     )
 
 

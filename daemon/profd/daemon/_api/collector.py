@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from profd._diagnosis import devices
 from profd.agent._steps.gauges import GAUGES
 from profd.daemon._watch.memory_levels import MEMORY
-from profd.daemon._watch.watching import DEATH, INCIDENT_KINDS
+from profd.daemon._watch.watching import CHANGE, DEATH, INCIDENT_KINDS, RECOVERY
 from profd.model import Process, State
 from profd.model._postmortems import CAUSES
 
@@ -121,9 +121,9 @@ class Snapshot(Collector):
         for state in (state.value for state in State if state.final):
             captures.add_metric([state], self.event_counts.get(f"capture.{state}", 0))
         incidents = CounterMetricFamily(
-            "profd_incidents_total", "Incidents that rules have reported.", labels=["kind"]
+            "profd_incidents_total", "Incidents that have been reported.", labels=["kind"]
         )
-        for kind in (*INCIDENT_KINDS, DEATH, MEMORY):
+        for kind in (*INCIDENT_KINDS, DEATH, MEMORY, CHANGE, RECOVERY):
             incidents.add_metric([kind], self.event_counts.get(f"incident.{kind}", 0))
         deaths = CounterMetricFamily(
             "profd_deaths_total", "Processes that have ended abnormally.", labels=["cause"]

@@ -6,6 +6,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from profd import host
 from profd._diagnosis.deaths.order import describe_end
 from profd.config import Settings
@@ -15,13 +17,16 @@ from profd.daemon._agents.selection import Selection, select
 from profd.daemon._api import callers
 from profd.daemon._api.rpc import Context, grpc_errors
 from profd.daemon._deaths.deaths import Deaths
+from profd.daemon._history.keeper import Keeper
 from profd.daemon._memory import asking
 from profd.daemon._watch.watching import IncidentRouter
 from profd.model import (
     NoAgent,
     NotFound,
     Process,
+    ProcessGoodput,
     ProcessStacks,
+    ProcessSteps,
     Rule,
     Selector,
     check_patterns,
@@ -37,12 +42,18 @@ _ANSWER_TIMEOUT_S = 5.0
 
 class JobRpcs:
     def __init__(
-        self, settings: Settings, registry: Registry, router: IncidentRouter, deaths: Deaths
+        self,
+        settings: Settings,
+        registry: Registry,
+        router: IncidentRouter,
+        deaths: Deaths,
+        keeper: Keeper,
     ) -> None:
         self._settings = settings
         self._registry = registry
         self._router = router
         self._deaths = deaths
+        self._keeper = keeper
 
     async def ListProcesses(
         self, request: pb.ListProcessesRequest, context: Context
@@ -74,7 +85,10 @@ class JobRpcs:
         self, request: pb.GetStepsRequest, context: Context
     ) -> AsyncIterator[pb.GetStepsResponse]:
         async with grpc_errors(context):
-            agents, _ = await self._select(request.selector)
+            agents, ended = await self._live_or_ended(request.selector)
+            for _, last in ended:
+                kept = tuple(step for step in last.steps if step.step >= request.first_step)
+                yield pb.GetStepsResponse(steps=wire.fields(replace(last, steps=kept)))
             for agent in agents:
                 steps = await queries.steps(agent, request.first_step)
                 yield pb.GetStepsResponse(steps=wire.fields(steps))
@@ -83,9 +97,19 @@ class JobRpcs:
         self, request: pb.GetGoodputRequest, context: Context
     ) -> AsyncIterator[pb.GetGoodputResponse]:
         async with grpc_errors(context):
-            agents, _ = await self._select(request.selector)
-            for found in await asyncio.gather(*map(goodput.ask, agents)):
+            agents, ended = await self._live_or_ended(request.selector)
+            live = await asyncio.gather(*map(goodput.ask, agents))
+            for found in (*live, *(last for last, _ in ended)):
                 yield pb.GetGoodputResponse(goodput=wire.fields(found))
+
+    async def GetHistory(
+        self, request: pb.GetHistoryRequest, context: Context
+    ) -> AsyncIterator[pb.GetHistoryResponse]:
+        async with grpc_errors(context):
+            selector, count = wire.value(request.selector, Selector), min(request.buckets, 2000)
+            asked = request.since, request.until, count, request.lines
+            for run in await self._keeper.history(selector, *asked):
+                yield pb.GetHistoryResponse(run=wire.fields(run))
 
     async def GetMemory(
         self, request: pb.GetMemoryRequest, context: Context
@@ -167,6 +191,22 @@ class JobRpcs:
         if rule.pids:
             await self._select(pb.Selector(**wire.fields(rule.selector)))
         return rule
+
+    async def _live_or_ended(
+        self, selector: pb.Selector
+    ) -> tuple[list[Agent], list[tuple[ProcessGoodput, ProcessSteps]]]:
+        requested = wire.value(selector, Selector)
+        if pids := self._keeper.pids_of(requested):
+            selector = pb.Selector(pids=pids)
+        try:
+            return (await self._select(selector)).agents, []
+        except NotFound:
+            is_named = requested.jobs or requested.pids
+            if not is_named or any(map(host.is_alive, requested.pids)):
+                raise
+            if not (ended := await self._keeper.last_figures(requested)):
+                raise
+            return [], ended
 
     async def _select(self, selector: pb.Selector) -> Selection:
         requested = wire.value(selector, Selector)

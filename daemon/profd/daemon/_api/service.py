@@ -22,6 +22,7 @@ from profd.daemon._captures import arming
 from profd.daemon._captures.importing import Importer
 from profd.daemon._captures.lifecycle import Lifecycle
 from profd.daemon._deaths.deaths import Deaths
+from profd.daemon._history.keeper import Keeper
 from profd.daemon._profiles.profiles import Profiles
 from profd.daemon._store.store import Store
 from profd.daemon._tasks import uninterrupted
@@ -52,12 +53,13 @@ class Service(JobRpcs):
         importer: Importer,
         router: IncidentRouter,
         deaths: Deaths,
+        keeper: Keeper,
         profiles: Profiles,
         store: Store,
         bus: Bus,
         shut_down: Callable[[], None],
     ) -> None:
-        super().__init__(settings, registry, router, deaths)
+        super().__init__(settings, registry, router, deaths, keeper)
         self._lifecycle = lifecycle
         self._triggers = Triggers(lifecycle)
         self._importer = importer

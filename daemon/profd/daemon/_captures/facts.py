@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ from profd.daemon._captures.past import write_unnamed
 from profd.daemon._captures.run import Run, Slot
 from profd.model import ProcessGoodput
 
+_RECENT_S = 86400.0
 _PATIENCE_S = 0.2
 """After this a capture takes what the account had before, as for a job that is stuck."""
 
@@ -30,6 +32,8 @@ async def artifact(slot: Slot, folder: Path) -> int | None:
         facts["goodput"] = {"wall_s": found.wall_s, "activities": found.activities}
     if slot.agent is not None and slot.agent.health:
         facts["health"] = slot.agent.health
+    if (change := slot.agent and slot.agent.change) and time.time() - change.until < _RECENT_S:
+        facts["change"] = change
     if not facts:
         return None
     line = msgspec.json.encode({"t": "facts", "facts": facts}) + b"\n"

@@ -20,6 +20,7 @@ from profd import host
 from profd._diagnosis.deaths.order import CRASHES, belongs, describe_end, with_deaths
 from profd._diagnosis.hangs.chain import follow, is_halted
 from profd._diagnosis.hangs.chain_words import describe
+from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents import exits, families, queries
 from profd.daemon._agents.registry import Agent
 from profd.daemon._bus import Bus
@@ -55,6 +56,8 @@ class Deaths:
     def __init__(
         self, store: PostmortemStore, lifecycle: Lifecycle, bus: Bus, monitor: Monitor
     ) -> None:
+        self.on_end: Callable[[Agent, SharedMemory | None, float], None] = lambda *end: None
+        """Is told of each end, clean or not, once the process's account is complete."""
         self._store = store
         self._bus = bus
         self._monitor = monitor
@@ -73,7 +76,7 @@ class Deaths:
         self._tasks = Tasks()
 
     async def postmortems(self, selector: Selector, limit: int, prefix: str) -> list[Postmortem]:
-        await self._wait_for_pending()
+        await self.wait_for_pending()
         return await asyncio.to_thread(self._store.newest, selector, limit, prefix)
 
     def beside(self, agent: Agent) -> list[Death]:
@@ -114,7 +117,7 @@ class Deaths:
 
     async def close(self) -> None:
         """A daemon that ends with its job still stores that job's post-mortem."""
-        await self._wait_for_pending()
+        await self.wait_for_pending()
         for cancel, _ in self._watches.values():
             cancel()
         await self._tasks.close()
@@ -191,6 +194,7 @@ class Deaths:
             outcome.set_result((postmortem_id, death))
         finally:
             await asyncio.wait([account])
+            self.on_end(observed.agent, observed.ring, ended)
             self._forget(observed)
 
     def _run_of(self, death: Death) -> Postmortem | None:
@@ -242,7 +246,7 @@ class Deaths:
         observed.keep_note_file(None)
         observed.ring = None
 
-    async def _wait_for_pending(self) -> None:
+    async def wait_for_pending(self) -> None:
         await asyncio.sleep(0)  # first see the exits that came with this request
         # With no pidfd, an exit is seen only at the next poll.
         left = (each for each in self._watches if each.disconnected and not each.has_exited)

@@ -15,7 +15,7 @@ import msgspec
 
 from profd.daemon._store import files
 from profd.daemon._store.backlog import Backlog
-from profd.model import STORE_FORMAT, Death, Incident, Selector
+from profd.model import STORE_FORMAT, Death, Incident, Run, Selector
 from profd.v1 import watch_pb2
 
 MAX_INCIDENTS = 10_000
@@ -74,7 +74,7 @@ class IncidentStore:
         return self._folder / f"{int(incident.time * 1e6):016}-{digest}.json"
 
 
-def matches(selector: Selector, incident: Incident | Death) -> bool:
+def matches(selector: Selector, incident: Incident | Death | Run) -> bool:
     pids = {incident.pid, *incident.ancestors} if incident.host == socket.gethostname() else set()
     return (
         (not selector.pids or not pids.isdisjoint(selector.pids))

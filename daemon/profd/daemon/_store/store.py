@@ -24,7 +24,7 @@ import msgspec
 import structlog
 import zstandard
 
-from profd.daemon._store import files, masking
+from profd.daemon._store import files, masking, runs
 from profd.model import (
     MANIFEST,
     STORE_FORMAT,
@@ -267,7 +267,7 @@ class Store:
         self._delete_locked(capture_id)
 
     def size(self) -> int:
-        return sum(map(self._size_of, self._ids()))
+        return sum(map(self._size_of, self._ids())) + runs.size(self.root)
 
     def evict(self) -> list[str]:
         """Remove folders until the store fits its limits. Returns their ids.
@@ -282,7 +282,8 @@ class Store:
             log.error("store.unreadable", error=str(error))
             return []
         removed = [each for caller in AUTOMATIC_CALLERS for each in self._evict_old(caller, sizes)]
-        excess = sum(sizes.values()) - self.limit
+        histories = min(runs.size(self.root), int(runs.SHARE * self.limit))
+        excess = sum(sizes.values()) + histories - self.limit
         order = []
         for capture_id in sizes if excess > 0 else ():
             try:

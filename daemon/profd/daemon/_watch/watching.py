@@ -33,7 +33,7 @@ from profd.v1.agent_pb2 import AgentMessage, Caught
 
 INCIDENT_KINDS = ("slow", "gc", "paused", "slowdown", "hang", "recompile", "blocked")
 """Those that an agent may report."""
-DEATH = "death"
+DEATH, CHANGE, RECOVERY = "death", "change", "recovery"
 MAX_INCIDENTS_PER_MINUTE = 200
 """The most incidents accepted from one process. A working agent sends far fewer."""
 MAX_ALARM_DELAY_S = 5.0
@@ -93,6 +93,11 @@ class IncidentRouter:
     async def incidents(self, selector: Selector, limit: int) -> list[Incident]:
         await self._wait_until_stored(lambda incident: matches(selector, incident))
         return await asyncio.to_thread(self._store.newest, selector, limit)
+
+    async def report(self, agent: Agent, incident: Incident) -> None:
+        """One that needs no rule. Those who watch its process hear of it too."""
+        rules = tuple(rule.id for rule in self._rules_sent.get(agent, ()))
+        await self._store_own(_with_process(replace(incident, rules=rules), agent))
 
     async def close(self) -> None:
         for stream in self._streams.values():

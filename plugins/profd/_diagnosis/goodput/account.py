@@ -13,7 +13,7 @@ from profd._diagnosis.goodput.division import Division, Examples, Point, split
 from profd._diagnosis.goodput.labels import Labeller, Sample
 from profd._diagnosis.goodput.ledger import Ledger
 from profd.agent._shared.samples import Edge, Seen, long_step_ns
-from profd.model import Activity
+from profd.model import Activity, Gauge
 
 _LONGEST_OPEN_NS = 5_000_000_000
 """A long step is entered in parts of at least this length, while it runs."""
@@ -32,6 +32,7 @@ class Page(NamedTuple):
     saving: frozenset[tuple[str, str]] = frozenset()
     """The job's functions whose code saves a file."""
     others_ran_model: bool = False
+    gauges: tuple[Gauge, ...] = ()
 
 
 class Account:
@@ -69,13 +70,13 @@ class Account:
             self._samples = self._samples[len(own) - 1 :]
         self._settled, self._edges, self._samples = point, [], self._samples[-10 * _MAX_SAMPLES :]
 
-    def add_unsampled(self, starts: Sequence[tuple[int, int]], until: int) -> None:
+    def unsampled(self, starts: Sequence[tuple[int, int]], until: int) -> Page:
         """The time until a death, of which only some steps' numbers and starts are known."""
         starts = [start for start in starts if self.until < start[1] <= until]
         lengths = [later[1] - earlier[1] for earlier, later in pairwise(starts)]
         typical = self._typical or median_low(lengths or [0])
         edges = [Edge(step, time, self._total_wait, typical) for step, time in starts]
-        self.add(Page(max(until, self.until), edges=edges, total_wait=self._total_wait))
+        return Page(max(until, self.until), edges=edges, total_wait=self._total_wait)
 
     def activities(self, step_source: str) -> list[Activity]:
         """They add up to `until`. It enters nothing in the ledger."""

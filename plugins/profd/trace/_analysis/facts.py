@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from profd.model import PaceChange
 from profd.trace._model import FACTS_KEY
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -230,6 +231,8 @@ class Facts(Struct, frozen=True):
     """In each recent step, its device's time until it first reduced gradients."""
     health: dict[str, Amount] = {}
     """The gauges of its GPU, as the capture ended."""
+    change: PaceChange | None = None
+    """A slowdown of the last day that has not been undone."""
 
     @property
     def low_precision(self) -> bool:

@@ -12,16 +12,16 @@ from itertools import compress
 
 import numpy as np
 
-from profd._diagnosis import libraries, places
+from profd._diagnosis import places
+from profd._diagnosis.states import phase_of, sampled_state
 from profd.trace._analysis.calls import Calls
 from profd.trace._analysis.device.runtime import RuntimeCalls
 from profd.trace._analysis.intervals import EMPTY, Intervals, innermost
 from profd.trace._analysis.operators import MOVES_MEMORY, usually_slow
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import WORK, Role
-from profd.trace._analysis.sampled import phase_of
 from profd.trace._analysis.serving import Stated
-from profd.trace._analysis.slices import WORKING, Slice, Stack, State, times_of
+from profd.trace._analysis.slices import Slice, Stack, State, times_of
 from profd.trace._analysis.thresholds import LARGE_OPERATOR_NS, LONG_GAP_NS
 from profd.trace._model import Mask
 from profd.trace._queries import sample_times
@@ -38,7 +38,6 @@ _PHASE_STATES = {
 _SURE_PHASES = {"input_ms", "backward_ms"}
 """Both a trace and a stack show these beyond doubt."""
 _IN_ANY_PHASE = ("gc_ms", "communication_ms")
-_OPEN_TO_SAMPLES = (*WORKING, State.RUNNING, State.GAP)
 
 
 def working_samples(rank: RankTime) -> list[Stated]:
@@ -193,32 +192,10 @@ def only_called_backward(stack: Stack) -> bool:
 
 
 def refine(part: State, each: Slice) -> State:
-    """What the sample adds to the trace: whether the thread ran, or what it waited for."""
-    stack, doing = each.sampled_stack, each.thread_state
-    if libraries.shows(stack, libraries.COMPILES) and not _only_imports(stack):
-        return State.COMPILING
-    if doing == "gil" and part is not State.GC:
-        return State.GIL
-    if part is State.IDLE and stack and not places.is_idle(stack):
-        part = State.PYTHON
     if part is State.ARITHMETIC and each.operator.startswith("aten::"):
-        return State.MEMORY if MOVES_MEMORY.match(each.operator) else part
-    if part not in _OPEN_TO_SAMPLES or not stack:
-        return part
-    if places.is_idle(stack):
-        return State.IDLE
-    if doing == "lock" or (doing not in ("python", "run") and places.is_waiting(stack)):
-        return State.RANK if libraries.shows(stack[-3:], libraries.DISTRIBUTED) else State.THREAD
-    if doing in ("sleep", "io"):
-        return State.SLEEP
-    if (part is State.GAP and doing) or (part is State.ARITHMETIC and doing == "python"):
-        return State.PYTHON
-    return part
-
-
-def _only_imports(stack: Stack) -> bool:
-    """A compilation imports too, but then the compiler's frames come first."""
-    return places.is_importing(stack[: len(libraries.above(stack, libraries.COMPILES)) + 1])
+        part = State.MEMORY if MOVES_MEMORY.match(each.operator) else part
+        return sampled_state(part, each.sampled_stack, each.thread_state, is_known=True)
+    return sampled_state(part, each.sampled_stack, each.thread_state)
 
 
 def calls_on(rank: RankTime, track: int) -> Calls:

@@ -4,43 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
 from profd._diagnosis import libraries, places
-from profd._diagnosis.libraries import matches, shows
+from profd._diagnosis.libraries import shows
+from profd._diagnosis.states import phase_of
 from profd.model.summary import PHASE_TITLES
 from profd.trace._analysis.intervals import Intervals
 from profd.trace._analysis.phases import TRAINING_PHASES
-from profd.trace._analysis.slices import Stack
 from profd.trace._model import Sample
 from profd.trace._queries import sample_times
-
-
-@lru_cache(maxsize=4096)
-def phase_of(stack: Stack) -> str:
-    """The field of `Phases` that a sample counts for, by the libraries on its stack.
-
-    A framework may run a whole step as its optimizer's closure, so the optimizer is tried last.
-    """
-    if shows(stack, libraries.COLLECTIVE):
-        return "communication_ms"
-    # A loader's transforms are modules too, and backward may run a forward again.
-    for frame in stack:
-        if matches(frame, libraries.DATA):
-            return "input_ms"
-        if matches(frame, libraries.BACKWARD):
-            return "backward_ms"
-    for frame in reversed(stack):
-        if matches(frame, libraries.OPTIMIZER):
-            return "optimizer_ms"
-        if matches(frame, libraries.LAYERS):
-            # A compiled optimizer runs no module.
-            updates = shows(stack, libraries.OPTIMIZER) and not places.calls_module(stack)
-            return "optimizer_ms" if updates else "forward_ms"
-    return "other_ms"
 
 
 def phases_of(samples: Sequence[Sample], interval: int) -> dict[str, Intervals]:

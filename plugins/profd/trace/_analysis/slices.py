@@ -4,49 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
 
 import numpy as np
 
 from profd._diagnosis.frames import Stack as Stack
+from profd._diagnosis.states import BLOCKED as BLOCKED
+from profd._diagnosis.states import ON_CORE as ON_CORE
+from profd._diagnosis.states import OPERATORS as OPERATORS
+from profd._diagnosis.states import WORKING as WORKING
+from profd._diagnosis.states import State as State
 from profd._diagnosis.weights import heaviest as heaviest
 from profd._diagnosis.weights import totals as totals
 from profd.trace._model import Ints
-
-
-class State(Enum):
-    """What the time went to. docs/slow.md describes each."""
-
-    ARITHMETIC = "arithmetic"
-    MEMORY = "moving memory"
-    CALLS = "small operators"
-    PYTHON = "Python"
-    RUNNING = "Python or operators"
-    COMPILING = "compiling"
-    GC = "garbage collection"
-    SLEEP = "sleep or I/O"
-    INPUT = "waiting for input"
-    THREAD = "waiting for a thread"
-    GIL = "waiting for the GIL"
-    RANK = "waiting for a rank"
-    DEVICE = "waiting for the device"
-    LAUNCHING = "launching or waiting"
-    COPY = "a copy call"
-    ALLOCATOR = "the allocator"
-    CORE = "waiting for a core"
-    IDLE = "idle"
-    START_UP = "start-up"
-    GAP = "gaps that do not recur"
-    QUEUED = "gaps between queued kernels"
-    BUSY = "the device's work"
-    UNSEEN = "work that the trace lacks"
-    PROFILER = "the profiler"
-
-
-OPERATORS = (State.ARITHMETIC, State.MEMORY, State.CALLS)
-WORKING = (*OPERATORS, State.PYTHON)
-ON_CORE = (*WORKING, State.RUNNING, State.COMPILING, State.GC)
-BLOCKED = (State.SLEEP, State.THREAD)
 
 
 @dataclass(eq=False, slots=True)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from profd._diagnosis.frames import function_label, line_label
+from profd._diagnosis.states import phase_of
 from profd.model.summary import PHASE_TITLES
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.lines import by_line, host_code
 from profd.trace._analysis.rank import RankTime
 from profd.trace._analysis.roles import ON_DEVICE, OP_KINDS
-from profd.trace._analysis.sampled import phase_of
 from profd.trace._analysis.slices import Slice, State, times_of, total
 from profd.trace._diff.means import Floats, Trials
 from profd.trace._diff.periods import Stretches

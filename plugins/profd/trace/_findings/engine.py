@@ -33,7 +33,7 @@ class Judgement:
     def __init__(self, account: Account, failures: Failures) -> None:
         self.account = account
         self.found: list[Claim] = []
-        """The largest gain first. Each has its `saves`."""
+        """What is new first, and then the largest gain. Each has its `saves`."""
         self.doubts: list[Claim] = []
         """What has happened only once, or the like. `saves` is all of its time."""
         self.scale = _distortion(account)
@@ -61,7 +61,7 @@ class Judgement:
             self.found = [each for each in self.found if not (each.on_machine and each.saves)]
         if limits := [each.saves or 0 for each in self.found if each.is_limit]:
             self.found = [replace(c, saves=min(c.saves or 0, *limits)) for c in self.found]
-        self.found.sort(key=lambda each: (-(each.saves or 0), not each.is_limit))
+        self.found.sort(key=lambda each: (not each.is_new, -(each.saves or 0), not each.is_limit))
 
     def _settle(self, claim: Claim) -> None:
         if claim.saves is None:

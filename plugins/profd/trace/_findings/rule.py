@@ -46,6 +46,8 @@ class Claim:
     """Set if the cost comes in only one of so many steps."""
     urgent: bool = False
     """Whether it matters however little it adds to the mean step, as a server's tail does."""
+    is_new: bool = False
+    """Whether the job has lately been without it. It then comes first."""
     is_limit: bool = False
     """Whether no other finding is known to save more."""
     doubtful: bool = False

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from profd._diagnosis.frames import name_of as name_of
 from profd.model._records import is_past
 from profd.trace._analysis.account import Account
 from profd.trace._analysis.operators import is_compiled
 from profd.trace._analysis.rank import RankTime
-from profd.trace._model import Frame
 
 # For each thing that a verdict may ask for: the advice for profd, and that for torch.profiler.
 _HOW_TO_RECORD = {
@@ -64,14 +64,6 @@ def fewer_calls(rank: RankTime) -> str:
         ways.append("use torch.compile")
     ways.append("replace Python loops with tensor operations")
     return f"Do more in each operator: {listed(ways, 'or')}."
-
-
-def name_of(place: Frame | None) -> str:
-    """For use in a sentence. A lambda and a script's top level go by their line: "train.py:12"."""
-    if place is None:
-        return "This code"
-    name = place.function.rpartition("<locals>.")[2]
-    return f"{place.file.rpartition('/')[2]}:{place.line}" if name.endswith(">") else name
 
 
 def listed(items: Sequence[str], conjunction: str) -> str:

@@ -1,0 +1,1 @@
+"""Keeps every run's history, and reports its changes."""

@@ -1,0 +1,1 @@
+"""A run's pace over time: its buckets, and the lasting changes in them."""
