@@ -73,7 +73,10 @@ class Captures:
     def _is_explained(self, found: Estimate, change_ms: float) -> bool:
         if found.significance != "change":
             return True
-        return sum(each.change_ms for each in self.lines) / change_ms >= _EXPLAINED
+        # A long line that has only just passed its noise would otherwise lead by chance.
+        surest = max(self.lines, key=lambda e: abs(e.change_ms) - (e.noise_ms or 0), default=None)
+        share = sum(each.change_ms for each in self.lines) / change_ms
+        return _EXPLAINED <= share <= 1 / _EXPLAINED and surest is self.lines[0]
 
     def _capture_some(self, launch: Launch) -> list[Look]:
         looks = []

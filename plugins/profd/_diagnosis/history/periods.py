@@ -22,8 +22,8 @@ Key = Callable[[str], Hashable]
 
 ERRORS = 3.5
 """So many standard errors count as noise. Many lines are looked at, and often."""
-_MAX_FACTOR = 2.2
-"""A shared machine's speed drifts by up to about this, with nothing to show for it."""
+_MAX_FACTOR = 3
+"""A shared machine's speed drifts twofold with nothing to show for it, but not by this much."""
 _WAIT_COST = 3
 """While one of a pool's threads waits for a core, the others spin, and caches go cold."""
 _NEW = 4
@@ -75,12 +75,12 @@ class Period:
     def step_error_ms(self) -> float:
         return self._error([1e3 * b.seconds - self.step_ms * b.steps for b in self.buckets])
 
-    def error_ms(self, line: _Line) -> float:
+    def error_ms(self, line: _Line, pooled_share: float) -> float:
         """Of its share of the step. Buckets can agree by chance, but not beyond their samples."""
         share = line.ms / self.step_ms
         off = [line.seconds.get(at, 0) - share * b.seconds for at, b in enumerate(self.buckets)]
         by_buckets = 1e3 * self._error(off) if len(off) >= _MIN_BUCKETS else 0
-        return max(by_buckets, self.sampling_error_ms(line.ms))
+        return max(by_buckets, self.sampling_error_ms(pooled_share * self.step_ms))
 
     def sampling_error_ms(self, ms: float) -> float:
         if not self.samples:
@@ -112,13 +112,15 @@ def compare(a: Period, b: Period) -> Shift:
     doubt = unknown if waits[0] is None or waits[1] is None else _doubt(waits[0], waits[1])
     sure = []
     for old, new in pairs.values():
-        if abs(new.ms - old.ms) <= (noise := ERRORS * hypot(a.error_ms(old), b.error_ms(new))):
+        share = (old.ms * a.steps + new.ms * b.steps) / 1e3 / (a.seconds + b.seconds)
+        noise = ERRORS * hypot(a.error_ms(old, share), b.error_ms(new, share))
+        if abs(new.ms - old.ms) <= noise:
             continue
         factor = _factor(a, b, old.ms_in(_ON_CORE), new.ms_in(_ON_CORE))
-        wander = exp(3 * max(a.spread, b.spread))
+        wander = exp(2 * max(a.spread, b.spread))
         # One kind of work may suffer twice as much as the others.
         ends = min(factor**2, 1) / wander, max(factor**2, 1) * wander
-        low, high = sorted(_own(old, new, min(max(f, 1 / _MAX_FACTOR), _MAX_FACTOR)) for f in ends)
+        low, high = sorted(_own(old, new, end) for end in ends)
         if low > noise or high < -noise:
             sure.append((old, new, noise))
     in_a = sum(old.ms_in(_ON_CORE) for old, _, _ in sure)
@@ -150,7 +152,8 @@ def _factor(a: Period, b: Period, without_a: float, without_b: float) -> float:
     if min(old / a.step_ms, new / b.step_ms) < 1e-3:
         return 1
     error = hypot(a.sampling_error_ms(old) / old, b.sampling_error_ms(new) / new)
-    return exp(copysign(max(abs(log(new / old)) - error, 0), new - old))
+    size = max(abs(log(new / old)) - error, 0)
+    return exp(copysign(size, new - old)) if size < log(_MAX_FACTOR) else 1
 
 
 def _own(old: _Line, new: _Line, factor: float) -> float:
