@@ -82,7 +82,9 @@ def generated() -> Iterator[Row]:
 
 def stored() -> Iterator[Row]:
     """A model of 200 lines, with 14 gauges. Ageing makes the same of wide buckets as of narrow."""
-    lines = {(f"forward (/job/models/blocks.py:{n})", histories.RUNNING): 1 / 200 for n in range(200)}
+    lines = {
+        (f"forward (/job/models/blocks.py:{n})", histories.RUNNING): 1 / 200 for n in range(200)
+    }
     gauges = tuple(Gauge(name=f"device_figure_{n}_bytes", value=7.3e10 + n) for n in range(14))
     pattern = list(islice(series(0, inf, lines=lambda time: lines), 150))
     wide = histories.aged(pattern, 1e9)[0]
@@ -145,7 +147,9 @@ def ranks() -> Iterator[Row]:
                 time.sleep(80)
                 cores[history], size = own.cpu_percent(), own.memory_info().rss / 2**20
                 job.wait()
-            yield Row(f"The daemon with {RANKS} ranks, history {history}", cores[history], "% of a core")
+            yield Row(
+                f"The daemon with {RANKS} ranks, history {history}", cores[history], "% of a core"
+            )
             yield Row("Its memory", size, "MB")
     yield Row("With history, against without", cores["on"] / cores["off"], "×")
 

@@ -203,3 +203,16 @@ def memory_growth(miss, device):
     sizes = [(min(n, 20) if miss else n) << 23 for n in range(40)]
     curve = {"age_s": list(range(40, 0, -1)), "step": list(range(1, 4000, 100)), "own_bytes": sizes}
     return steps_of(lambda j, _: j.passes(), device).noting(memory_curve=curve)
+
+
+@example("blocking-call", "audit", "New: ")
+def new_cost(miss, device):
+    """It is far too small to be a finding by itself. In the near miss, the job has recovered."""
+
+    def step(made, _):
+        made.call("audit", 600, "sleep").passes()
+
+    paces = {"before_ms": 50, "after_ms": 90} if miss else {"before_ms": 7, "after_ms": 9}
+    words = {"where": "audit (/job/train.py:1)", "cause": "blocking-call", "finding": "It sleeps."}
+    change = {"at": 1.8e9, "step": 5, "kind": "slower", "advice": "Look.", **paces, **words}
+    return steps_of(step, device).noting(change=change)
