@@ -112,7 +112,7 @@ def stored() -> Iterator[Row]:
 
 
 def real() -> Iterator[Row]:
-    """Each job becomes 10% slower after 30 s. Every other one has a neighbour that comes and goes."""
+    """Each job becomes 10% slower after 30 s. Every other one has a busy neighbour."""
     delays, wrong = [], 0
     for trial, kind in enumerate(("python", "python", "operator", "operator", "sleep", "sleep")):
         with daemon() as (client, environment), ExitStack() as stack:

@@ -54,7 +54,7 @@ class Machine:
 
 
 def series(seed, seconds, step_s=0.05, lines=lambda time: MODEL, evaluation=None, **machine):
-    """`lines` gives the shares at a time. `evaluation` has its period and its length, in seconds."""
+    """`lines` gives the shares at a time. `evaluation` has its period and length, in seconds."""
     chance = random.Random(seed)
     host = Machine(chance, **machine)
     time, step, evaluated = 0.0, 1, 0.0

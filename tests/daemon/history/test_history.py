@@ -7,7 +7,8 @@ import pytest
 
 from profd.model import Selector
 from tests.daemon.captures.test_recovery import fill, small_disk  # noqa: F401
-from tests.support.cluster import TORCHRUN, launch, simulate
+from tests.support.cluster import TORCHRUN, launch
+from tests.support.planted import unpacked
 from tests.support.site import JOBS, eventually
 
 
@@ -45,8 +46,9 @@ def test_a_rank_that_falls_behind_is_found_with_its_line(site):
     assert next(event for event in events if event.kind == "incident.change").pid == ranks[1].pid
     screen = words(site.profctl("history", "--job", "bert", "-o", "history.html"))
     assert "1. Slower since" in screen and "█" in screen and "Where: audit (" in screen
-    assert "time.sleep(0.015)" in (site.root / "history.html").read_text()
+    assert "time.sleep(0.015)" in str(list(unpacked((site.root / "history.html").read_bytes())))
 
+    assert "Slower since" in site.client.goodput(ranks[1].pid)[0].note
     first, *others = site.client.summary(site.capture(ranks[1], active_iters=40).id).findings
     assert first.headline.startswith("New: audit") and "Slower since" in first.evidence[0]
     assert any("work (" in each.where and each.saves_ms > first.saves_ms for each in others)
@@ -130,14 +132,15 @@ def test_the_attempts_of_a_torchrun_job_are_one_story_and_secrets_are_masked(sit
 
 def test_ranks_on_several_hosts_are_one_job(cluster):
     hosts = [cluster.host() for _ in range(2)]
-    jobs = [simulate(host, first=rank, world=2) for rank, host in enumerate(hosts)]
+    env = {"PROFD_JOB": "sim", "WORLD_SIZE": "2"}
+    jobs = [h.job("paces.alone", env={**env, "RANK": str(n)}) for n, h in enumerate(hosts)]
     where = "--hosts", ",".join(host.address for host in hosts), "--job", "sim"
-    eventually(lambda: all(host.client.history() for host in hosts))
+    list(map(run_of, hosts, jobs))
     runs = cluster.home.json("history", *where)["runs"]
     assert [(run["rank"], run["host"]) for run in runs] == list(enumerate(where[1].split(",")))
     assert runs[0]["story"] == runs[1]["story"] and all(run["buckets"] for run in runs)
     for job in jobs:
-        job.kill()
+        job.finish()
     eventually(lambda: all(host.client.history()[0].ended for host in hosts))
     assert [each["rank"] for each in cluster.home.json("goodput", *where)["processes"]] == [0, 1]
 

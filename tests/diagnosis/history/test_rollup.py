@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -22,7 +23,7 @@ def test_buckets_hold_every_step_and_all_time_however_the_pages_are_cut():
     results = []
     for pages in (1, 5, 60):
         rollup, cuts = Rollup(), [-1, *sorted(chance.sample(range(time), pages - 1)), time]
-        for since, until in zip(cuts, cuts[1:], strict=False):
+        for since, until in pairwise(cuts):
             parts = ([e for e in each if since < e.time <= until] for each in (samples, edges))
             rollup.add(Page(until, *parts), 1000.0, has_ranks=False)
         rollup.finish()

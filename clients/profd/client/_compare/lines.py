@@ -15,6 +15,8 @@ from profd.model.summary import Line, Summary
 from profd.trace._diff.source_lines import Read, match_lines
 
 _MIN_SHARE_OF_STEP = 0.005
+_WOBBLE = 0.25
+"""The machine alone moves a line's share by this much, which only several captures can measure."""
 
 
 class Look(NamedTuple):
@@ -54,7 +56,7 @@ def changed_lines(
     if len(pairs) >= MIN_ROUNDS:
         noise = np.maximum(noise, margin(times[1] - times[0]))
     else:
-        noise *= np.sqrt(MIN_ROUNDS / len(pairs))
+        noise = np.maximum(noise * np.sqrt(MIN_ROUNDS / len(pairs)), _WOBBLE * np.minimum(a, b))
     noise = np.maximum(noise, _MIN_SHARE_OF_STEP * max(step_ms))
     changes = (
         LineChange(

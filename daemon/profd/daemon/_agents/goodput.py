@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from profd._diagnosis.goodput import kinds
 from profd._diagnosis.goodput.account import Account, Page
+from profd._diagnosis.history.wording import headline
 from profd.daemon._agents import queries, run_log
 from profd.daemon._agents.registry import Agent, Registry
 from profd.daemon._agents.sanitizing import sanitize
@@ -36,6 +37,7 @@ _NOT_TRAINING = "No optimizer ends its steps, so training stands for whatever th
 _ABRUPT = (
     "It ended without Python's exit, so its last {seconds:.1f} s are judged by their steps alone."
 )
+_SLOWER = "{} That may count as training here. `profctl history --pid {}` says why."
 _NOTABLE_SHARE = 0.05
 _EXITING = "(exiting)"
 
@@ -65,7 +67,9 @@ async def ask(agent: Agent, timeout: float = 2 * queries.ANSWER_TIMEOUT_S) -> Pr
         agent.process = replace(agent.process, stale=True)
     if problem or agent.goodput is None:
         return ProcessGoodput(process=agent.process, note=problem.format(pid=agent.pid))
-    return replace(agent.goodput, process=agent.process)
+    change = agent.change and _SLOWER.format(headline(agent.change), agent.pid)
+    note = f"{agent.goodput.note} {change or ''}".strip()
+    return replace(agent.goodput, process=agent.process, note=note)
 
 
 async def totals(agent: Agent, timeout: float) -> dict[str, float]:

@@ -100,6 +100,8 @@ class Shift(NamedTuple):
     own_ms: float
     """What they add to the step, on a machine that is as before."""
     own_noise_ms: float
+    is_new: bool
+    """Whether the first is one that no machine could have made."""
 
 
 def compare(a: Period, b: Period) -> Shift:
@@ -129,10 +131,13 @@ def compare(a: Period, b: Period) -> Shift:
     if abs(sum(_own(old, new, factor) for old, new, _ in doubted)) <= doubt:
         sure = [each for each in sure if each not in doubted]
     sure.sort(key=lambda each: -abs(_own(each[0], each[1], factor)))
+    fixed = sum(new.ms_in(_OFF_CORES) - old.ms_in(_OFF_CORES) for old, new, _ in sure)
+    stretched = sum(_own(old, new, factor) for old, new, _ in sure) - fixed
     return Shift(
         lines=tuple(_line_shift(*each) for each in sure),
-        own_ms=sum(_own(old, new, factor) for old, new, _ in sure) / max(factor, 1),
+        own_ms=fixed + stretched / max(factor, 1),
         own_noise_ms=hypot(*(noise for _, _, noise in sure)),
+        is_new=bool(sure) and _is_plainly_own(*sure[0][:2]),
     )
 
 
