@@ -35,7 +35,7 @@ class Round(NamedTuple):
     launch: int
     luck: float = 0.0
     """How much more of B's time than of A's went to page faults. glibc returns freed memory to
-    the kernel, or not, by where it lies in the heap, which can make a launch 10% slower for life."""
+    the kernel, or not, by where it lies in the heap, which can slow a whole launch by 10%."""
 
 
 class Estimate(NamedTuple):
