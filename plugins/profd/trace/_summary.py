@@ -14,6 +14,7 @@ from profd.trace._analysis.account import Account
 from profd.trace._analysis.calls import Callee, Calls, read_calls
 from profd.trace._analysis.device.summary import device_summary
 from profd.trace._analysis.device.unknown import describe, unknown_spans
+from profd.trace._analysis.layers import layers
 from profd.trace._analysis.lines import host_code, with_stacks
 from profd.trace._analysis.memory import peak_memory
 from profd.trace._analysis.rank import RankTime
@@ -85,6 +86,7 @@ def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, lis
         ops=attempt("the operators", lambda: _ops(callees, calls, rates.products, ranks), ()),
         shapes=rates.shapes,
         collectives=attempt("the collectives", lambda: collectives(ranks), ()),
+        layers=attempt("the layers", lambda: layers(judged), ()),
         hotspots=attempt("the hotspots", lambda: _hotspots(_busiest(judged, accounts)), ()),
         warnings=tuple(map(printable, warnings)),
     )

@@ -106,6 +106,7 @@ class Run(Struct, frozen=True, kw_only=True):
     gaps: tuple[Gap, ...] = ()
     buckets: tuple[Bucket, ...] = ()
     note: str = ""
+    versions: str = ""
 
     @property
     def label(self) -> str:

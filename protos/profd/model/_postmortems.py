@@ -74,6 +74,7 @@ class Death(Struct, frozen=True, kw_only=True):
     capture_id: str = ""
     notes: tuple[str, ...] = ()
     waited: str = ""
+    versions: str = ""
 
     @property
     def label(self) -> str:

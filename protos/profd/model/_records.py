@@ -139,6 +139,11 @@ class Process(Struct, frozen=True, kw_only=True):
         return Target(pid=self.pid, rank=self.rank, host=self.host).label
 
     @property
+    def _versions(self) -> str:
+        named = (("Python", self.python_version), ("torch", self.torch_version))
+        return ", ".join(f"{name} {number}" for name, number in named if number)
+
+    @property
     def stalled(self) -> bool:
         """Whether the process's current step has lasted much longer than its usual steps."""
         return (self.since_step_s or 0) > stall_threshold_s((self.step_ms or 0) / 1e3)

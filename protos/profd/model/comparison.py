@@ -20,6 +20,7 @@ class Command(Struct, frozen=True, kw_only=True):
     machine_share: float
     """That wait, as a share of its time."""
     launches: int
+    versions: str = ""
     steps: tuple[tuple[int, float], ...] = ()
     """The number and the milliseconds of each timed step, in the launch that has most."""
     losses: tuple[tuple[int, float | None], ...] = ()

@@ -229,6 +229,26 @@ class Line(Struct, frozen=True, kw_only=True):
     """Milliseconds by what the thread was doing, largest first. docs/slow.md lists those."""
 
 
+class Layer(Struct, frozen=True, kw_only=True):
+    """A module's part of the mean step, with the modules that it calls."""
+
+    name: str
+    """Its path. Repeated blocks share a row, as in `GPT.h.0-11.attn`."""
+    kind: str = ""
+    """Its class."""
+    depth: int = 0
+    repeats: int = 1
+    calls: float = 0.0
+    forward_ms: float = 0.0
+    backward_ms: float | None = None
+    """With a device, both are its kernels' time. None if the trace has no backward to tie to it."""
+    host_forward_ms: float | None = None
+    host_backward_ms: float | None = None
+    """Only with a device."""
+    span: str = ""
+    """The name of its spans, or of those of its longest repeat."""
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     """`ops` is sorted by self time, and `hotspots` by time, longest first."""
 
@@ -238,7 +258,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     hotspots: tuple[Hotspot, ...] = ()
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
-    """The largest gain first. Empty for a healthy job, or if the evidence is too thin."""
+    """What is new first, then the largest gain. Empty for a healthy job, or with thin evidence."""
     lines: tuple[Line, ...] = ()
     """Of the rank that sets the pace, longest first. Empty if the trace has no stacks."""
     checked: tuple[str, ...] = ()
@@ -247,6 +267,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     """Of the operators that take the most time, longest first. Those on a device come first."""
     collectives: tuple[Collective, ...] = ()
     """Longest first."""
+    layers: tuple[Layer, ...] = ()
+    """The model's tree on one rank, each before its children. It needs `modules`."""
 
     def __repr__(self) -> str:
         counts = f"{plural(len(self.ranks), 'rank')}, {plural(len(self.findings), 'finding')}"
@@ -260,7 +282,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     def to_pandas(self, table: str = "ops") -> Any:
         """One table as a `pandas.DataFrame`.
 
-        It is `ops`, `findings`, `lines`, `hotspots`, `shapes`, `collectives`, `ranks` or `steps`.
+        It is `ops`, `findings`, `lines`, `layers`, `hotspots`, `shapes`, `collectives`, `ranks` or
+        `steps`.
         """
         from profd.model._tables import data_frame
 
@@ -278,6 +301,7 @@ _TABLES = {
     "ops": Op,
     "findings": Finding,
     "lines": Line,
+    "layers": Layer,
     "hotspots": Hotspot,
     "shapes": Shape,
     "collectives": Collective,

@@ -45,6 +45,7 @@ class Run(google.protobuf.message.Message):
     GAPS_FIELD_NUMBER: builtins.int
     BUCKETS_FIELD_NUMBER: builtins.int
     NOTE_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """"run-" and eight hexadecimal digits."""
     pid: builtins.int
@@ -73,6 +74,8 @@ class Run(google.protobuf.message.Message):
     """The time from the last step of the attempt before to the first step of this one."""
     note: builtins.str
     """For users. Empty if there is nothing to add."""
+    versions: builtins.str
+    """As in "Python 3.12.3, torch 2.13.0"."""
     @property
     def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -114,9 +117,10 @@ class Run(google.protobuf.message.Message):
         gaps: collections.abc.Iterable[global___Gap] | None = ...,
         buckets: collections.abc.Iterable[global___Bucket] | None = ...,
         note: builtins.str = ...,
+        versions: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_ended", b"_ended", "_lost_s", b"_lost_s", "_rank", b"_rank", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "attempt", b"attempt", "ended", b"ended", "lost_s", b"lost_s", "rank", b"rank", "step_ms", b"step_ms", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_ended", b"_ended", "_lost_s", b"_lost_s", "_rank", b"_rank", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "ancestors", b"ancestors", "attempt", b"attempt", "buckets", b"buckets", "changes", b"changes", "command", b"command", "ended", b"ended", "first_step_at", b"first_step_at", "gaps", b"gaps", "host", b"host", "id", b"id", "job", b"job", "job_ids", b"job_ids", "last_step_at", b"last_step_at", "lost_s", b"lost_s", "note", b"note", "parent_started", b"parent_started", "pid", b"pid", "rank", b"rank", "seen", b"seen", "started", b"started", "step_ms", b"step_ms", "steps", b"steps", "story", b"story", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_ended", b"_ended", "_lost_s", b"_lost_s", "_rank", b"_rank", "_step_ms", b"_step_ms", "_world_size", b"_world_size", "ancestors", b"ancestors", "attempt", b"attempt", "buckets", b"buckets", "changes", b"changes", "command", b"command", "ended", b"ended", "first_step_at", b"first_step_at", "gaps", b"gaps", "host", b"host", "id", b"id", "job", b"job", "job_ids", b"job_ids", "last_step_at", b"last_step_at", "lost_s", b"lost_s", "note", b"note", "parent_started", b"parent_started", "pid", b"pid", "rank", b"rank", "seen", b"seen", "started", b"started", "step_ms", b"step_ms", "steps", b"steps", "story", b"story", "versions", b"versions", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload

@@ -104,6 +104,7 @@ class Death(google.protobuf.message.Message):
     CAPTURE_ID_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
     pid: builtins.int
     role: builtins.str
     """"trainer", "worker" for a DataLoader worker, "launcher", or "process"."""
@@ -149,6 +150,8 @@ class Death(google.protobuf.message.Message):
     """The capture of its last steps, in the store of its host."""
     waited: builtins.str
     """If it died in a hang: what it had been waiting for, followed to the end."""
+    versions: builtins.str
+    """As in "Python 3.12.3, torch 2.13.0"."""
     @property
     def job_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -243,9 +246,10 @@ class Death(google.protobuf.message.Message):
         capture_id: builtins.str = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         waited: builtins.str = ...,
+        versions: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "collectives", b"collectives", "exit_status", b"exit_status", "last_call", b"last_call", "memory_limit_bytes", b"memory_limit_bytes", "rank", b"rank", "restart", b"restart", "signal", b"signal", "since_step_s", b"since_step_s", "step", b"step", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "device_memory", b"device_memory", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "in_native_thread", b"in_native_thread", "job", b"job", "job_ids", b"job_ids", "last_call", b"last_call", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "resources", b"resources", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "waited", b"waited", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "_memory_limit_bytes", b"_memory_limit_bytes", "_rank", b"_rank", "_restart", b"_restart", "_signal", b"_signal", "_since_step_s", b"_since_step_s", "_step", b"_step", "_where_age_s", b"_where_age_s", "_world_size", b"_world_size", "ancestors", b"ancestors", "capture_id", b"capture_id", "cause", b"cause", "collectives", b"collectives", "command", b"command", "device_memory", b"device_memory", "ended", b"ended", "exception", b"exception", "exit_status", b"exit_status", "first_exception", b"first_exception", "first_where", b"first_where", "frames", b"frames", "gauges", b"gauges", "host", b"host", "in_native_thread", b"in_native_thread", "job", b"job", "job_ids", b"job_ids", "last_call", b"last_call", "may_be_clean", b"may_be_clean", "memory", b"memory", "memory_limit_bytes", b"memory_limit_bytes", "notes", b"notes", "operators", b"operators", "pid", b"pid", "rank", b"rank", "resources", b"resources", "restart", b"restart", "role", b"role", "signal", b"signal", "since_step_s", b"since_step_s", "started", b"started", "step", b"step", "steps", b"steps", "threads", b"threads", "time", b"time", "versions", b"versions", "waited", b"waited", "where", b"where", "where_age_s", b"where_age_s", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
     @typing.overload

@@ -12,8 +12,8 @@ from playwright.sync_api import expect
 from profd.model import Invalid
 from profd.model.diff import FindingChange, LineChange, MemoryChange
 from profd.model.summary import Finding
-from profd.plugins.builtin._html._saving import check_destination
 from profd.plugins.builtin._html.comparison import Comparison, write_comparison
+from profd.plugins.builtin._saving import check_destination
 from tests.support.report import HOSTILE, PHONE
 from tests.support.scenes import repeat
 from tests.support.sources import capture, steps

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from profd.plugins.builtin._html._source import excerpt
+from profd.plugins.builtin._source import excerpt
 from profd.trace import Frame
 
 CODE = "import os\n\n\nclass Net:\n    def forward(self):\n        return 'é'\n"

@@ -15,6 +15,8 @@ from contextlib import suppress
 from time import monotonic_ns, thread_time_ns
 from typing import Any
 
+import torch
+
 from profd.agent._link.link import encode
 from profd.agent._process import guard, identity, limits, threads
 from profd.agent._process.descriptors import Descriptor
@@ -22,6 +24,7 @@ from profd.agent._turns.clock import StepClock
 from profd.agent._turns.work import Work
 
 _SIGKILL = 9
+_VERSIONS = f"Python {sys.version.split()[0]}, torch {torch.__version__}"
 
 
 class Gate:
@@ -84,6 +87,7 @@ class Gate:
             "waited": waited,
             "faults": faults,
             "rank": identity.rank_and_world()[0],
+            "versions": _VERSIONS,
             "on_device": self._clock.device is not None,
             "threads": len(getattr(sys.modules.get("threading"), "_active", ())),
             "memory": {"resident": limits.peak_resident_bytes(), **self._clock.device_peaks()},

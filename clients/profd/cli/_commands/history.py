@@ -7,11 +7,11 @@ import click
 
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option, parsed, selector_options
-from profd.cli._args.page import page_option
+from profd.cli._args.page import is_markdown, page_option, say_written, write_markdown
 from profd.cli._args.runs import parse_moment, run_argument, selector_with_run
 from profd.cli._render.history import print_job, print_runs
 from profd.cli._render.hosts import failures_json, finish
-from profd.cli._terminal.output import note, print_json, safe
+from profd.cli._terminal.output import note, print_json
 from profd.client import Client
 from profd.model import Invalid, NotFound, Selector
 
@@ -73,8 +73,11 @@ def command(
         note("There are no runs yet. `profctl run -- python train.py` starts one.")
     if page:
         from profd.plugins.builtin._html.history import write_history
+        from profd.plugins.builtin._markdown.history import of_history
 
-        write_history(latest, page)
-        if not as_json:
-            click.echo(f"Wrote {safe(str(page))}")
+        if is_markdown(page):
+            write_markdown(of_history(latest), page)
+        else:
+            write_history(latest, page)
+        say_written(page, quiet=as_json)
     finish(fleet)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,10 +9,11 @@ import click
 from profd.cli._args import completion
 from profd.cli._args.hosts import fleet_from, host_options
 from profd.cli._args.options import json_option, selector_from, selector_options
+from profd.cli._args.page import output_option, say_written, write_markdown
 from profd.cli._render.hosts import failures_json, finish
 from profd.cli._render.postmortems import diagnosis_json, print_diagnosis, print_list
 from profd.cli._terminal.output import note, print_json
-from profd.client import Client, diagnose_death, diagnose_dumps
+from profd.client import Client, DeathDiagnosis, diagnose_death, diagnose_dumps
 from profd.model import Death, Invalid, NotFound, Postmortem, Selector, check_selector
 from profd.model._records import ID_OR_LAST
 
@@ -26,8 +28,11 @@ _LISTED = 20
 @selector_options
 @host_options
 @click.option("--stacks", is_flag=True, help="Show the last stack of every thread.")
+@output_option("Also write the answer as Markdown (.md).", ".md")
 @json_option
-def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> None:
+def command(
+    source: str | None, stacks: bool, page: Path | None, as_json: bool, **flags: Any
+) -> None:
     """Explain why a job ended: which rank failed first, how, and where.
 
     The daemon keeps a post-mortem of each process with an agent that ends abnormally. With no
@@ -52,9 +57,14 @@ def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> No
     if source is not None and is_dumps:
         diagnosis = diagnose_dumps(source)
         print_json(diagnosis_json(diagnosis)) if as_json else print_diagnosis(diagnosis)
+        _write(diagnosis, page, as_json)
         return
     with fleet or Client() as daemons:
         if source is None and selector == Selector() and not one_job:
+            if page is not None:
+                raise Invalid(
+                    "-o needs one post-mortem. Name it with its id, `last`, --pid or --job."
+                )
             _list(daemons.postmortems(limit=0 if as_json else _LISTED + 1), fleet, as_json)
         else:
             *earlier, newest = _find(daemons, source, selector)
@@ -66,7 +76,16 @@ def command(source: str | None, stacks: bool, as_json: bool, **flags: Any) -> No
                 print_diagnosis(diagnosis, earlier, whole_stacks=stacks)
                 if isinstance(daemons, Client):
                     _point_to_incidents(daemons, diagnosis.processes[0])
+            _write(diagnosis, page, as_json)
     finish(fleet)
+
+
+def _write(diagnosis: DeathDiagnosis, page: Path | None, quiet: bool) -> None:
+    if page is not None:
+        from profd.plugins.builtin._markdown.postmortem import of_postmortem
+
+        write_markdown(of_postmortem(diagnosis), page)
+        say_written(page, quiet)
 
 
 def _point_to_incidents(client: Client, death: Death) -> None:

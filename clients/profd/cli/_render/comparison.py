@@ -56,6 +56,7 @@ def as_page(found: Comparison) -> Page:
         findings=found.findings,
         memory=found.memory,
         warnings=found.warnings,
+        versions=(found.a.versions, found.b.versions),
     )
 
 

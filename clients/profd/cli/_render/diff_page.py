@@ -21,8 +21,9 @@ def as_comparison(
     diff: Diff, names: tuple[str, str], sides: Sequence[tuple[Trace, int | None]]
 ) -> Comparison:
     """Each of `sides` is a trace, and the number or pid of the rank that was picked from it."""
-    from profd.plugins.builtin._html._job import job_start
+    from profd.plugins.builtin._html._job import command, job_start
     from profd.plugins.builtin._html.comparison import Comparison
+    from profd.trace._analysis.facts import read_facts
 
     a, b = (
         job_start(trace, min((step.start for step in trace.steps), default=0)) for trace, _ in sides
@@ -37,6 +38,8 @@ def as_comparison(
         memory=diff.memory,
         warnings=diff.warnings,
         started=(a, b),
+        commands=[command(trace) for trace, _ in sides],
+        versions=[read_facts(rank.metadata).versions for t, _ in sides for rank in t.ranks[:1]],
     )
 
 
@@ -53,6 +56,8 @@ def runs_as_comparison(diff: Diff, names: tuple[str, str], runs: Sequence[Run]) 
         memory=diff.memory,
         warnings=diff.warnings,
         started=(runs[0].started, runs[1].started),
+        commands=[run.command for run in runs],
+        versions=[run.versions for run in runs],
     )
 
 

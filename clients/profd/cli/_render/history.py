@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
 from statistics import median
 
 import click
 
 from profd._diagnosis.history.buckets import join
 from profd._diagnosis.history.changes import in_force
+from profd._diagnosis.history.jobs import telling_ranks
 from profd._diagnosis.history.wording import headline
 from profd.cli._render.gauges import MEMORY, format_gauge, heading_of
 from profd.cli._render.steps import bars
@@ -46,8 +46,7 @@ def print_runs(runs: Sequence[Run], with_hosts: bool) -> None:
 
 def print_job(runs: Sequence[Run], with_hosts: bool) -> None:
     """One run, or the ranks and attempts of one job. The chart has one rank of each attempt."""
-    attempts = [list(ranks) for _, ranks in groupby(runs, lambda run: run.attempt)]
-    charted = [max(ranks, key=_own_changes) for ranks in attempts]
+    charted = telling_ranks(runs)
     last = charted[-1]
     changes = [change for run in charted for change in run.changes]
     if len(runs) > 1:
@@ -59,14 +58,14 @@ def print_job(runs: Sequence[Run], with_hosts: bool) -> None:
         click.echo(styled(safe(title), bold=True))
         click.echo(safe(shortened(last.command)))
     click.echo()
-    if len(attempts[-1]) > 1:
+    if len(runs) > len(charted):
         click.echo(styled(f"{last.label.capitalize()}'s mean step", bold=True))
     for line in _chart(charted, changes[-_SHOWN_CHANGES:], line_width()):
         click.echo(line)
     _print_gauges(last)
     click.echo()
     for run in charted:
-        _print_gaps(run, is_alone=len(attempts) == 1)
+        _print_gaps(run, is_alone=len(charted) == 1)
     if len(changes) > _SHOWN_CHANGES:
         click.echo(f"These are the last {_SHOWN_CHANGES} of its changes. --json and -o have all.")
     for number, change in enumerate(changes[-_SHOWN_CHANGES:], 1):
@@ -75,10 +74,6 @@ def print_job(runs: Sequence[Run], with_hosts: bool) -> None:
         print_paragraph(_steady(last))
     for text in dict.fromkeys(run.note for run in runs if run.note):
         note(text)
-
-
-def _own_changes(run: Run) -> int:
-    return sum(change.rank in (None, run.rank) for change in run.changes)
 
 
 def _briefly(run: Run) -> str | None:

@@ -38,6 +38,8 @@ def print_ops(summary: Summary, rows: int, sort_by: str) -> None:
     )
     for title, kinds in _TABLES.items():
         ops = [op for op in summary.ops if op.kind in kinds]
+        if title == "Module" and summary.layers:
+            continue
         ops.sort(key=attrgetter(f"{sort_by}_us"), reverse=True)
         _table(
             (title, ">Calls", ">Self", ">Total"),

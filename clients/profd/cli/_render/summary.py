@@ -9,6 +9,7 @@ from statistics import fmean
 import click
 
 from profd.cli._render.findings import print_explanation, print_lines, print_other_findings
+from profd.cli._render.layers import print_layers
 from profd.cli._render.operators import print_ops
 from profd.cli._render.rates import print_collectives, print_shapes
 from profd.cli._terminal.layout import line_width
@@ -42,6 +43,7 @@ def print_summary(summary: Summary, rows: int = ROWS, sort_by: str = "self") -> 
     print_lines(summary, rows)
     if len(ranks) < len(summary.ranks):
         click.echo(f"\nThese are {len(ranks)} of {len(summary.ranks)} ranks. --json has them all.")
+    print_layers(summary, rows)
     print_ops(summary, rows, sort_by)
     print_shapes(summary, rows)
     print_collectives(summary, rows)

@@ -116,6 +116,7 @@ def _command(sides: Sides, timing: Timing, at: int) -> Command:
         step_ms=found and found.a * (1 + at * found.change) * 1e3,
         machine_share=waited / max(sum(sum(turn.lengths) for turn in turns), 1),
         launches=len(side.losses),
+        versions=side.warm_up.versions if side.warm_up else "",
         steps=tuple((step, length / 1e6) for step, length in timing.lengths(at).items()),
         losses=tuple((step, loss if isfinite(loss) else None) for step, loss in losses),
     )

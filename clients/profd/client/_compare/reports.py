@@ -34,6 +34,7 @@ class Report(Struct, frozen=True):
     faults: int
     """The process's minor page faults in that time."""
     rank: int | None
+    versions: str
     on_device: bool
     threads: int
     memory: dict[str, int]

@@ -36,6 +36,7 @@ async def artifact(slot: Slot, folder: Path) -> int | None:
         facts["change"] = change
     if not facts:
         return None
+    facts["versions"] = slot.agent.process._versions if slot.agent else ""
     line = msgspec.json.encode({"t": "facts", "facts": facts}) + b"\n"
     return await asyncio.to_thread(write_unnamed, [line], folder)
 

@@ -107,6 +107,7 @@ class Observed:
             command=process.command,
             ancestors=tuple(self.agent.ancestors),
             restart=self.restart,
+            versions=process._versions,
             started=process.started,
             time=ended,
             ended=ended,

@@ -35,6 +35,8 @@ from profd.v1.agent_pb2 import AgentMessage
 
 T = TypeVar("T")
 
+_OF_PROCESS = ("pid", "rank", "world_size", "host", "job", "job_ids", "command", "started")
+_KNOWN_LATE = ("rank", "world_size", "job", "versions")
 _LAST_STEPS = 2000
 _PATIENCE_S = 5.0
 _FRESH_S = 30.0
@@ -140,7 +142,7 @@ class Keeper:
                 share = None
             buckets = [_completed(each, agent, share, recording) for each in buckets]
         record.goodput = agent.goodput
-        record.run = replace(record.run, rank=now.rank, world_size=now.world_size, job=now.job)
+        record.run = replace(record.run, **{name: getattr(now, name) for name in _KNOWN_LATE})
         changes = record.add(buckets, now.seen)
         self._archive.save([record] * bool(changes))
         return record.run, changes
@@ -198,11 +200,9 @@ def _run_of(agent: Agent) -> Run:
         ancestors=tuple(agent.ancestors),
         parent_started=agent.parent_started,
         seen=time.time(),
+        versions=process._versions,
         **{name: getattr(process, name) for name in _OF_PROCESS},
     )
-
-
-_OF_PROCESS = ("pid", "rank", "world_size", "host", "job", "job_ids", "command", "started")
 
 
 def _completed(bucket: Bucket, agent: Agent, core_wait: float | None, recording: float) -> Bucket:

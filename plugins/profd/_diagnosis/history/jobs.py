@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from msgspec.structs import replace
 
@@ -25,6 +25,14 @@ def joined(runs: Iterable[Run]) -> list[Run]:
     found = [run for named in by_name.values() for run in _numbered(list(_attempts(named)))]
     began = {run.id: run.started for run in found}
     return sorted(found, key=lambda run: began[run.story])
+
+
+def telling_ranks(runs: Sequence[Run]) -> list[Run]:
+    """Of each attempt of one job, the rank that has most changes of its own."""
+    return [
+        max(ranks, key=lambda run: sum(each.rank in (None, run.rank) for each in run.changes))
+        for _, ranks in groupby(runs, lambda run: run.attempt)
+    ]
 
 
 def _attempts(runs: Sequence[Run]) -> Iterator[list[Run]]:

@@ -49,6 +49,22 @@ class Html:
         return [destination]
 
 
+@dataclass(frozen=True)
+class Markdown:
+    """The answer, its source lines and the job's settings, to paste into an issue or a chat."""
+
+    suffix: ClassVar[str] = ".md"
+
+    source: bool = True
+    """Quote the lines of code around each finding, if their files are on this host."""
+
+    def export(self, trace: Trace, destination: Path) -> list[Path]:
+        from profd.plugins.builtin._markdown.capture import of_trace
+
+        destination.write_text(str(of_trace(trace, self.source)), "utf-8")
+        return [destination]
+
+
 class Perfetto:
     """Perfetto's own protobuf format: smaller than JSON, and quicker to open."""
 

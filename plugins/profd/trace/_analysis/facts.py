@@ -231,6 +231,7 @@ class Facts(Struct, frozen=True):
     """In each recent step, its device's time until it first reduced gradients."""
     health: dict[str, Amount] = {}
     """The gauges of its GPU, as the capture ended."""
+    versions: str = ""
     change: PaceChange | None = None
     """A slowdown of the last day that has not been undone."""
 

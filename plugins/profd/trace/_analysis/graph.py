@@ -36,6 +36,7 @@ class Graph:
             events.start[ran[right]][order],
             events.start[made[left]][order],
         )
+        self._made_on = events.track[made[left]][order]
         self._made = np.sort(self._made_at)
         self._forward = operators.time(operators.role == Role.OPERATOR)
         self._backward = operators.time(operators.role == Role.BACKWARD)
@@ -64,6 +65,16 @@ class Graph:
         node = np.where(self._ran_at[following] - backward < _NEAR_NS // 10, following, before)
         made: Ints = self._made_at[np.maximum(node, before)]
         return made
+
+    def makers(self, nodes: Calls) -> tuple[np.ndarray, Ints]:
+        """The track on which each of these nodes was made, and when.
+
+        One that no operator made, such as AccumulateGrad, goes with the node before it.
+        """
+        own = np.searchsorted(self._ran_at, nodes.start)
+        has_own = own < np.searchsorted(self._ran_at, nodes.start + nodes.duration)
+        at = np.maximum(np.where(has_own, own, own - 1), 0)
+        return self._made_on[at], self._made_at[at]
 
     def makes_node(self, time: int) -> bool:
         """Whether the operator at this time added to an autograd graph, which numbers its nodes."""

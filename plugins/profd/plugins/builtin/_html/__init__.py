@@ -17,8 +17,8 @@ from profd.plugins.builtin._html._lanes import shared_lanes
 from profd.plugins.builtin._html._moments import Moments
 from profd.plugins.builtin._html._page import render
 from profd.plugins.builtin._html._samples import sampled_threads
-from profd.plugins.builtin._html._source import excerpt
 from profd.plugins.builtin._html._timeline import Drawn, timeline
+from profd.plugins.builtin._source import excerpt
 from profd.trace import Frame, Trace
 from profd.trace._queries import event_counts
 from profd.trace._summary import analyse

@@ -79,18 +79,24 @@ def _allocated(device: str, changes: list[Change], origin: int) -> dict[str, Any
     return {"name": device, "x": times, "y": totals[kept].tolist()}
 
 
-def postmortem(trace: Trace) -> dict[str, Any] | None:
+def diagnosis(trace: Trace) -> DeathDiagnosis | None:
     for rank in trace.ranks:
         with suppress(msgspec.ValidationError, UnicodeError):
             found = msgspec.convert(rank.metadata.get(POSTMORTEM_KEY), DeathDiagnosis)
             if found.processes:
-                processes = [*map(_death, found.processes)]
-                # An exception's own text may have full stops in it.
-                end = re.escape(processes[0]["end"].rstrip("."))
-                first = re.match(rf"[^.]*{end}\.|.*?\.(?= |$)|.*", found.finding, re.DOTALL)
-                headline = first[0] if first else ""
-                return {**msgspec.to_builtins(found), "processes": processes, "headline": headline}
+                return found
     return None
+
+
+def postmortem(trace: Trace) -> dict[str, Any] | None:
+    if (found := diagnosis(trace)) is None:
+        return None
+    processes = [*map(_death, found.processes)]
+    # An exception's own text may have full stops in it.
+    end = re.escape(processes[0]["end"].rstrip("."))
+    first = re.match(rf"[^.]*{end}\.|.*?\.(?= |$)|.*", found.finding, re.DOTALL)
+    headline = first[0] if first else ""
+    return {**msgspec.to_builtins(found), "processes": processes, "headline": headline}
 
 
 def _death(death: Death) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from msgspec import Struct
 from profd._diagnosis.frames import parse_place
 from profd.model._text import duration, size
 from profd.model.diff import FindingChange, LineChange, MemoryChange
-from profd.plugins.builtin._html._saving import save_page
 from profd.plugins.builtin._html._series import Series, loss_chart, step_chart
-from profd.plugins.builtin._html._source import excerpt
+from profd.plugins.builtin._saving import save_page
+from profd.plugins.builtin._source import excerpt
 
 _SCRIPTS = ("charts", "curves", "findings", "changes", "sides")
 _MAX_LINES = 50
@@ -36,6 +36,9 @@ class Comparison(Struct, frozen=True, kw_only=True):
     warnings: Sequence[str] = ()
     started: tuple[float | None, float | None] = (None, None)
     """When each side read its code, in Unix time. Source that has changed since is marked."""
+    commands: Sequence[str] = ()
+    """If the names are not."""
+    versions: Sequence[str] = ()
 
 
 def write_comparison(comparison: Comparison, path: Path) -> None:

@@ -18,9 +18,9 @@ from profd.agent._shared.protocol import DEVICE_IDLE, MEMORY
 from profd.model import Bucket, PaceChange, Run
 from profd.model._history import LineShift
 from profd.model._text import duration, plural
-from profd.plugins.builtin._html._saving import save_page
 from profd.plugins.builtin._html._series import longest_usual
-from profd.plugins.builtin._html._source import excerpt
+from profd.plugins.builtin._saving import save_page
+from profd.plugins.builtin._source import excerpt
 
 _SCRIPTS = ("charts", "curves", "findings", "changes", "pace")
 _SAME_MOMENT_S = 30.0

@@ -1,4 +1,4 @@
-// Sortable tables of operators, scopes, modules, kernels, host code, devices, shapes and collectives.
+// Sortable tables of operators, scopes, modules, layers, kernels, host code, devices, shapes and collectives.
 
 const FIRST_ROWS = 12;
 const MORE_ROWS = 200;
@@ -37,6 +37,18 @@ function tablesOf({ summary, moments, longest }, timeline) {
     ],
   }));
   tables.push({
+    title: "Layers",
+    rows: summary.layers,
+    sort: 0,
+    inOrder: true,
+    show: (layer) => timeline.showName(layer.span),
+    columns: [
+      ["Layer, in a step", (layer) => "\u2003".repeat(layer.depth) + layer.name, String],
+      ["Calls", (layer) => layer.calls, count],
+      ...[["Forward", "forward_ms"], ["Backward", "backward_ms"], ["Host forward", "host_forward_ms"], ["Host backward", "host_backward_ms"]]
+        .map(([title, key]) => [title, (layer) => layer[key], (ms) => time(ms * 1e3)]),
+    ],
+  }, {
     title: summary.ranks.some((rank) => rank.samples) ? "Hottest lines" : "Host code",
     rows: summary.hotspots,
     sort: 1,
@@ -86,7 +98,7 @@ function tablesOf({ summary, moments, longest }, timeline) {
   });
   for (const table of tables) {
     table.columns = table.columns.filter(([, value]) => table.rows.some((row) => value(row) !== null));
-    table.descending = true;
+    table.descending = !table.inOrder;
   }
   return tables.filter((table) => table.rows.length);
 }
@@ -98,7 +110,7 @@ function drawTable(table, limit = FIRST_ROWS) {
   const order = table.sort ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
   const rows = table.rows
     .filter((row) => name(row).toLowerCase().includes(wanted))
-    .sort((a, b) => order(key(a), key(b)) * (table.descending ? -1 : 1));
+    .sort((a, b) => (table.inOrder && !table.sort ? 0 : order(key(a), key(b)) * (table.descending ? -1 : 1)));
   const maximum = table.sort ? largest(rows.map(key)) : 0;
 
   const headings = table.columns.map(([title], at) => {

@@ -1,4 +1,4 @@
-"""Saves a page that a command's `-o` asks for, with its secrets masked."""
+"""Saves the page or the Markdown that a command's `-o` asks for, with its secrets masked."""
 
 from __future__ import annotations
 
@@ -14,29 +14,33 @@ from profd.model import Invalid
 from profd.model._secrets import mask
 from profd.plugins._export import STAGING_PREFIX
 from profd.plugins._plan import check_writable
-from profd.plugins.builtin._html._page import render
 
 
-def check_destination(path: Path) -> None:
-    """Raises `Invalid` if the page could not be written there. It leaves no file."""
-    if not path.name.lower().endswith(".html"):
-        raise Invalid(f"This command writes a web page. End the name {path} in .html.")
+def check_destination(path: Path, suffixes: Sequence[str] = (".html", ".md")) -> None:
+    """Raises `Invalid` if it could not be written there. It leaves no file."""
+    if not path.name.lower().endswith(tuple(suffixes)):
+        raise Invalid(f"End the name {path} in {' or '.join(suffixes)}.")
     with _explaining_errors(path):
         check_writable(path)
         check_writable(Path(os.path.realpath(path)))
 
 
 def save_page(name: str, scripts: Sequence[str], data: dict[str, Any], path: Path) -> None:
+    from profd.plugins.builtin._html._page import render
+
+    save(render(name, scripts, _masked(data)), path)
+
+
+def save(text: str, path: Path) -> None:
     """If it fails, it raises `Invalid` and changes no file."""
     check_destination(path)
-    page = render(name, scripts, _masked(data))
     # A symbolic link's target is replaced, as an export's is.
     target = Path(os.path.realpath(path))
     with (
         _explaining_errors(path),
         tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as staging,
     ):
-        (file := Path(staging, target.name)).write_text(page, "utf-8")
+        (file := Path(staging, target.name)).write_text(text, "utf-8")
         file.replace(target)
 
 

@@ -1,0 +1,1 @@
+"""Answers as Markdown, short enough to paste into an issue or a chat."""
