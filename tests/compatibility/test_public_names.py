@@ -27,6 +27,8 @@ def parameters(line):
 def takes_the_same_calls(released, now, lines):
     if released.startswith("option "):
         return now == f"{released}..."
+    if released.startswith("command "):  # it has gained an optional argument
+        return now.startswith(f"{released} [") and now.endswith("]")
     name = released.partition("(")[0]
     if " " in name or not now.startswith(f"{name}("):
         return False

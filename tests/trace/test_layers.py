@@ -2,7 +2,7 @@
 
 import pytest
 
-NAMES = ["Net", "Net.embed", "Net.embed.0", "Net.embed.2", "Net.embed.1", "Net.h.0-2"]
+NAMES = ["Net", "Net.embed", "Net.embed.0", "Net.embed.1", "Net.embed.2", "Net.h.0-2"]
 NAMES += [f"Net.h.0-2.{name}" for name in ("attn", "mlp", "proj")]
 
 
@@ -17,7 +17,7 @@ def layers_of(site, *arguments):
 @pytest.mark.parametrize("how", ["plain", "checkpoint", "reentrant"])
 def test_backward_goes_to_the_layer_that_made_it_and_blocks_share_a_row(shared_site, how):
     capture, layers = layers_of(shared_site, how)
-    assert sorted(layers) == sorted(NAMES)
+    assert list(layers) == NAMES
     net, block, attn, mlp = (
         layers[name] for name in ("Net", "Net.h.0-2", "Net.h.0-2.attn", "Net.h.0-2.mlp")
     )

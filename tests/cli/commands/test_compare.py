@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from profd import host
+from tests.support.planted import unpacked
 from tests.support.site import JOBS, PROFCTL, eventually
 
 JOB = JOBS / "compared.py"
@@ -44,7 +45,8 @@ def test_an_edit_in_another_checkout_is_found_with_its_line_and_fails_the_gate(s
 def test_a_larger_batch_is_judged_by_its_samples_and_computes_something_else(site):
     a, b = job("--seed", 1, "--steps", 150), job("--seed", 1, "--batch", 64, "--audit", 0.01)
     done = site.profctl("compare", "--fail-if-slower", "0%", "-o", "both.html", a, b)
-    assert "B takes more samples a second" in (site.root / "both.html").read_text()
+    page = b"".join(unpacked((site.root / "both.html").read_bytes()))
+    assert b"B takes more samples a second" in page
     said = " ".join(done.stdout.split())
     assert "B takes more samples a second" in said and "8 → 64 samples a step" in said
     assert "The losses part at step 0, so B computes something else." in said

@@ -107,9 +107,10 @@ def test_a_kill_is_an_event_and_an_incident_and_commands_point_to_it(site, train
     assert "before the end" in screen and len(screen.splitlines()) <= 24
     assert f"profctl postmortem {incident.postmortem_id}" in site.profctl("incidents").stdout
     assert incident.postmortem_id in site.profctl("postmortem").stdout
-    for command in (["trigger"], ["stacks"], ["steps"], ["watch"], ["trigger", "--sample"]):
+    for command in (["trigger"], ["stacks"], ["watch"], ["trigger", "--sample"]):
         error = site.profctl(*command, "--pid", pid, status=1).stderr
         assert f"profctl postmortem --pid {pid}" in error
+    assert f"profctl postmortem --pid {pid}" in site.profctl("steps", "--pid", pid).stderr
 
 
 def test_a_clean_exit_stores_nothing_and_nor_do_helpers_that_are_ended(site, trainers):

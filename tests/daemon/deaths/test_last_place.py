@@ -1,5 +1,6 @@
 """A death has its true line after a signal too, and ranks that fall out of step are told apart."""
 
+import os
 import signal
 import sys
 
@@ -179,3 +180,19 @@ def test_a_signal_that_a_process_survived_is_not_its_death(end):
     crash = last_place.Crash(signal.SIGSEGV, 1, False, 5, SAVING)
     assert last_place.with_crash(Death(signal=11, ended=6), crash).frames == SAVING
     assert last_place.with_crash(Death(**{"ended": 6, **end}), crash).frames == ()
+
+
+def test_a_worker_is_first_although_the_daemon_notices_its_end_late(site, trainers):
+    pid, daemon = trainers.start("worker_crash"), site.client.info().pid
+    (site.root / f"end-{pid}").touch()
+    [worker] = eventually(
+        lambda: [p for p in site.client.processes() if p.role is Role.WORKER and not p.stale]
+    )
+    os.kill(daemon, signal.SIGSTOP)
+    try:
+        (site.root / f"seen-{worker.pid}").touch()
+        assert trainers.server.expect("ended") == 1
+    finally:
+        os.kill(daemon, signal.SIGCONT)
+    first, _ = diagnose_death(*site.client.postmortems(pid)).processes
+    assert (first.pid, first.role) == (worker.pid, "worker")

@@ -51,6 +51,17 @@ def test_findings_lead_to_their_source_and_moment(open_report, shared_site, job,
     assert "planted" not in open_report(folder_of(capture), source=False).inner_text("main")
 
 
+def test_a_layers_row_leads_to_its_span(open_report, shared_site, job, folder_of):
+    capture = shared_site.capture(job, active_iters=3, modules=True)
+    layers = shared_site.client.summary(capture.id).layers
+    page = open_report(folder_of(capture))
+    page.get_by_role("tab", name="Layers").click()
+    names = [text.strip() for text in page.locator("#table td:first-child").all_text_contents()]
+    assert names == [each.name for each in layers] and len(names) > 1
+    page.locator("#table tbody tr").nth(1).click()
+    expect(page.locator("#details h3")).to_have_text(layers[1].span)
+
+
 def test_no_bar_crosses_time_that_was_not_recorded(open_report, shared_site, job, folder_of):
     capture = shared_site.capture(job, active_iters=3, repeat=3, wait=20, stacks=True)
     longest_step = max(step.duration for step in shared_site.trace(capture).steps) / 1e6

@@ -54,7 +54,8 @@ def command(run: str | None, last: int | None, as_json: bool, **flags: Any) -> N
         kept = "" if ended.steps else ", and no flight recorder held its last steps"
         note(
             f"Process {ended.process.pid} ended at {clock_time(ended.ended or 0)}{kept}. "
-            f"`profctl history --pid {ended.process.pid}` shows its whole run."
+            f"`profctl history --pid {ended.process.pid}` shows its whole run. If it died, "
+            f"`profctl postmortem --pid {ended.process.pid}` says why."
         )
     for process in (h.process for h in histories if not (h.steps or h.process.stale or h.ended)):
         where = on_host(process, with_hosts)

@@ -217,11 +217,9 @@ class Deaths:
                 earlier.cause == CLEAN and belongs(earlier, [*postmortem.processes, death])
             ):
                 self._ordinary.remove(earlier)
-                added.append(
-                    replace(earlier, role=WORKER, rank=death.rank) if is_named else earlier
-                )
+                added.append(_as_worker_of(death, earlier) if is_named else earlier)
         workers = (each for each in postmortem.processes if str(each.pid) in named)
-        added += [replace(each, role=WORKER, rank=death.rank) for each in workers]
+        added += [_as_worker_of(death, each) for each in workers]
         seen = {*self._observed, *(each.pid for each in (*added, *postmortem.processes))}
         if unseen := {int(pid) for pid in named} - seen:
             added += unseen_workers(death, observed, unseen)
@@ -277,6 +275,13 @@ class Deaths:
     async def _read(self, processes: list[Observed]) -> None:
         with suppress(OSError):  # out of descriptors
             await asyncio.to_thread(self._monitor.read, [each.vitals for each in processes])
+
+
+def _as_worker_of(trainer: Death, worker: Death) -> Death:
+    """The trainer's exception names it, so it died first, however late a busy daemon noticed."""
+    before = trainer.time - 1e-3
+    times = {"time": min(worker.time, before), "ended": min(worker.ended, before)}
+    return replace(worker, role=WORKER, rank=trainer.rank, **times)
 
 
 def _matters(death: Death, observed: Observed) -> bool:

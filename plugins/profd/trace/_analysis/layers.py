@@ -31,6 +31,7 @@ class _Node:
     path: str = ""
     kind: str = ""
     depth: int = -1
+    first_call: int = 0
     figures: np.ndarray = field(default_factory=lambda: np.zeros(5))
     children: dict[str, _Node] = field(default_factory=dict)
 
@@ -100,7 +101,7 @@ def _tree(rank: RankTime, modules: Calls, again: np.ndarray, figures: np.ndarray
             node = parent.children[path]
         else:
             kind = printable(str(rank.trace.args(int(modules.row[at])).get("class", "")))
-            node = parent.children[path] = by_path[path] = _Node(path, kind, parent.depth + 1)
+            node = parent.children[path] = by_path[path] = _Node(path, kind, parent.depth + 1, at)
         of_call[at] = node
         node.figures += figures[at]
     return root
@@ -115,7 +116,7 @@ def _rows(
         for path, child in parent.children.items():
             is_own = parent.path and path.startswith(f"{parent.path}.")
             by_name[name + path.removeprefix(parent.path) if is_own else path].append(child)
-    for title, nodes in _folded(by_name):
+    for title, nodes in sorted(_folded(by_name), key=lambda row: row[1][0].first_call):
         calls, *times = (sum(node.total() for node in nodes) / steps).tolist()  # type: ignore[union-attr]
         forward, backward, device_forward, device_backward = (ns / 1e6 for ns in times)
         yield Layer(

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from profd._diagnosis.frames import line_label
-from profd._diagnosis.places import function_of
+from profd._diagnosis.places import above_modules, function_of
 from profd.model.summary import Line, Verdict
 from profd.trace._analysis.account import Account, is_the_jobs
 from profd.trace._analysis.device import kernels
@@ -170,13 +170,20 @@ def _on_host(judged: Judgement) -> Verdict:
     by_operator = totals((each.operator, each.exposed_ns) for each in large if each.operator)
     operator, time = next(iter(by_operator.items()), ("unknown", 0))
     headline = "Nothing holds the job up: its time goes to arithmetic."
+    is_placed = total(s for s in large if _calls_whole_model(account, s)) < MOST * total(large)
     return Verdict(
         kind="compute-bound",
-        where=_dominant(account, large) if time >= MOST * account.step else None,
+        where=_dominant(account, large) if time >= MOST * account.step and is_placed else None,
         headline="The job's time goes to arithmetic." if judged.unchecked else headline,
         evidence=(*evidence, f"The largest is {operator}, at {time_text(time)}."),
         advice=_faster(account, low_precision=False),
     )
+
+
+def _calls_whole_model(account: Account, each: Slice) -> bool:
+    """Whether its line only starts the model's passes, and so says nothing of where time goes."""
+    line = account.places.line
+    return each.in_graph and line(each.stack) == line(above_modules(each.stack))
 
 
 def _dominant(account: Account, slices: Sequence[Slice]) -> str | None:

@@ -12,7 +12,7 @@ from profd.model.summary import Finding, Verdict
 from profd.plugins.builtin._source import excerpt
 
 _MAX_TEXT = 1500
-_WORD = re.compile(r"`([^`]+)`([.,:;]?)(?!\S)|\S+")
+_WORD = re.compile(r"`([^`]+)`([.,:;]?)(?!\S)|[^\s\[]*\[[0-9, ]+\]\S*|\S+")
 _ACTS = re.compile(r"[\\`*\[\]<>&|~$@#]|(?<![^\W_])_|_(?![^\W_])|://|www\.|:\w+:|^[-+=]+$")
 _LIST_NUMBER = re.compile(r"^([0-9]+)([.)])(?= |$)")
 
