@@ -59,6 +59,17 @@ def test_a_rank_that_falls_behind_is_found_with_its_line(site):
     assert "B is faster" in site.profctl("diff", *periods[::-1]).stdout
 
 
+@pytest.mark.sim
+def test_a_device_that_takes_longer_is_named_and_no_line_is_blamed(sim_site):
+    sim_site.client.info()
+    job = sim_site.job("paces.on_device")
+    run = run_of(sim_site, job, seconds=16)
+    assert any(gauge.name == "device_idle_ratio" for gauge in run.buckets[-1].gauges)
+    job.ask("slow")
+    [change] = eventually(lambda: time.sleep(1) or sim_site.client.history(job.pid)[0].changes)
+    assert (change.cause, change.where, change.kind) == ("device", "", "slower")
+
+
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_an_ended_run_still_answers_and_outlives_its_daemon(site, is_killed):
     site.client.info()

@@ -72,6 +72,10 @@ def test_more_of_everything_is_a_change_only_after_long_and_has_no_line():
     assert (change.cause, change.where) == ("every-line", "")
 
 
+def test_a_server_that_gets_fewer_requests_has_not_become_slower():
+    assert not changes_in(series(1, 1000, lines=adding((AUDIT, "idle"), 2, 400)))
+
+
 def test_a_capture_is_no_change():
     made = series(1, 300, lines=adding((AUDIT, PYTHON), 0.5, 200))
     assert not changes_in(replace(b, captured_s=b.seconds * (b.end > START + 200)) for b in made)

@@ -134,7 +134,8 @@ class Keeper:
         self, agent: Agent, workers: list[int], recording: float
     ) -> tuple[Run, list[PaceChange]]:
         """In the history's thread."""
-        record, buckets = self._archive.record_of(now := _run_of(agent)), agent.rollup.take()
+        record = self._archive.record_of(now := _run_of(agent))
+        buckets = [each for each in agent.rollup.take() if _is_possible(each, now.seen)]
         if buckets:
             waits = self._waits.setdefault(agent, CoreWaits(agent.pid, now.started))
             since, share = waits.read_at, waits.share(workers)
@@ -203,6 +204,11 @@ def _run_of(agent: Agent) -> Run:
         versions=process._versions,
         **{name: getattr(process, name) for name in _OF_PROCESS},
     )
+
+
+def _is_possible(bucket: Bucket, now: float) -> bool:
+    """One agent's nonsense must not fail the answers about all runs."""
+    return bucket.start > 0 and bucket.end < now + _FRESH_S and bucket.step + bucket.steps < 2**62
 
 
 def _completed(bucket: Bucket, agent: Agent, core_wait: float | None, recording: float) -> Bucket:

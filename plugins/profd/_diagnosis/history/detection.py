@@ -135,6 +135,6 @@ def _is_plain(before: Period, after: Period) -> bool:
         side.seconds >= _UNEXPLAINED_S
         and side.spread <= _STEADY
         and side.core_wait_ms is not None
-        and side.core_wait_ms < size / 10
+        and side.core_wait_ms + side.idle_ms < size / 10
         for side in (before, after)
     )

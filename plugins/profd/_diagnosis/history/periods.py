@@ -29,6 +29,8 @@ _WAIT_COST = 3
 _NEW = 4
 _MIN_BUCKETS = 4
 _ON_CORE = {state.value for state in ON_CORE}
+_IDLE = {State.IDLE.value}
+"""A server's wait for its next request says how many come, and not how fast it is."""
 _OFF_CORES = {State.SLEEP.value, State.BUSY.value}
 """These alone do not depend on this machine's speed. A loader's and a rank's work does."""
 _PLAINLY_OWN = {State.PYTHON.value, *_OFF_CORES}
@@ -69,6 +71,7 @@ class Period:
         watched = sum(length for _, length in waits)
         share = sum(wait for wait, _ in waits) / watched if 2 * watched > self.seconds else None
         self.core_wait_ms = None if share is None else share * self.step_ms
+        self.idle_ms = sum(line.ms_in(_IDLE) for line in self.lines.values())
         self.on_core_ms = sum(line.ms_in(_ON_CORE) for line in self.lines.values())
 
     @property
@@ -116,7 +119,7 @@ def compare(a: Period, b: Period) -> Shift:
     for old, new in pairs.values():
         share = (old.ms * a.steps + new.ms * b.steps) / 1e3 / (a.seconds + b.seconds)
         noise = ERRORS * hypot(a.error_ms(old, share), b.error_ms(new, share))
-        if abs(new.ms - old.ms) <= noise:
+        if abs(new.ms - old.ms) <= noise or _line_shift(old, new, noise).state in _IDLE:
             continue
         factor = _factor(a, b, old.ms_in(_ON_CORE), new.ms_in(_ON_CORE))
         wander = exp(2 * max(a.spread, b.spread))
