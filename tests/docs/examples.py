@@ -11,7 +11,8 @@ from profd.cli._main import profctl
 from profd.daemon.main import main as profd
 from tests.support.site import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, *sorted(ROOT.glob("docs/dev/*.md"))]
 _FENCE = re.compile(r"^ *```(\w*)( no-run)?\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"(?:^|&&|\|)\s*(?:sudo |\w+=\S* )*((?:profctl|profd)(?: .*|$))")
 _NEEDS_MORE = re.compile(r"--hosts|--slurm-job|--k8s-selector|torchrun|^profd")
@@ -38,7 +39,7 @@ class Line(NamedTuple):
 
 def blocks(*languages):
     return [
-        Block(page.name, language, not marked, text)
+        Block(str(page.relative_to(ROOT)), language, not marked, text)
         for page in PAGES
         for language, marked, text in _FENCE.findall(page.read_text())
         if language in languages

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.docs.examples import MANUAL
 from tests.support.site import ROOT
 from tools import api, commands
 
@@ -25,6 +26,11 @@ def test_nothing_is_public_by_accident():
 
 def test_the_command_reference_is_fresh():
     assert (ROOT / "docs/commands.md").read_text() == commands.render(), "Run `make docs`."
+
+
+def test_the_manual_is_short_enough_to_read():
+    words = sum(len(page.read_text().split()) for page in MANUAL if page.name != "commands.md")
+    assert words <= 24_000, "Cut what a user does not need, or move it to docs/dev."
 
 
 @pytest.mark.parametrize("context", list(commands.every_command()), ids=commands.name_of)
