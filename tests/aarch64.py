@@ -152,7 +152,7 @@ def passes(version):
 
 def main():
     if missing := [name for name in (QEMU, COMPILER, "micromamba") if not shutil.which(name)]:
-        sys.exit(f"Put {' and '.join(missing)} on PATH. docs/safety.md says where they come from.")
+        sys.exit(f"Put {' and '.join(missing)} on PATH. docs/dev/safety.md has their sources.")
     if failed := [version for version in sys.argv[1:] or VERSIONS if not passes(version)]:
         sys.exit(f"Failed: {' '.join(failed)}")
 

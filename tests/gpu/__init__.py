@@ -1,1 +1,1 @@
-"""`make gpu`: the checks that need a real GPU. docs/gpu.md lists them."""
+"""`make gpu`: the checks that need a real GPU. docs/dev/gpu.md describes them."""

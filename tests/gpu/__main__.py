@@ -43,7 +43,7 @@ def main():
         from tests.gpu.experiments import EXPERIMENTS
         from tests.gpu.runner import run_all
     except ImportError as error:
-        print(f"{sys.executable} lacks a dependency of profd ({error}). See docs/gpu.md.")
+        print(f"{sys.executable} lacks a dependency of profd ({error}). See docs/dev/gpu.md.")
         return 2
     if unknown := [name for name in arguments.only if name not in EXPERIMENTS]:
         parser.error(f"there is no experiment {unknown[0]}. Choose from {', '.join(EXPERIMENTS)}")

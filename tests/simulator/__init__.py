@@ -1,4 +1,4 @@
-"""A simulated CUDA device under torch's real CUDA build. docs/simulator.md describes it."""
+"""A simulated CUDA device under torch's real CUDA build. docs/dev/simulator.md describes it."""
 
 from tests.simulator.build import library
 

@@ -39,7 +39,7 @@ CLOCK_STEPS_KEY = "profdClockSteps"
 DEVICE_KEY = "profdDevice"
 """The key of `Rank.metadata` that says that the job uses a device. Exports keep it."""
 FACTS_KEY = "profdFacts"
-"""The key of `Rank.metadata` for what the agent noted about the job. See docs/store.md."""
+"""The key of `Rank.metadata` for what the agent noted about the job. See docs/dev/formats.md."""
 COMMAND_KEY = "profdCommand"
 """The key of `Rank.metadata` for a captured process's command line."""
 POSTMORTEM_KEY = "profdPostmortem"
@@ -230,7 +230,7 @@ class Trace:
     arguments: bytearray
     """Every event's arguments, still as JSON. Read them with `args` or `raw_args`."""
     sample_states: Sequence[str] = ()
-    """What each sample's thread was doing, as docs/store.md names it, or "". May be empty."""
+    """What each sample's thread was doing, as docs/dev/formats.md names it, or "". May be empty."""
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.events)} events in {len(self.ranks)} ranks>"

@@ -89,7 +89,7 @@ def _ring() -> None:
 
 
 def _spans(memory: SharedMemory, ring: layout.Ring) -> list[tuple[str, int, int]]:
-    """Each span's name, kind and sequence record. docs/store.md has the format."""
+    """Each span's name, kind and sequence record. docs/dev/formats.md has the format."""
     first = layout.SECTION.size + layout.CHUNK_HEADER.size
     [chunk] = memory.sections(ring, 1, memory.next_chunk(ring))
     words = [word for time, word in struct.iter_unpack("<QQ", chunk[first:]) if time]

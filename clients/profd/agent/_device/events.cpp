@@ -2,8 +2,8 @@
 //
 // A *mark* is one event on each device that the job uses. There is one at a step's boundary, and
 // one after a random few of its operators. The device stamps an event once it has run all that was
-// queued before it, so it was busy from the mark's recording until that stamp. docs/gpu.md has the
-// method. events.py mirrors the structures, and passes the addresses of CUDA's functions.
+// queued before it, so it was busy from the mark's recording until that stamp. docs/dev/gpu.md has
+// the method. events.py mirrors the structures, and passes the addresses of CUDA's functions.
 //
 // There is also one ahead of each of NCCL's collectives. It only shows whether a device that no
 // longer moves has come to that collective, and is left out of the idle time.

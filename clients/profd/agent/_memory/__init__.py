@@ -1,1 +1,1 @@
-"""Finds what holds the job's memory, and what is gaining more. docs/memory.md has the method."""
+"""Finds what holds the job's memory, and what is gaining more. See docs/dev/failures.md."""

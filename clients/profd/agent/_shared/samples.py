@@ -29,7 +29,7 @@ class Seen(NamedTuple):
     hidden: bool = False
     """Whether the device is known to have been busy, so that this time cost the job nothing."""
     state: str = ""
-    """What the thread was doing, as docs/store.md names it."""
+    """What the thread was doing, as docs/dev/formats.md names it."""
 
 
 class Edge(NamedTuple):

@@ -1,4 +1,4 @@
-"""The span log: everything that a capture records in Python. docs/store.md gives its format."""
+"""The span log: everything that a capture records in Python. docs/dev/formats.md has its format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Incidents on disk. docs/store.md gives the format. Every method blocks: call it in a thread."""
+"""Incidents on disk. See docs/dev/formats.md. Every method blocks: call it in a thread."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Masks the secrets in an artifact on its way into the store. docs/store.md has the formats."""
+"""Masks the secrets in an artifact on its way into the store. See docs/dev/formats.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Post-mortems on disk. docs/store.md gives the format. Each method blocks: call it in a thread."""
+"""Post-mortems on disk. See docs/dev/formats.md. Each method blocks: call it in a thread."""
 
 from __future__ import annotations
 

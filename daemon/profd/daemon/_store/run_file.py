@@ -1,4 +1,4 @@
-"""One run's history, as an SQLite database. docs/store.md gives the format.
+"""One run's history, as an SQLite database. docs/dev/formats.md gives the format.
 
 Each run has a file of its own, so that it has one writer even where hosts share a store. Every
 function blocks, and raises `OSError` or `Damaged`.

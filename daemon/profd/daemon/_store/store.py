@@ -1,4 +1,4 @@
-"""Captures on disk. docs/store.md gives the format. Every method blocks: call it in a thread.
+"""Captures on disk. docs/dev/formats.md gives the format. Every method blocks: call it in a thread.
 
 Daemons may share a store, as nodes with one home directory do. Each holds a lock on the captures
 that it is working on, and the others leave those alone.

@@ -1,1 +1,1 @@
-"""Divides a run's wall time among activities. docs/stalls.md gives the rules."""
+"""Divides a run's wall time among activities. docs/dev/findings.md gives the rules."""

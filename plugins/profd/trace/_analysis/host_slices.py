@@ -1,4 +1,4 @@
-"""Fills the account with the training thread's time. docs/slow.md has the method.
+"""Fills the account with the training thread's time. docs/dev/findings.md has the method.
 
 The trace divides the time exactly into a few parts, such as large operators and long gaps. The
 stack samples that fall in a part share its time, and say whose it is.

@@ -1,4 +1,4 @@
-"""How much input the readers accept. docs/exporting.md states each limit."""
+"""How much input the readers accept."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gathers one capture's facts, which become one line of its span log. See docs/store.md."""
+"""Gathers one capture's facts, which become one line of its span log. See docs/dev/formats.md."""
 
 from __future__ import annotations
 

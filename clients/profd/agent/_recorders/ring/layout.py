@@ -1,4 +1,4 @@
-"""The layout of the shared memory, which `ring.cpp` mirrors. docs/store.md describes its parts.
+"""The layout of the shared memory, which `ring.cpp` mirrors. docs/dev/formats.md has its parts.
 
 Jobs outlive upgrades, so a changed layout needs a new `MAGIC`, and the daemon must read both.
 """

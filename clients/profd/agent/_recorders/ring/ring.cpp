@@ -2,7 +2,7 @@
 //
 // It includes no header of torch or Python, so one binary serves every version of both. native.py
 // passes the addresses of torch's functions, and probes the layouts that are assumed here.
-// layout.py describes the shared memory for its readers. docs/architecture.md explains the design.
+// layout.py describes the shared memory for its readers. docs/dev/architecture.md has the design.
 //
 // The ring's callbacks take no lock and never wait. The exported functions are called with the GIL.
 

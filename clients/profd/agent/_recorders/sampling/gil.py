@@ -71,7 +71,7 @@ class Gil:
         return moment.time, moment.holder, self._state(moment)
 
     def _state(self, moment: _Moment) -> str:
-        """What the kernel said of the thread, as docs/store.md names it. Empty if nothing."""
+        """What the kernel said of the thread, as docs/dev/formats.md names it. Empty if nothing."""
         number, first = [*bytes(moment.system_call).split(), b"", b""][:2]
         if number == _FUTEX:
             return "gil" if 0 <= int(first, 16) - self._address < _GIL_BYTES else "lock"

@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     name: str
     stack: Stack
     state: str
-    """As docs/store.md names it."""
+    """As docs/dev/formats.md names it."""
 
 
 class Round(NamedTuple):

@@ -1,4 +1,4 @@
-"""The table of readers by artifact kind. docs/store.md describes each kind's format."""
+"""The table of readers by artifact kind. docs/dev/formats.md describes each kind's format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a spans artifact: what the agent recorded in Python. docs/store.md has the format."""
+"""Reads a spans artifact: what the agent recorded in Python. docs/dev/formats.md has the format."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Reads ring artifacts: the flight recorder's records. docs/store.md has the format."""
+"""Reads ring artifacts: the flight recorder's records. docs/dev/formats.md has the format."""
