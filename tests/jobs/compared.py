@@ -16,6 +16,7 @@ parser.add_argument("--seed", type=int)
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--kernel-cycles", type=int, default=0)
+parser.add_argument("--kernels", type=int, default=1)
 parser.add_argument("--scaled", action="store_true")
 args = parser.parse_args()
 if args.seed is not None:
@@ -43,8 +44,8 @@ for step, batch in enumerate(loader):
         sys.exit()
     time.sleep(0.01)
     audit()
-    if args.kernel_cycles:
-        torch.cuda._sleep(args.kernel_cycles)
+    for _ in range(args.kernels if args.kernel_cycles else 0):
+        torch.cuda._sleep(args.kernel_cycles // args.kernels)
     optimizer.zero_grad()
     scaler.scale(model(batch.to(args.device, non_blocking=True)).square().mean()).backward()
     scaler.step(optimizer)

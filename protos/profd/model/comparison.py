@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from profd.model.diff import FindingChange, LineChange, MemoryChange, Significance
 
+UNSAMPLED = "(not sampled)"
+"""Stands for the line of time that no sample could place."""
 Agreement = Literal["identical", "rounding", "different", "unrepeatable", "unchecked", "unseen"]
 
 

@@ -113,16 +113,22 @@ def test_bad_options_are_refused(site, words):
 
 
 @pytest.mark.sim
-def test_a_device_job_is_timed_on_the_device_while_the_host_runs_ahead(sim_site):
+@pytest.mark.parametrize("kernels", [1, 300])
+def test_a_device_job_is_timed_on_the_device_while_the_host_runs_ahead(sim_site, kernels):
+    """The call of a single kernel is rarely sampled, and then no other line may be blamed."""
     variables = shlex.join(
         f"{name}={value}" for name, value in sim_site.job_env.items() if name != "PYTHONPATH"
     )
     a, b = (
-        f"env {variables} " + job("--seed", 1, "--device", "cuda", "--kernel-cycles", *rest)
-        for rest in ((60_000_000, "--audit", 0.005), (120_000_000,))
+        f"env {variables} " + job("--seed", 1, "--device", "cuda", "--kernels", kernels, *rest)
+        for rest in (
+            ("--kernel-cycles", 60_000_000, "--audit", 0.005),
+            ("--kernel-cycles", 120_000_000),
+        )
     )
     found = sim_site.json("compare", a, b)
     assert found["significance"] == "change" and found["change"] > 0.3
-    line = JOB.read_text().splitlines().index("        torch.cuda._sleep(args.kernel_cycles)") + 1
-    assert found["lines"][0]["where"].endswith(f"compared.py:{line})")
+    line = JOB.read_text().partition("torch.cuda._sleep")[0].count("\n") + 1
+    allowed = (f"compared.py:{line})", *["(not sampled)"] * (kernels == 1))
+    assert found["lines"][0]["where"].endswith(allowed), found["lines"]
     assert "peak on cuda:0" in [each["name"] for each in found["memory"]]

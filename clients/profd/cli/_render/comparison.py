@@ -17,7 +17,7 @@ from profd.cli._render.diff import (
 from profd.cli._terminal.layout import print_paragraph
 from profd.cli._terminal.output import note, safe
 from profd.model._text import duration, plural, without_folders
-from profd.model.comparison import Comparison, Losses, Throughput
+from profd.model.comparison import UNSAMPLED, Comparison, Losses, Throughput
 
 if TYPE_CHECKING:
     from profd.plugins.builtin._html.comparison import Comparison as Page
@@ -112,6 +112,11 @@ def _describe_lines(found: Comparison) -> str:
         return "It found no one line that explains this."
     line = alike[0]
     times = f"{duration(line.a_ms)} → {duration(line.b_ms)}"
+    if line.where == UNSAMPLED:
+        return (
+            f"The largest part has no known line, as for a kernel whose call is too brief to be "
+            f"sampled: {times}. `profctl diff` of two captures lists the kernels."
+        )
     return f"The largest part is in {without_folders(line.where)}: {times}."
 
 

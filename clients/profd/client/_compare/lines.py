@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 from profd.client._compare.estimate import CONFIDENCE, MIN_ROUNDS, margin
+from profd.model.comparison import UNSAMPLED
 from profd.model.diff import LineChange
 from profd.model.summary import Line, Summary
 from profd.trace._diff.source_lines import Read, match_lines
@@ -72,10 +73,14 @@ def changed_lines(
 
 
 def _shares(summary: Summary) -> dict[str, float]:
-    times = {line.where: _own_ms(line) for line in summary.lines if line.where}
+    """Time with no line keeps its share, or the other lines would be blamed for it."""
+    times = {line.where or UNSAMPLED: _own_ms(line) for line in summary.lines}
     whole = sum(times.values())
     return {where: time / whole for where, time in times.items() if time > 0}
 
 
 def _own_ms(line: Line) -> float:
-    return line.step_ms - sum(time for state, time in line.states.items() if "for a core" in state)
+    foreign = (
+        ms for state, ms in line.states.items() if "for a core" in state or "profiler" in state
+    )
+    return line.step_ms - sum(foreign)
