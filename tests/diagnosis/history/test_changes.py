@@ -38,6 +38,12 @@ def test_a_new_line_is_found_while_the_machine_varies_by_more():
     assert sum([each.where for each in changes_in(run)] == [AUDIT] for run in runs) >= 9
 
 
+def test_a_new_function_is_found_although_each_of_its_lines_is_short():
+    audit = {(f"audit (/job/train.py:{line})", PYTHON): 0.0125 for line in range(1, 9)}
+    [change] = changes_in(series(1, 150, lines=lambda time: MODEL | (audit if time > 30 else {})))
+    assert change.where.startswith("audit (")
+
+
 def test_a_recovery_undoes_a_slowdown_and_a_short_one_is_neither():
     up, down = changes_in(series(1, 300, lines=adding((AUDIT, SLEEP), 0.6, 100, 200)))
     assert (up.kind, up.cause, down.kind) == ("slower", "blocking-call", "recovery")

@@ -7,14 +7,14 @@ shifts as readily as the job's.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import copysign, log, sqrt
 from statistics import median
 from typing import NamedTuple
 
 from profd._diagnosis.history.buckets import regroup
-from profd._diagnosis.history.periods import Period, compare, spread
+from profd._diagnosis.history.periods import Period, compare, function_at, spread
 from profd.model import Bucket
 from profd.model._history import LineShift
 
@@ -32,7 +32,7 @@ _UNEXPLAINED, _UNEXPLAINED_S, _STEADY = 0.1, 300.0, 0.025
 _APART = 0.85
 """So many of each side's parts must lie on that side of the middle."""
 _OUTLIER = 1.5
-_LINES_TRIED = 3
+_LINES_TRIED = 2
 _EDGE = 4
 
 
@@ -62,12 +62,19 @@ def find(buckets: Sequence[Bucket]) -> Found | None:
 def _series(parts: Sequence[Bucket]) -> Iterator[tuple[list[float], float]]:
     """Each comes with the least shift in it that could matter."""
     yield [log(part.step_ms) for part in parts], _LEAST / 2
+    yield from _shares(parts, function_at)
+    yield from _shares(parts, str)
+
+
+def _shares(
+    parts: Sequence[Bucket], key: Callable[[str], str]
+) -> Iterator[tuple[list[float], float]]:
     shares: list[dict[str, float]] = [defaultdict(float) for _ in parts]
     gains: dict[str, float] = defaultdict(float)
     for at, (part, own) in enumerate(zip(parts, shares, strict=True)):
         for line in part.lines:
-            own[line.where] += line.seconds / part.seconds
-            gains[line.where] += line.seconds / part.seconds * (at - (len(parts) - 1) / 2)
+            own[where := key(line.where)] += line.seconds / part.seconds
+            gains[where] += line.seconds / part.seconds * (at - (len(parts) - 1) / 2)
     for where in sorted(gains, key=lambda each: -abs(gains[each]))[:_LINES_TRIED]:
         yield [own[where] for own in shares], _LEAST / 2
 
@@ -100,7 +107,7 @@ def _judge(parts: Sequence[Bucket], series: Sequence[float], at: int) -> Found |
     shift, measured = compare(before, after), after.step_ms - before.step_ms
     size = abs(shift.own_ms) / min(before.step_ms, after.step_ms)
     lasted = parts[-1].end - parts[at].start
-    if size < _LEAST or abs(shift.own_ms) < abs(measured) / 4:
+    if size < _LEAST or (abs(shift.own_ms) < abs(measured) / 4 and not shift.is_new):
         if not _is_plain(before, after):
             return None
         shift = shift._replace(lines=(), own_ms=measured)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from math import copysign, exp, hypot, inf, log, sqrt
 from statistics import median
 from typing import NamedTuple
 
+from profd._diagnosis.frames import function_label, parse_place
 from profd._diagnosis.history.buckets import OTHER_LINES
 from profd._diagnosis.states import ON_CORE, State
 from profd.model import Bucket
@@ -27,6 +29,7 @@ _MAX_FACTOR = 3
 _WAIT_COST = 3
 """While one of a pool's threads waits for a core, the others spin, and caches go cold."""
 _NEW = 4
+_MORE = 1.25
 _MIN_BUCKETS = 4
 _ON_CORE = {state.value for state in ON_CORE}
 _IDLE = {State.IDLE.value}
@@ -108,6 +111,19 @@ class Shift(NamedTuple):
 
 
 def compare(a: Period, b: Period) -> Shift:
+    """A function's lines may each be too short to be sure of. Then they go by its longest."""
+    by_line = _compare(a, b)
+    by_function = _compare(*(Period(side.buckets, function_at) for side in (a, b)))
+    return by_function if abs(by_function.own_ms) > _MORE * abs(by_line.own_ms) else by_line
+
+
+@lru_cache(maxsize=4096)
+def function_at(where: str) -> str:
+    """The same in another checkout."""
+    return function_label(place) if (place := parse_place(where)) else where
+
+
+def _compare(a: Period, b: Period) -> Shift:
     pairs = {
         key: (a.lines.get(key, _Line()), b.lines.get(key, _Line())) for key in a.lines | b.lines
     }
