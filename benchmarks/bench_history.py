@@ -72,7 +72,7 @@ def generated() -> Iterator[Row]:
             title = f"Generated, {name}: 10% slower by {what}, missed in 2 minutes, of {TRIALS}"
             yield Row(title, TRIALS - count, "", target)
     false = sum(
-        len(changes_in(series(100 + seed, HOURS * 3600, step_s, evaluation=evaluation, **machine)))
+        len(changes_in(series(200 + seed, HOURS * 3600, step_s, evaluation=evaluation, **machine)))
         for machine in MACHINES.values()
         for seed, (step_s, evaluation) in enumerate(JOBS)
     )

@@ -117,7 +117,7 @@ def _judge(parts: Sequence[Bucket], series: Sequence[float], at: int) -> Found |
     first = at
     if not 0.5 < measured / shift.own_ms < 2:  # the machine has changed too, or samples mislead
         is_long = min(before.seconds, lasted) >= _LEAST_S
-        if not (shift.is_new or (is_long and abs(shift.own_ms) > 1.5 * shift.own_noise_ms)):
+        if not (shift.is_new or (is_long and abs(shift.own_ms) > 2 * shift.own_noise_ms)):
             return None
         paces = before.step_ms, max(before.step_ms + shift.own_ms, before.step_ms / 100)
     elif is_drift:

@@ -28,6 +28,7 @@ _MAX_FACTOR = 3
 """A shared machine's speed drifts twofold with nothing to show for it, but not by this much."""
 _WAIT_COST = 3
 """While one of a pool's threads waits for a core, the others spin, and caches go cold."""
+_JUMPS = 20
 _NEW = 4
 _MORE = 1.25
 _MIN_BUCKETS = 4
@@ -131,14 +132,15 @@ def _compare(a: Period, b: Period) -> Shift:
     unknown = abs(b.step_ms - a.step_ms)
     waits = a.core_wait_ms, b.core_wait_ms
     doubt = unknown if waits[0] is None or waits[1] is None else _doubt(waits[0], waits[1])
-    sure = []
+    # A machine that jitters much also jumps, by far more.
+    jitter = min(max(a.spread, b.spread), 1)
+    sure, wander = [], exp(2 * jitter + _JUMPS * jitter**2)
     for old, new in pairs.values():
         share = (old.ms * a.steps + new.ms * b.steps) / 1e3 / (a.seconds + b.seconds)
         noise = ERRORS * hypot(a.error_ms(old, share), b.error_ms(new, share))
         if abs(new.ms - old.ms) <= noise or _line_shift(old, new, noise).state in _IDLE:
             continue
         factor = _factor(a, b, old.ms_in(_ON_CORE), new.ms_in(_ON_CORE))
-        wander = exp(2 * max(a.spread, b.spread))
         # One kind of work may suffer twice as much as the others.
         ends = min(factor**2, 1) / wander, max(factor**2, 1) * wander
         low, high = sorted(_own(old, new, end) for end in ends)
