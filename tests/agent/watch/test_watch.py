@@ -98,7 +98,8 @@ def test_a_jobs_earliest_and_last_steps_are_checked(shared_site, watch):
     job = shared_site.job("stalls.last_step", env={"SLURM_JOB_ID": "77", "PROFD_JOB": "nightly"})
     eventually(lambda: job.pid in [each.pid for each in shared_site.client.processes()])
     shared_site.client.add_rule(Rule(pids=(job.pid,), slow_s=0.3))
-    shared_site.client.processes()  # its agent answers only after it has read the rule
+    # Its agent answers only after it has read the rule.
+    eventually(lambda: not shared_site.client.processes(job.pid)[0].stale)
     job.finish()
     found = eventually(lambda: shared_site.client.incidents(Selector(jobs=("slurm-77",))))
     assert found[-1].step == 12

@@ -7,8 +7,10 @@ multiprocessing's. `threading.excepthook` stays the job's.
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from time import monotonic
 from types import FrameType
@@ -19,6 +21,7 @@ from profd.agent._shared.paths import is_own
 from profd.agent._shared.protocol import FEEDER, TASK, THREAD
 from profd.agent._waits import uses
 
+_AWAITABLE = ("queue", "_queue", "threading", "_thread", "concurrent", "multiprocessing")
 _KEPT, _MAX_FRAMES = 8, 5
 _TASK_EVERY_S = 1.0
 """A job may have thousands of futures fail, and expect it."""
@@ -28,8 +31,13 @@ class Failure(NamedTuple):
     thread: dict[str, Any]
     """A `Thread` message."""
     time: float
-    objects: set[int]
-    """The ids of those that were in its reach."""
+    objects: dict[int, weakref.ref[Any] | None]
+    """By id, those that were in its reach."""
+
+    def reached(self, awaited: object) -> bool:
+        """A queue that died with the thread may have left its address to another."""
+        reference = self.objects.get(id(awaited))
+        return id(awaited) in self.objects if reference is None else reference() is awaited
 
 
 recent: dict[str, deque[Failure]] = {kind: deque(maxlen=_KEPT) for kind in (THREAD, TASK, FEEDER)}
@@ -93,4 +101,15 @@ def _describe(kind: str, error: BaseException) -> Failure:
     thread.update(exception=described["exception"], frames=described["frames"][-20:])
     frames: list[FrameType] = [frame for frame, _ in exceptions.walk(error)]
     frames = [frame for frame in frames if is_own(frame.f_code.co_filename)] or frames
-    return Failure(thread, monotonic(), set().union(*map(uses.ids_in_reach, frames[:_MAX_FRAMES])))
+    reach = (each for frame in frames[:_MAX_FRAMES] for each in uses.in_reach(frame))
+    return Failure(thread, monotonic(), {id(each): _reference(each) for each in reach})
+
+
+def _reference(value: object) -> weakref.ref[Any] | None:
+    """Only to Python's own queues, locks and futures: torch will not swap a tensor that has one."""
+    bases = type.__dict__["__mro__"].__get__(type(value))
+    modules = (type.__dict__["__module__"].__get__(base) for base in bases)
+    if any(type(name) is str and name.partition(".")[0] in _AWAITABLE for name in modules):
+        with suppress(TypeError):
+            return weakref.ref(value)
+    return None

@@ -154,7 +154,7 @@ class _Reading:
         return [self._listed[ident]["tid"] for ident in idents]
 
     def _failed(self, awaited: Any) -> list[int]:
-        return [each.thread["tid"] for each in self.failures if id(awaited) in each.objects]
+        return [each.thread["tid"] for each in self.failures if each.reached(awaited)]
 
 
 def _joined_at_exit(main: int) -> list[int]:

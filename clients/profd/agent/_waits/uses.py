@@ -98,9 +98,13 @@ def self_of(frame: FrameType) -> Any:
 
 
 def ids_in_reach(frame: FrameType) -> set[int]:
-    """Of what its code names, and of its `self`'s attributes, which another method may use."""
+    return set(map(id, in_reach(frame)))
+
+
+def in_reach(frame: FrameType) -> list[Any]:
+    """What its code names, and its `self`'s attributes, which another method may use."""
     found = [value for _, value in objects_of(frame, uses_in(frame.f_code))]
     if (owner := self_of(frame)) is not None and not issubclass(type(owner), _CONTAINERS):
         for part in gc.get_referents(owner)[:_MAX_ATTRIBUTES]:
             found += list(islice(part.values(), _MAX_ATTRIBUTES)) if type(part) is dict else [part]
-    return set(map(id, found))
+    return found
