@@ -7,6 +7,7 @@ slow to import, so a module that every profctl command loads imports this one on
 from __future__ import annotations
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,6 +43,11 @@ def state(pid: int) -> str:
 def is_stopped(pid: int) -> bool:
     """Whether a signal or a debugger has stopped the process."""
     return state(pid) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+def age(start_time: float) -> float:
+    """Seconds since a process's `start_time`."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_time
 
 
 def start_time(pid: int) -> float | None:

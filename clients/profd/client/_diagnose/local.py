@@ -46,7 +46,7 @@ def has_local_pids(source: Client | Fleet, hostname: str) -> bool:
 
     if (started := host.start_time(info.pid)) is None:
         return False
-    age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - started
+    age_s = host.age(started)
     return -1 < age_s - info.uptime_s < _DAEMON_STARTUP_S
 
 

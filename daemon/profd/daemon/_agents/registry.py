@@ -51,7 +51,7 @@ class Agent:
         """From `host.start_time`. It tells this process from a later one with the same pid."""
         self.ancestors = host.ancestors(pid)
         self.parent_started = (self.ancestors and host.start_time(self.ancestors[0])) or 0.0
-        started = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + start_time
+        started = time.time() - host.age(start_time)
         job_ids = schedulers.job_ids(pid, self.ancestors)
         self.process = Process(pid=pid, job_ids=job_ids, started=started)
         self.known_captures: set[str] = set()

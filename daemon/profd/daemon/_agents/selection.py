@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -91,7 +90,7 @@ async def _find(registry: Registry, pid: int, directory: Path) -> list[Agent]:
         process_tree = [*registry.descendants_of(pid), *filter(None, [registry.agents.get(pid)])]
         await registry.refresh(process_tree)
         agents = _trainers_in(pid, process_tree)
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - start_time
+        age = host.age(start_time)
         max_age = STARTING_S
         if not process_tree:
             max_age = _CONNECTING_S * (4 if _started_by_profctl(pid) else 1)

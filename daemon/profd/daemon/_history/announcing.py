@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from profd._diagnosis.frames import same_function
 from profd._diagnosis.history.changes import in_force
+from profd._diagnosis.history.jobs import may_be_a_wait
 from profd._diagnosis.history.wording import NEW
 from profd.daemon._agents.registry import Agent
 from profd.daemon._captures.lifecycle import Lifecycle
@@ -33,27 +33,26 @@ class Announcer:
         self._lifecycle, self._store, self._router = lifecycle, store, router
         self._announced: deque[tuple[object, float]] = deque(maxlen=1000)
 
+    def admits(self, run: Run, change: PaceChange) -> bool:
+        """Whether the change is news. If so, it counts as announced from now on."""
+        has_ranks = bool(run.job) and (run.world_size or 0) > 1
+        what = run.job if has_ranks else run.id, change.where, change.is_slower
+        ages = [abs(change.at - at) for key, at in self._announced if key == what]
+        is_repeat = has_ranks and min(ages, default=_SAME_S) < _SAME_S
+        if is_repeat or sum(age < _REPEATS_S for age in ages) >= _REPEATS:
+            return False
+        self._announced.append((what, change.at))
+        return True
+
     async def announce(
-        self, agent: Agent, run_id: str, change: PaceChange, job: Sequence[Run]
+        self, agent: Agent, run: Run, change: PaceChange, is_behind: bool
     ) -> PaceChange | None:
         """Returns the change with its finding, if it has got one."""
-        if (run := next((each for each in job if each.id == run_id), None)) is None:
-            return None
-        blamed = next((each for each in run.changes if each.step == change.step), change)
-        what = run.story, change.where, change.is_slower
-        ages = [abs(change.at - at) for key, at in self._announced if key == what]
-        is_repeat = min(ages, default=_SAME_S) < _SAME_S and (run.world_size or 0) > 1
-        if blamed.rank not in (None, run.rank) or is_repeat:
-            return None
-        if sum(age < _REPEATS_S for age in ages) >= _REPEATS:
-            return None
-        self._announced.append((what, change.at))
         explained = None
-        if in_force(run.changes) is blamed and agent.ring is not None:
+        if in_force(run.changes) == change and agent.ring is not None:
             with suppress(ProfdError, msgspec.DecodeError, asyncio.TimeoutError):
                 explained = await self._explain(agent, change)
         change = explained or change
-        behind = blamed.rank is not None and change.is_slower
         incident = Incident(
             time=change.at,
             kind=CHANGE if change.is_slower else RECOVERY,
@@ -61,8 +60,8 @@ class Announcer:
             duration_ms=change.after_ms,
             normal_ms=change.before_ms,
             where=change.where,
-            finding="The other ranks wait for it. " * behind + change.finding,
-            culprits=(run.rank or 0,) * behind,
+            finding="The other ranks wait for it. " * is_behind + change.finding,
+            culprits=(run.rank or 0,) * is_behind,
             capture_id=change.capture_id,
         )
         await self._router.report(agent, incident)
@@ -80,6 +79,8 @@ class Announcer:
         if (text := await asyncio.to_thread(self._store.summary, capture.id)) is None:
             return change
         change = replace(change, capture_id=capture.id)
+        if may_be_a_wait(change):  # its own findings cannot say for whom
+            return change
         for finding in msgspec.json.decode(text, type=Summary).findings:
             if same_function(finding.where or "", change.where):
                 headline = finding.headline.removeprefix(NEW)

@@ -21,7 +21,7 @@ from profd.daemon._history.record import Record
 from profd.daemon._store import files, run_file
 from profd.daemon._store.incidents import matches
 from profd.daemon._store.runs import RunStore
-from profd.model import Bucket, ProcessGoodput, ProcessSteps, Run, Selector, Step
+from profd.model import Bucket, PaceChange, ProcessGoodput, ProcessSteps, Run, Selector, Step
 from profd.model._history import RUN_PREFIX, Gap
 
 _MAX_ENDED_UNSAVED = 256
@@ -72,6 +72,12 @@ class Archive:
         ]
         newest = {run.pid: run for run in sorted(found, key=lambda run: run.started)}
         return [run for run in found if run.pid not in selector.pids or newest[run.pid] is run]
+
+    def culprit(self, run: Run, change: PaceChange) -> int | None:
+        """The rank that the others of its job wait for since that change, if there is one."""
+        job = self.runs(Selector(jobs=(run.job or run.id,)))
+        own = (each for other in job if other.id == run.id for each in other.changes)
+        return next((each.rank for each in own if each.step == change.step), None)
 
     def history(
         self, selector: Selector, since: float, until: float, count: int, with_lines: bool
@@ -138,8 +144,8 @@ def _as_of_now(run: Run) -> Run:
     if run.ended is not None:
         return run
     if run.host == socket.gethostname():
-        since_boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        is_live = abs(since_boot + (host.start_time(run.pid) or inf) - run.started) < _SILENT_S
+        started = time.time() - host.age(host.start_time(run.pid) or inf)
+        is_live = abs(started - run.started) < _SILENT_S
     else:
         is_live = time.time() - run.seen < _SILENT_S
     return run if is_live else replace(run, ended=run.seen, note=_END_UNSEEN)

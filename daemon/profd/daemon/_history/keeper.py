@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from profd import host
 from profd._diagnosis.history.changes import in_force
+from profd._diagnosis.history.jobs import SAME_MOMENT_S, may_be_a_wait
 from profd.agent._recorders.ring.memory import SharedMemory
 from profd.daemon._agents import goodput
 from profd.daemon._agents.registry import Agent, Registry
@@ -128,7 +129,10 @@ class Keeper:
         run, changes = await self._call(self._add, agent, workers, min(recording, default=inf))
         agent.change = in_force(run.changes)
         for change in changes:
-            self._track(self._announce(agent, run, change))
+            if may_be_a_wait(change) and self._peers(agent):
+                self._tasks.spawn(self._announce_if_unclaimed(agent, run, change))
+            else:
+                self._track(self._announce(agent, run, change))
 
     def _add(
         self, agent: Agent, workers: list[int], recording: float
@@ -148,12 +152,19 @@ class Keeper:
         self._archive.save([record] * bool(changes))
         return record.run, changes
 
+    async def _announce_if_unclaimed(self, agent: Agent, run: Run, change: PaceChange) -> None:
+        """A wait may be found before the change of the rank that it is for."""
+        await asyncio.sleep(SAME_MOMENT_S)
+        if await self._call(self._archive.culprit, run, change) is None:
+            self._track(self._announce(agent, run, change))
+
     async def _announce(self, agent: Agent, run: Run, change: PaceChange) -> None:
-        assert self._announcer is not None
-        peers = [a for a in self._trainers() if run.job and a.process.job == run.job]
-        await self._catch_up([peer for peer in peers if peer is not agent])
-        job = await self._call(self._archive.runs, Selector(jobs=(run.job or run.id,)))
-        if explained := await self._announcer.announce(agent, run.id, change, job):
+        if self._announcer is None or not self._announcer.admits(run, change):
+            return
+        await self._catch_up(self._peers(agent))
+        culprit = await self._call(self._archive.culprit, run, change)
+        is_behind = culprit is not None and change.is_slower
+        if explained := await self._announcer.announce(agent, run, change, is_behind):
             await self._call(self._amend, run.id, explained)
             agent.change = explained if agent.change == change else agent.change
 
@@ -183,6 +194,10 @@ class Keeper:
 
     def _trainers(self) -> list[Agent]:
         return [a for a in self._registry.agents.values() if a.process.role is Role.TRAINER]
+
+    def _peers(self, agent: Agent) -> list[Agent]:
+        job = agent.process.job
+        return [a for a in self._trainers() if job and a.process.job == job and a is not agent]
 
     def _track(self, work: Any) -> None:
         self._pending.add(task := self._tasks.spawn(work))

@@ -12,7 +12,8 @@ from profd._diagnosis.history.wording import DEVICE, STRAGGLER
 from profd.model import PaceChange, Run
 from profd.model._command import program
 
-_SAME_MOMENT_S = 30.0
+SAME_MOMENT_S = 30.0
+"""The ranks of a job each find one change by themselves, up to so long apart."""
 _BY_ADDRESS = "torch-"
 """Unrelated jobs share such a name, since torchrun's address has a default."""
 
@@ -33,6 +34,11 @@ def telling_ranks(runs: Sequence[Run]) -> list[Run]:
         max(ranks, key=lambda run: sum(each.rank in (None, run.rank) for each in run.changes))
         for _, ranks in groupby(runs, lambda run: run.attempt)
     ]
+
+
+def may_be_a_wait(change: PaceChange) -> bool:
+    """For another rank. A device that waits in a collective counts as busy."""
+    return change.cause in (STRAGGLER, DEVICE)
 
 
 def _attempts(runs: Sequence[Run]) -> Iterator[list[Run]]:
@@ -85,19 +91,18 @@ def _restarts(earlier: list[Run], later: list[Run]) -> bool:
 
 
 def _blamed(change: PaceChange, run: Run, ranks: Sequence[Run]) -> PaceChange:
-    """A device that waits in a collective counts as busy, so it may be waiting too."""
     beside = [
         (other, each)
         for other in ranks
         for each in other.changes
         if each.is_slower == change.is_slower
-        and each.at - _SAME_MOMENT_S <= change.until
-        and change.at - _SAME_MOMENT_S <= each.until
+        and each.at - SAME_MOMENT_S <= change.until
+        and change.at - SAME_MOMENT_S <= each.until
     ]
-    causes = [pair for pair in beside if pair[1].cause not in (STRAGGLER, DEVICE)]
+    causes = [pair for pair in beside if not may_be_a_wait(pair[1])]
     if not causes or len(causes) == len(beside):
         return change
-    if change.cause not in (STRAGGLER, DEVICE):
+    if not may_be_a_wait(change):
         return replace(change, rank=run.rank)
     culprit, theirs = max(causes, key=lambda pair: abs(pair[1].after_ms - pair[1].before_ms))
     what = "It waits for" if change.is_slower else "It waits less for"

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from profd._diagnosis.frames import parse_place
+from profd._diagnosis.history.jobs import SAME_MOMENT_S
 from profd.agent._shared.protocol import DEVICE_IDLE, MEMORY
 from profd.model import Bucket, PaceChange, Run
 from profd.model._history import LineShift
@@ -23,7 +24,6 @@ from profd.plugins.builtin._saving import save_page
 from profd.plugins.builtin._source import excerpt
 
 _SCRIPTS = ("charts", "curves", "findings", "changes", "pace")
-_SAME_MOMENT_S = 30.0
 _Excerpt = Callable[[str, Run], dict[str, Any]]
 
 
@@ -134,7 +134,7 @@ def _belongs(seen: _Seen, group: Sequence[_Seen]) -> bool:
     if not group or any(each.run.id == seen.run.id for each in group):
         return False
     first = group[0].change
-    return seen.change.at <= max(first.at, first.until) + _SAME_MOMENT_S
+    return seen.change.at <= max(first.at, first.until) + SAME_MOMENT_S
 
 
 def _change(group: Sequence[_Seen], ranks: int, source: _Excerpt) -> dict[str, Any]:
