@@ -25,8 +25,10 @@ def test_it_opens_whole(site):
     assert (follower["rank"], follower["exit_status"]) == (0, 1)
     summary = site.json("summary", answer["capture_id"])
     assert [step["step"] for step in summary["ranks"][0]["steps"]] == list(range(35, 41))
-    assert {op["name"]: op["calls"] for op in summary["ops"]}["FusedBackward"] == 6
-    assert "died in step 40, so the verdict is of the steps before" in summary["warnings"][0]
+    assert {op["name"]: op["calls"] for op in summary["ops"]}["FusedBackward"] == 5
+    spans = site.spans(site.client.capture(answer["capture_id"]))
+    assert sum(span["name"] == "FusedBackward" for span in spans) == 6
+    assert "died in step 40, so the figures are of the steps before" in summary["warnings"][0]
 
 
 def _cut_to(stored, read):

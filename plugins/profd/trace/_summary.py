@@ -65,14 +65,15 @@ def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, lis
     attempt = failures.attempt
     warnings = list(trace.warnings)
     attempt("the warnings", lambda: warnings.extend(_warnings(trace, ranks)), None)
-    unrated = _Rates([None] * len(ranks), {})
-    rates = attempt("the rates", lambda: _rates(ranks, peak, warnings), unrated)
     if unfinished := unfinished_steps(trace):  # it lasts until the death was noticed
         judged = rank_times(trace, callees, by_rank, unfinished)
+        calls = calls.take(np.isin(calls.row, np.concatenate([each.calls.row for each in judged])))
         warnings.append(
-            f"the process died in step {unfinished[0].number}, so the verdict is of the steps "
+            f"the process died in step {unfinished[0].number}, so the figures are of the steps "
             "before that. `profctl postmortem` says why it died"
         )
+    unrated = _Rates([None] * len(ranks), {})
+    rates = attempt("the rates", lambda: _rates(judged, peak, warnings), unrated)
     no_memory: list[tuple[Memory, ...]] = [()] * len(ranks)
     memory = attempt("the peak of memory", lambda: list(peak_memory(trace, ranks)), no_memory)
     accounts: Accounts = {}
@@ -83,9 +84,9 @@ def _measure(trace: Trace, peak: Peak, failures: Failures) -> tuple[Summary, lis
             lambda: tuple(map(_rank_summary, ranks, judged, memory, rates.utilization)),
             (),
         ),
-        ops=attempt("the operators", lambda: _ops(callees, calls, rates.products, ranks), ()),
+        ops=attempt("the operators", lambda: _ops(callees, calls, rates.products, judged), ()),
         shapes=rates.shapes,
-        collectives=attempt("the collectives", lambda: collectives(ranks), ()),
+        collectives=attempt("the collectives", lambda: collectives(judged), ()),
         layers=attempt("the layers", lambda: layers(judged), ()),
         hotspots=attempt("the hotspots", lambda: _hotspots(_busiest(judged, accounts)), ()),
         warnings=tuple(map(printable, warnings)),

@@ -120,6 +120,16 @@ def near(seconds):
     return pytest.approx(seconds, rel=0.1)
 
 
+def test_one_stall_is_one_stretch_whatever_hiccups_its_function_has_had(job):
+    for seconds in 0.6, 0.6, 90:
+        job.run(seconds, own("upload"))
+        job.train(100)
+    assert job.longest("other")["stretches"] == 1
+    job.run(30, own("upload"))
+    job.train(100)
+    assert job.longest("other")["stretches"] == 2
+
+
 @pytest.mark.parametrize("no_grad", [True, False])
 def test_an_evaluation_is_found_whatever_its_name_and_owns_its_waits(job, no_grad):
     for _ in range(4):

@@ -73,7 +73,10 @@ def take(
 def take_last(
     memory: SharedMemory, process: Process, count: int, ended: float, folder: Path
 ) -> Taken:
-    """A dead process's last steps, with the one that it died in. `ended` is in Unix time."""
+    """A dead process's last steps, with the one that it died in. `ended` is in Unix time.
+
+    It cannot be captured again, so they go back as far as the latest that has its operators.
+    """
     held = HeldSteps(memory, _MARKS_OF_LAST_STEPS, ended)
     if held.running is None:
         reason = Reason(
@@ -82,6 +85,7 @@ def take_last(
         choice = _Choice(held.slices(held.now - _LAST_NS), reason, by_clock=True)
     else:
         text = f"The process ended in step {held.running.number}, which is recorded up to there."
+        count = max(count, _steps_back_to_operators(held))
         choice = _Choice([*held.ended[-count:], held.running], Reason(reasons.PROCESS_EXITED, text))
     return _copy(memory, held, choice, process, folder, is_dead=True)
 
@@ -235,12 +239,15 @@ def _notes(
     if by_clock:
         parts = "each stretch with or without operators counts" if steps[1:] else "all of it counts"
         yield f"No whole step is held for this time, so {parts} as one."
-    if not by_clock and not any(step.operators for step in steps):
-        recorded = (back for back, step in enumerate(reversed(held.ended), 1) if step.operators)
-        if back := next(recorded, None):
-            yield f"The latest step that has its operators was {back:,} steps back."
+    is_bare = not by_clock and not any(step.operators for step in steps)
+    if is_bare and (back := _steps_back_to_operators(held)):
+        yield f"The latest step that has its operators was {back:,} steps back."
     if memory.word(layout.SCOPES_SINCE_AT) > steps[0].start + 1_000_000:
         yield _NO_SCOPES
+
+
+def _steps_back_to_operators(held: HeldSteps) -> int:
+    return next((back for back, step in enumerate(reversed(held.ended), 1) if step.operators), 0)
 
 
 def _line(kind: str, **fields: Any) -> bytes:

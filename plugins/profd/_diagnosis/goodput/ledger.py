@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from itertools import accumulate
+
 from profd._diagnosis.frames import Frame
 from profd._diagnosis.goodput import kinds
 from profd.model import Activity
@@ -12,6 +15,8 @@ _MAX_PLACES = 12
 _MAX_ENTRIES = kinds.MAX_ACTIVITIES - 2 * len(kinds.KINDS)
 """The rest is kept for each kind's entry with no place."""
 _MAX_TEXT = 200
+_SLIGHT = 0.02
+"""The briefest stretches are not counted while they make up only this share of an entry."""
 
 _Key = tuple[str, tuple[str, ...]]
 
@@ -19,10 +24,35 @@ _Key = tuple[str, tuple[str, ...]]
 class _Entry:
     def __init__(self) -> None:
         self.ns = 0.0
-        self.stretches = 0
+        self.count_by_size: Counter[int] = Counter()
+        self.ns_by_size: Counter[int] = Counter()
+        """Of its stretches, by the power of two of their length."""
+        self._open = 0, 0
+        """How many stretches the latest step has had, and their time."""
         self.last_end = 0
         self.last_stretch = -1
         self.places: dict[Frame, float] = {}
+
+    def add(self, ns: float, stretch: int, times: int) -> None:
+        if stretch == self.last_stretch and self._open[0]:
+            times, earlier = self._open
+            self._count(times, earlier, -1)
+        else:
+            earlier = 0
+        self.ns, self.last_stretch, self._open = self.ns + ns, stretch, (times, earlier + int(ns))
+        self._count(*self._open, 1)
+
+    def _count(self, times: int, ns: int, sign: int) -> None:
+        size = (ns // max(times, 1)).bit_length()
+        self.count_by_size[size] += sign * times
+        self.ns_by_size[size] += sign * ns
+
+    def stretches(self) -> int:
+        """One stall does not become a periodic cost by a few hiccups in the same function."""
+        sizes = sorted(self.ns_by_size)
+        below = accumulate(self.ns_by_size[size] for size in sizes)
+        counted = (size for size, ns in zip(sizes, below, strict=True) if ns >= _SLIGHT * self.ns)
+        return sum(self.count_by_size[size] for size in counted)
 
     def add_place(self, place: Frame, ns: float) -> None:
         if place not in self.places and len(self.places) >= _MAX_PLACES:
@@ -31,9 +61,11 @@ class _Entry:
 
     def merge(self, other: _Entry) -> None:
         self.ns += other.ns
-        self.stretches += other.stretches
+        self.count_by_size.update(other.count_by_size)
+        self.ns_by_size.update(other.ns_by_size)
         self.last_end = max(self.last_end, other.last_end)
-        self.last_stretch = max(self.last_stretch, other.last_stretch)
+        if other.last_stretch > self.last_stretch:
+            self.last_stretch, self._open = other.last_stretch, other._open
         for place, ns in other.places.items():
             self.add_place(place, ns)
 
@@ -59,11 +91,8 @@ class Ledger:
         if (entry := self._entries.get((kind, function))) is None:
             self._make_room()
             entry = self._entries.setdefault((kind, function), _Entry())
-        stretch = self._interruptions if kind == kinds.TRAINING else step
-        if stretch != entry.last_stretch:
-            entry.stretches += times
-        entry.ns += ns
-        entry.last_stretch, entry.last_end = stretch, max(entry.last_end, end)
+        entry.add(ns, self._interruptions if kind == kinds.TRAINING else step, times)
+        entry.last_end = max(entry.last_end, end)
         if place:
             entry.add_place(place, ns)
 
@@ -83,7 +112,7 @@ class Ledger:
                 kind=kind,
                 seconds=entry.ns / 1e9,
                 where=entry.where(),
-                stretches=1 if kind == kinds.STARTUP else min(entry.stretches, 2**62),
+                stretches=1 if kind == kinds.STARTUP else min(entry.stretches(), 2**62),
                 last_end_s=max(now - entry.last_end, 0) / 1e9,
             )
             for (kind, _), entry in entries

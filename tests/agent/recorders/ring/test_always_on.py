@@ -201,6 +201,17 @@ def test_a_dense_job_keeps_its_scopes_always_and_says_which_steps_have_operators
     job.finish()
 
 
+def test_a_dense_jobs_post_mortem_has_operators_of_whole_steps(site):
+    job = site.job("ring.dense")
+    eventually(lambda: process(site, job).operator_share < 0.1)
+    job.process.send_signal(signal.SIGKILL)
+    job.wait(-signal.SIGKILL)
+    capture = site.client.capture(site.json("postmortem", "--pid", job.pid)["capture_id"])
+    *whole, last = site.client.summary(capture.id).ranks[0].steps
+    assert not last.finished and len(whole) >= 5
+    assert site.counts(capture)["aten::mse_loss"] == sum(step.operators for step in whole) > 0
+
+
 def test_a_burst_of_threads_and_a_long_step_lose_nothing(site):
     job = site.job("ring.light", "0.1")
     after_steps(site, job, 2)
