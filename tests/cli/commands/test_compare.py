@@ -3,6 +3,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -105,6 +106,18 @@ def test_no_process_or_file_is_left_however_profctl_ends(site, number):
 )
 def test_a_command_that_cannot_be_timed_gets_a_clear_error(site, command, options, said):
     assert said in site.profctl("compare", *options, command, "true", status=1).stderr
+
+
+def test_no_file_of_the_users_folder_passes_for_a_module(site):
+    (site.root / "click.py").write_text("raise SystemExit('imported')")
+    done = subprocess.run(
+        [Path(sys.executable).with_name("profctl"), "compare", "true", "true"],
+        env=site.env,
+        cwd=site.root,
+        capture_output=True,
+        text=True,
+    )
+    assert "A ended without taking a step." in done.stderr
 
 
 @pytest.mark.parametrize("words", [(" ", "b"), ("a", "b", "--warmup=0"), ("a", "b", "--timeout=0")])

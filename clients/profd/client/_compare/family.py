@@ -25,6 +25,7 @@ class Family:
         environment: Mapping[str, str],
         output: Path,
         folders: Iterable[Path] = (),
+        cwd: str | None = None,
     ) -> None:
         """The `folders` are removed after it."""
         self._output = output
@@ -33,6 +34,7 @@ class Family:
             [sys.executable, _KEEPER],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            cwd=cwd,
             env={**os.environ, "PROFD_DISABLE": "1"},
             start_new_session=True,
         )

@@ -34,12 +34,12 @@ class Workshop:
         return {**port, **with_agent(os.environ), "PROFD_DIR": str(self.folder)}
 
     def start_daemon(self) -> Family:
-        """It is given none of the user's settings, such as a port."""
+        """It is given none of the user's settings, such as a port, nor their folder's modules."""
         argv = [sys.executable, "-m", "profd.daemon.main", f"--config={os.devnull}"]
         argv += [f"--{name.replace('_', '-')}={value}" for name, value in self._flags.items()]
         kept = {name: value for name, value in os.environ.items() if not name.startswith("PROFD_")}
         environment = {**kept, "PROFD_DISABLE": "1", "PROFD_HISTORY": "off"}
-        return Family(argv, environment, self.folder / "daemon.out", [self.folder])
+        return Family(argv, environment, self.folder / "daemon.out", [self.folder], cwd="/")
 
 
 @contextmanager
