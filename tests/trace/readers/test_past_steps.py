@@ -29,6 +29,13 @@ def test_a_usual_step_borrows_samples_at_the_same_point_and_a_slow_one_does_not(
     assert len(found.samples) == len(spans().samples)
 
 
+def test_one_step_with_operators_among_many_gets_half_of_the_samples():
+    found = spans(*[10] * 70)
+    found.steps[1:] = [StepLine(s.n, s.start, s.end, operators=False) for s in found.steps[1:]]
+    past_steps.complete(found)
+    assert 99 <= len(offsets(found, found.steps[0])) < 105
+
+
 def test_usage_and_history_are_of_the_time_of_the_steps():
     found = spans(1500)
     for second in (8, 10, 11, 12, 13):

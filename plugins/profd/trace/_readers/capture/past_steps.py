@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from profd.trace._readers.capture.spans import SampleLine, Spans
+from profd.trace._readers.capture.spans import SampleLine, Spans, StepLine
 
 _ENOUGH_SAMPLES = 200
 """As many as a window of two seconds has."""
@@ -59,10 +59,11 @@ def _borrow_samples(spans: Spans) -> list[SampleLine]:
     """A few short steps hold hardly a sample. The latest steps that were as long lend theirs.
 
     Each goes to the same point of a step of about that length. So a step that is unlike the
-    earlier ones keeps only its own.
+    earlier ones keeps only its own. Steps with operators get half of them or more, however few
+    they are, since only those can tie an operator to its line.
     """
-    steps = sorted(spans.steps, key=lambda step: step.end - step.start)
-    lengths, starts = [step.end - step.start for step in steps], spans.earlier_starts
+    steps = sorted(spans.steps, key=_length)
+    recorded, starts = [step for step in steps if step.operators], spans.earlier_starts
     first, last = spans.steps[0].start, spans.steps[-1].end
     moments = {sample.time for sample in spans.samples if first <= sample.time < last}
     usual = median([end - start for start, end in pairwise(starts)] or [0])
@@ -74,13 +75,23 @@ def _borrow_samples(spans: Spans) -> list[SampleLine]:
             continue
         if sample.time not in moments and len(moments) >= _ENOUGH_SAMPLES:
             break
-        alike = range(bisect_left(lengths, length / _ALIKE), bisect_right(lengths, length * _ALIKE))
+        alike = (at % 2 and _as_long(recorded, length)) or _as_long(steps, length)
         if alike and length < max(_SLOW_FACTOR * usual, usual + _SLOW_NS):
             moments.add(sample.time)
-            step = steps[alike[at % len(alike)]]
-            offset = (sample.time - starts[at - 1]) * (step.end - step.start) // length
+            step = alike[at // 2 % len(alike)]
+            offset = (sample.time - starts[at - 1]) * _length(step) // length
             borrowed.append(SampleLine(sample.stack, sample.tid, step.start + offset, sample.state))
     return borrowed
+
+
+def _as_long(steps: list[StepLine], length: int) -> list[StepLine]:
+    """They are in order of length."""
+    first = bisect_left(steps, length / _ALIKE, key=_length)
+    return steps[first : bisect_right(steps, length * _ALIKE, key=_length)]
+
+
+def _length(step: StepLine) -> int:
+    return step.end - step.start
 
 
 def _usage(spans: Spans) -> dict[str, float]:
