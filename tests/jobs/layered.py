@@ -71,4 +71,17 @@ def train(how="plain", device="cpu"):
         optimizer.step()
 
 
+def unlike():
+    """One block is slow, and two other models share a class."""
+    kit.load_optimizers()
+    model = Net(8, lambda block, x: block(x))
+    model.h.extend(Block(8) for _ in range(2))
+    model.h[2].attn.seconds = 0.2, 0
+    actor, critic = nn.Sequential(nn.ReLU(), nn.Linear(8, 8)), nn.Sequential(nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    for _ in kit.loop():
+        critic(actor(model(torch.ones(8, 8)))).mean().backward()
+        optimizer.step()
+
+
 kit.main(globals())

@@ -106,6 +106,7 @@ class ModuleSpans:
         self._spans = spans
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._names: dict[str, int] = {}
+        self._builds: dict[str, dict[int, int]] = {}
 
     def before(self, module: Any, frame: FrameType, *_: object) -> Callable[[], None] | None:
         if not self._spans.active:
@@ -125,10 +126,18 @@ class ModuleSpans:
     def _find_path(self, module: Any, frame: FrameType) -> str:
         for root in (*_enclosing_modules(frame), module):
             if not self._path(root):
-                for path, inner in root.named_modules(prefix=type(root).__name__):
+                for path, inner in root.named_modules(prefix=self._name_of_model(root)):
                     if not self._path(inner):
                         self._paths[id(inner)] = (weakref.ref(inner), path)
         return self._path(module) or type(module).__name__
+
+    def _name_of_model(self, root: Any) -> str:
+        """Models of one class share a name only if they have the same layers."""
+        name = type(root).__name__
+        build = hash(tuple((path, type(inner).__name__) for path, inner in root.named_modules()))
+        known = self._builds.setdefault(name, {})
+        number = known.setdefault(build, len(known) + 1)
+        return name if number == 1 else f"{name}#{number}"
 
 
 def _enclosing_modules(frame: FrameType) -> list[Any]:

@@ -6,6 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from math import inf
+from statistics import median_low
 
 import numpy as np
 
@@ -20,6 +23,8 @@ from profd.trace._model import Ints, printable
 _MAX_LAYERS, _MAX_DEPTH = 500, 50
 _MIN_LEAVES = 4
 """Fewer layers of one class, with nothing in them, are most likely of different sizes."""
+_STANDS_OUT = 3
+"""A block that takes so many times as long as its like keeps a row of its own."""
 _NUMBERED = re.compile(r"(.*\.|)([0-9]{1,9})", re.DOTALL)
 _CALLS, _FORWARD, _BACKWARD, _DEVICE_FORWARD, _DEVICE_BACKWARD = range(5)
 
@@ -32,6 +37,8 @@ class _Node:
     kind: str = ""
     depth: int = -1
     first_call: int = 0
+    briefest_ns: float = inf
+    """Of its forward calls, which a busy machine does not lengthen."""
     figures: np.ndarray = field(default_factory=lambda: np.zeros(5))
     children: dict[str, _Node] = field(default_factory=dict)
 
@@ -47,17 +54,18 @@ def layers(ranks: Sequence[RankTime]) -> tuple[Layer, ...]:
         if len(modules := own.take(own.having(Role.MODULE))):
             nodes = own.take(own.having(Role.BACKWARD))
             graph = Graph(rank, own.take(own.having(Role.OPERATOR, Role.BACKWARD)))
-            again = calls_around(nodes, modules.track, modules.start) >= 0
-            root = _tree(rank, modules, again, _figures(rank, modules, again, nodes, graph))
+            around = calls_around(nodes, modules.track, modules.start)
+            root = _tree(rank, modules, around >= 0, _figures(rank, modules, around, nodes, graph))
             rows = _rows([root], "", len(rank.lengths), bool(rank.device), bool(graph))
             return tuple(rows)[:_MAX_LAYERS]
     return ()
 
 
 def _figures(
-    rank: RankTime, modules: Calls, again: np.ndarray, nodes: Calls, graph: Graph
+    rank: RankTime, modules: Calls, around: Ints, nodes: Calls, graph: Graph
 ) -> np.ndarray:
-    """For each call. One that backward makes `again`, for a checkpoint, is part of its node."""
+    """For each call. One with a node `around` it is run again for a checkpoint, as its backward."""
+    again = around >= 0
     figures = np.zeros((len(modules) + 1, 5))  # the last row takes what is no module's
     figures[:-1, _CALLS], figures[:-1, _FORWARD] = ~again, modules.self_time * ~again
     makers = np.full(len(nodes) + 1, -1)
@@ -66,12 +74,15 @@ def _figures(
         np.add.at(figures[:, _BACKWARD], makers[:-1], nodes.duration)
         inner = np.flatnonzero((outer := _parents(nodes)) >= 0)
         np.subtract.at(figures[:, _BACKWARD], makers[outer[inner]], nodes.duration[inner])
+        figures[:-1, _BACKWARD] += modules.self_time * again
+        np.subtract.at(figures[:, _BACKWARD], makers[around], modules.self_time * again)
     if device := rank.device:
         launched = device.launches
         times = device.calls.duration * launched.found * (device.calls.role != Role.COMM_KERNEL)
-        node = launched.inside(nodes)
-        np.add.at(figures[:, _DEVICE_FORWARD], launched.inside(modules), times * (node < 0))
-        np.add.at(figures[:, _DEVICE_BACKWARD], makers[node], times)
+        node, module = launched.inside(nodes), launched.inside(modules)
+        np.add.at(figures[:, _DEVICE_FORWARD], module, times * (node < 0))
+        owners = np.where(np.append(again, False)[module], module, makers[node])
+        np.add.at(figures[:, _DEVICE_BACKWARD], owners, times)
     return figures[:-1]
 
 
@@ -104,6 +115,8 @@ def _tree(rank: RankTime, modules: Calls, again: np.ndarray, figures: np.ndarray
             node = parent.children[path] = by_path[path] = _Node(path, kind, parent.depth + 1, at)
         of_call[at] = node
         node.figures += figures[at]
+        if not again[at] and node is not parent:
+            node.briefest_ns = min(node.briefest_ns, int(modules.duration[at]))
     return root
 
 
@@ -141,7 +154,11 @@ def _folded(by_name: dict[str, list[_Node]]) -> Iterator[tuple[str, list[_Node]]
         match, build = _NUMBERED.fullmatch(name), [each.kind for each in node.children.values()]
         key = (match[1], node.kind, *build) if match else name
         alike[key].append((int(match[2]) if match else 0, name))
-    for numbered in alike.values():
+    for group in alike.values():
+        usual = median_low(by_name[name][0].briefest_ns for _, name in group)
+        odd = {name for _, name in group if by_name[name][0].briefest_ns > _STANDS_OUT * usual}
+        yield from ((name, by_name[name]) for name in sorted(odd))
+        numbered = [pair for pair in group if pair[1] not in odd]
         first, nodes = numbered[0][1], [node for _, name in numbered for node in by_name[name]]
         if len(numbered) >= (2 if nodes[0].children else _MIN_LEAVES):
             yield first.rstrip("0123456789") + _range(sorted(n for n, _ in numbered)), nodes
@@ -150,7 +167,6 @@ def _folded(by_name: dict[str, list[_Node]]) -> Iterator[tuple[str, list[_Node]]
 
 
 def _range(numbers: Sequence[int]) -> str:
-    if numbers[-1] - numbers[0] == len(numbers) - 1:
-        return f"{numbers[0]}-{numbers[-1]}"
-    shown = numbers if len(numbers) <= 3 else (*numbers[:2], "…", numbers[-1])
-    return ",".join(map(str, shown))
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    parts = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return ",".join(parts if len(parts) <= 3 else (*parts[:2], "…", parts[-1]))
