@@ -44,6 +44,14 @@ def test_a_new_function_is_found_although_each_of_its_lines_is_short():
     assert change.where.startswith("audit (")
 
 
+def test_a_new_line_is_dated_by_itself_though_the_machine_slowed_down_just_before():
+    def lines(time):
+        return scaled(1.4, 92, 100)(time) | ({(AUDIT, PYTHON): 0.5} if time >= 100 else {})
+
+    [change] = changes_in(series(1, 200, lines=lines))
+    assert change.where == AUDIT and change.at - START == pytest.approx(100, abs=3)
+
+
 def test_a_recovery_undoes_a_slowdown_and_a_short_one_is_neither():
     up, down = changes_in(series(1, 300, lines=adding((AUDIT, SLEEP), 0.6, 100, 200)))
     assert (up.kind, up.cause, down.kind) == ("slower", "blocking-call", "recovery")

@@ -126,7 +126,14 @@ def _judge(parts: Sequence[Bucket], series: Sequence[float], at: int) -> Found |
         first = max(k for k in range(at + 1) if not k or (series[k] - level) * rise <= 0)
     else:
         paces = before.step_ms, after.step_ms
+    if shift.is_new and lines and shift.own_ms > 0 and not is_drift:
+        first = at = _first_with(parts, at, lines[0].where)  # the machine may have slowed before
     return Found(parts[first].start, parts[first].step, is_drift, *paces, (*lines,), parts[at].step)
+
+
+def _first_with(parts: Sequence[Bucket], start: int, where: str) -> int:
+    later = range(start, len(parts))
+    return next((k for k in later if any(e.where == where for e in parts[k].lines)), start)
 
 
 def _usual(parts: Sequence[Bucket]) -> Period:
