@@ -3,7 +3,6 @@
 It runs until it has enough steps for the peers, and writes its mean step to the file `step_ms`.
 """
 
-import gc
 import os
 import signal
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
@@ -22,10 +22,12 @@ LIFE_S = 120
 WARM_UP_STEPS, STEPS, SECONDS = 5, 50, 3.0
 
 
-def largest_model():
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    size = lambda each: (sum(p.numel() for p in each.parameters()), len([*each.modules()]))  # noqa: E731
-    return max(modules, key=size, default=nn.Identity())
+def largest_model(step):
+    """Of the modules that a step calls."""
+    called = [nn.Identity()]
+    with register_module_forward_pre_hook(lambda module, _: called.append(module)):
+        step()
+    return max(called, key=lambda module: sum(each.numel() for each in module.parameters()))
 
 
 def under_traceml(build):
@@ -65,8 +67,7 @@ def under_traceml(build):
 
     DataLoader.__iter__ = batches
     step, has_loader = build(), False
-    step()
-    model = largest_model()
+    model = largest_model(step)
     return traced
 
 
