@@ -13,8 +13,7 @@ from typing import Any
 import msgspec
 
 from profd._diagnosis.deaths.captures import (
-    POSTMORTEM_FILE,
-    StoredPostmortem,
+    add_postmortem,
     dead_targets,
     explains,
 )
@@ -25,7 +24,6 @@ from profd.client._transfer import download
 from profd.config import Address, Settings, ensure_daemon, load_settings, parse_address
 from profd.model import (
     MANIFEST,
-    STORE_FORMAT,
     Capture,
     DaemonInfo,
     Event,
@@ -216,8 +214,7 @@ class Client:
             download(self._channel, capture.id, artifact, folder / Path(artifact.file).name)
         (folder / MANIFEST).write_bytes(msgspec.json.encode(Manifest(capture=capture)))
         if postmortem := self._postmortem_of(capture):
-            stored = StoredPostmortem(STORE_FORMAT, postmortem)
-            (folder / POSTMORTEM_FILE).write_bytes(msgspec.json.encode(stored))
+            add_postmortem(folder, postmortem)
         return capture
 
     def _postmortem_of(self, capture: Capture) -> Postmortem | None:

@@ -115,6 +115,13 @@ def test_a_job_that_raises_gets_its_findings_and_its_post_mortem(shared_site):
     assert job.stderr.endswith("Error: the command failed with status 1.\n")
 
 
+def test_the_files_of_a_job_that_died_begin_with_that(shared_site, tmp_path):
+    answer = tmp_path / "answer.md"
+    assert started(shared_site, script("raises"), "-o", answer).process.wait() == 1
+    death, _, steps = answer.read_text().partition("### Its earlier steps")
+    assert "ValueError: the loss is nan" in death and "upload" in steps
+
+
 def test_a_job_that_is_killed_still_has_its_steps_in_the_account(shared_site):
     job = started(shared_site, script("is_killed"), "--json")
     eventually(lambda: [p for p in shared_site.client.processes() if p.recorder])
@@ -150,7 +157,7 @@ def test_a_job_on_a_device_has_its_kernels_and_its_peak(sim_site):
     ("command", "status", "words"),
     [
         (["sh", "-c", "exit 7"], 7, "failed with status 7, and took no step"),
-        (["true"], 1, "No agent started under it"),
+        (["true"], 1, "No agent reported from under it"),
         ([sys.executable, "-c", "exit(4)"], 4, "failed with status 4, and took no step"),
         (["train.py"], 127, "write `python` before it"),
     ],

@@ -114,8 +114,8 @@ def _describe_lines(found: Comparison) -> str:
     times = f"{duration(line.a_ms)} → {duration(line.b_ms)}"
     if line.where == UNSAMPLED:
         return (
-            f"The largest part has no known line, as for a kernel whose call is too brief to be "
-            f"sampled: {times}. `profctl diff` of two captures lists the kernels."
+            f"The largest part has no known line, since no stack sample leads to it: {times}. "
+            "`profctl diff` of two captures lists the operators and kernels that changed."
         )
     return f"The largest part is in {without_folders(line.where)}: {times}."
 

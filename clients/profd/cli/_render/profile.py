@@ -40,7 +40,8 @@ def _export(found: Profile, exports: Exports) -> None:
     if found.capture is not None and exports.wanted:
         try:
             with Client() as client:
-                result.export(client, found.capture, exports)
+                death = found.postmortem.id if found.postmortem and not found.interrupted else ""
+                result.export(client, found.capture, exports, death)
         except (ProfdError, OSError) as error:
             note(f"Error: no file was written. {error}")
 

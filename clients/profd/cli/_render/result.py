@@ -7,6 +7,7 @@ from typing import Any
 import click
 import msgspec
 
+from profd._diagnosis.deaths.captures import add_postmortem
 from profd.cli._args.exports import Exports
 from profd.cli._render.summary import print_summary
 from profd.cli._terminal.output import COMPLETE, FAILURE, PARTIAL, note, print_json, safe, styled
@@ -59,11 +60,15 @@ def print_next_commands(capture: Capture) -> None:
     click.echo(f"For the whole trace: profctl export {capture.id} -o trace.json.gz")
 
 
-def export(client: Client, capture: Capture, exports: Exports | None) -> bool:
-    """Returns whether there was anything to do."""
+def export(
+    client: Client, capture: Capture, exports: Exports | None, postmortem_id: str = ""
+) -> bool:
+    """Returns whether there was anything to do. The post-mortem is of a death since the capture."""
     if exports is None or not (exports.wanted and capture.state.has_result):
         return False
     with downloaded(client, capture.id) as folder:
+        for postmortem in client.postmortems(id_prefix=postmortem_id) if postmortem_id else ():
+            add_postmortem(folder, postmortem)
         exports.run(folder, f"profd-{capture.id}")
     return True
 

@@ -30,8 +30,8 @@ _BEYOND_DRIFT = 2
 _STEPS_WITH_KERNELS = 2
 """So few tell more than many steps from the ring, which has no kernels."""
 _NO_AGENT = (
-    "No agent started under it. That needs Python 3.10 or newer on this host, which heeds "
-    "PYTHONPATH: not -I, -E or -S, and not in a container."
+    "No agent reported from under it. Either it ended at once, or it ran no Python of 3.10 or "
+    "newer on this host that heeds PYTHONPATH: one without -I, -E or -S, and not in a container."
 )
 _MAY_BE_WARM_UP = (
     "With no flight recorder, these steps may be of a warm-up. --wait N takes later ones."

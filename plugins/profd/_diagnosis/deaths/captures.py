@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+import msgspec
 from msgspec import Struct
 
 from profd.agent._shared.reasons import PROCESS_EXITED
 from profd.model._postmortems import Postmortem
-from profd.model._records import Capture, Target
+from profd.model._records import STORE_FORMAT, Capture, Target
 
 POSTMORTEM_FILE = "postmortem.json"
 """Its name in the copy of a capture."""
@@ -17,6 +20,11 @@ POSTMORTEM_FOLDER = "postmortems"
 class StoredPostmortem(Struct, frozen=True):
     format: int
     postmortem: Postmortem
+
+
+def add_postmortem(copy: Path, postmortem: Postmortem) -> None:
+    stored = StoredPostmortem(STORE_FORMAT, postmortem)
+    (copy / POSTMORTEM_FILE).write_bytes(msgspec.json.encode(stored))
 
 
 def dead_targets(capture: Capture) -> list[Target]:
@@ -30,4 +38,11 @@ def explains(postmortem: Postmortem, capture: Capture) -> bool:
         death.capture_id == capture.id
         or (death.pid in dead and death.started <= capture.created <= death.ended)
         for death in postmortem.processes
+    )
+
+
+def shares_a_process(postmortem: Postmortem, capture: Capture) -> bool:
+    pids = {target.pid for target in capture.targets}
+    return any(
+        each.pid in pids and each.started <= capture.created for each in postmortem.processes
     )

@@ -88,6 +88,12 @@ def diagnosis(trace: Trace) -> DeathDiagnosis | None:
     return None
 
 
+def died_later(trace: Trace) -> bool:
+    """The trace is of steps well before the death that it carries."""
+    given = (rank.metadata.get(POSTMORTEM_KEY) for rank in trace.ranks)
+    return any(isinstance(each, dict) and each.get("is_later") for each in given)
+
+
 def postmortem(trace: Trace) -> dict[str, Any] | None:
     if (found := diagnosis(trace)) is None:
         return None
@@ -96,7 +102,8 @@ def postmortem(trace: Trace) -> dict[str, Any] | None:
     end = re.escape(processes[0]["end"].rstrip("."))
     first = re.match(rf"[^.]*{end}\.|.*?\.(?= |$)|.*", found.finding, re.DOTALL)
     headline = first[0] if first else ""
-    return {**msgspec.to_builtins(found), "processes": processes, "headline": headline}
+    shown = {"processes": processes, "headline": headline, "is_later": died_later(trace)}
+    return {**msgspec.to_builtins(found), **shown}
 
 
 def _death(death: Death) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def of_trace(trace: Trace, quotes_source: bool) -> Document:
     document = Document("Why the job ended" if death else "Where the step goes", quotes_source)
     if death:
         add_death(document, death)
-        document.heading("Its last steps")
+        document.heading("Its earlier steps" if _job.died_later(trace) else "Its last steps")
     document.say(_steps(summary), *(f"Warning: {each}." for each in summary.warnings[:_FINDINGS]))
     for number, finding in enumerate(summary.findings[:_FINDINGS], 1):
         whose = "" if finding.rank is None else f" on rank {finding.rank}"
@@ -47,9 +47,11 @@ def of_trace(trace: Trace, quotes_source: bool) -> Document:
 
 def _steps(summary: Summary) -> str:
     timed = [rank for rank in summary.ranks if rank.median_step_ms]
-    if (rank := max(timed, key=lambda rank: rank.median_step_ms or 0, default=None)) is None:
+    if not timed:
         return ""
-    whose = f" on the slowest of {len(timed)} ranks" * (len(timed) > 1)
+    blamed = summary.findings[0].rank if summary.findings else None
+    rank = max(timed, key=lambda rank: (rank.rank == blamed, rank.median_step_ms or 0))
+    whose = f" on {rank.label}, one of {len(timed)}," * (len(timed) > 1)
     steps = plural(len(rank.steps), "step")
     said = f"The median of {steps}{whose} is {duration(rank.median_step_ms)}."
     times = {title: getattr(rank.phases, name, 0) for name, title in PHASE_TITLES.items()}

@@ -13,7 +13,9 @@ from profd.plugins.builtin._source import excerpt
 
 _MAX_TEXT = 1500
 _WORD = re.compile(r"`([^`]+)`([.,:;]?)(?!\S)|[^\s\[]*\[[0-9, ]+\]\S*|\S+")
-_ACTS = re.compile(r"[\\`*\[\]<>&|~$@#]|(?<![^\W_])_|_(?![^\W_])|://|www\.|:\w+:|^[-+=]+$")
+_ACTS = re.compile(
+    r"[\\`*\[\]<>&|~$@#]|(?<![^\W_])_|_(?![^\W_])|://|www\.|(?i:gh)-[0-9]|:\w+:|^[-+=]+$"
+)
 _LIST_NUMBER = re.compile(r"^([0-9]+)([.)])(?= |$)")
 
 
@@ -23,7 +25,10 @@ def text(sentence: str) -> str:
     def word(match: re.Match[str]) -> str:
         if match[1]:
             return code(match[1]) + match[2]
-        return code(match[0]) if _ACTS.search(match[0]) else match[0]
+        if not _ACTS.search(match[0]):
+            return match[0]
+        bare = match[0].rstrip(".,;") or match[0]
+        return code(bare) + match[0][len(bare) :]
 
     return _LIST_NUMBER.sub(r"\1\\\2", _WORD.sub(word, _one_line(sentence)))
 
@@ -51,10 +56,10 @@ class Document:
         if lines := [f"- {item}" for item in items if item]:
             self._blocks.append("\n".join(lines))
 
-    def block(self, lines: Iterable[str], language: str = "text") -> None:
+    def block(self, lines: Iterable[str]) -> None:
         if content := "\n".join(map(_visible, lines)):
             fence = _fence(content, 3)
-            self._blocks.append(f"{fence}{language}\n{content}\n{fence}")
+            self._blocks.append(f"{fence}text\n{content}\n{fence}")
 
     def place(self, where: str | None, started: float | None) -> None:
         """With its source, if that is on this host. `started` is when the job read its code."""
@@ -76,7 +81,7 @@ class Document:
 
     def job(self, commands: Iterable[str], versions: Iterable[str], *settings: str) -> None:
         self.heading("The job")
-        self.block(commands, "sh")
+        self.block(commands)
         known = [*dict.fromkeys(filter(None, versions)), f"written by profd {version('profd')}"]
         self.items([text("; ".join(known)), *map(text, settings)])
 

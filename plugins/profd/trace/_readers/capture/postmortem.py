@@ -15,6 +15,7 @@ from profd._diagnosis.deaths.captures import (
     StoredPostmortem,
     dead_targets,
     explains,
+    shares_a_process,
 )
 from profd._diagnosis.deaths.diagnosis import diagnose_death
 from profd.model import STORE_FORMAT, Capture, Postmortem
@@ -24,19 +25,25 @@ from profd.trace._readers.stream import Warn
 
 
 def read_postmortem(folder: Path, capture: Capture, warn: Warn) -> Any:
-    """A `DeathDiagnosis` as plain values, or None. Only its first process keeps its details."""
-    if not dead_targets(capture):
-        return None
-    in_store = sorted((folder.resolve().parent / POSTMORTEM_FOLDER).glob("*.json"), reverse=True)
-    for path in (folder / POSTMORTEM_FILE, *in_store):
-        if (postmortem := _read(path)) and explains(postmortem, capture):
+    """A `DeathDiagnosis` as plain values, or None. Only its first process keeps its details.
+
+    A capture's own file may be of a death that came after it, and then `is_later` is set.
+    """
+    own, store = folder / POSTMORTEM_FILE, folder.resolve().parent / POSTMORTEM_FOLDER
+    in_store = sorted(store.glob("*.json"), reverse=True) if dead_targets(capture) else ()
+    for path in (own, *in_store):
+        if (postmortem := _read(path)) is None:
+            continue
+        is_later = not explains(postmortem, capture)
+        if not is_later or (path is own and shares_a_process(postmortem, capture)):
             masked = mask_json(msgspec.json.encode(postmortem))
             postmortem = msgspec.json.decode(masked, type=Postmortem)
             diagnosis = diagnose_death(postmortem)
             first, *others = (replace(each, collectives=None) for each in diagnosis.processes)
             others = [replace(each, threads=(), steps=(), memory=()) for each in others]
-            return msgspec.to_builtins(replace(diagnosis, processes=(first, *others)))
-    if (folder / POSTMORTEM_FILE).exists():
+            found = msgspec.to_builtins(replace(diagnosis, processes=(first, *others)))
+            return {**found, "is_later": is_later}
+    if own.exists():
         warn(f"{POSTMORTEM_FILE} is left out: it is damaged, or is of another capture")
     return None
 

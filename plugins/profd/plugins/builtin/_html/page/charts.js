@@ -100,11 +100,11 @@ function drawLines(report, timeline, limit = FIRST_LINES) {
 }
 
 function drawGoodput({ summary, histories }, firstRank) {
-  const usable = (rank) => histories[rank].goodput.wall_s > 0 && histories[rank].goodput.activities.length > 0;
+  const usable = (rank) => histories[rank].goodput.wall_s > 0 && histories[rank].goodput.activities.some(({ kind }) => kind !== "startup");
   fillSelect($("#goodput-rank"), summary.ranks, firstRank, (rank) => {
     const { wall_s: wall, activities } = histories[rank].goodput;
     const training = sum(activities.filter(({ kind }) => kind === "training").map(({ seconds }) => seconds));
-    $("#goodput-share").replaceChildren("It has trained for ", element("b", {}, percent(training / wall)), ` of the ${seconds(wall)} since its agent started.`);
+    $("#goodput-share").replaceChildren("Before the capture, it trained for ", element("b", {}, percent(training / wall)), ` of the ${seconds(wall)} since its agent started.`);
     $("#goodput-bars").replaceChildren();
     const longest = largest(activities.map((activity) => activity.seconds));
     for (const { kind, where, seconds: length } of activities.filter((activity) => activity.seconds > wall / 1000)) {

@@ -39,8 +39,8 @@ function drawPostmortem({ postmortem }, timeline) {
   // The capture need not be of the process that failed first.
   const shown = processes.find(({ moment }) => moment) ?? first;
   const what = shown === first ? "its last moments" : `the last moments of ${shown.label}`;
-  place.append(link(() => timeline.showEnd(shown.moment), `Show ${what} on the timeline`));
+  if (!postmortem.is_later) place.append(link(() => timeline.showEnd(shown.moment), `Show ${what} on the timeline`));
   $("#postmortem").append(why, place);
   $("#postmortem").hidden = false;
-  $("#findings").append(element("h2", {}, "Its last steps"));
+  $("#findings").append(element("h2", {}, postmortem.is_later ? "Its earlier steps" : "Its last steps"));
 }
