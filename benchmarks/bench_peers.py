@@ -76,7 +76,7 @@ def with_train_doctor(site: Site, job: tuple[str, str], ranks: int = 1, *options
     torchrun = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"
     command = sys.executable, *torchrun * (ranks > 1), JOB, "train-doctor", *job
     report = output(site, "-m", "train_doctor", "profile", "--json", *options, "--", *command)
-    found = json.loads(report or '{"error": "it took too long"}')
+    found = json.loads(report or '{"error": "it gave no answer"}')
     if found["error"]:
         return Said("failed", evidence=str(found["error"]))
     for first in found["findings"]:
