@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from profd._diagnosis.states import State
 from profd.client._compare.estimate import CONFIDENCE, MIN_ROUNDS, margin
 from profd.model.comparison import UNSAMPLED
 from profd.model.diff import LineChange
@@ -80,7 +81,5 @@ def _shares(summary: Summary) -> dict[str, float]:
 
 
 def _own_ms(line: Line) -> float:
-    foreign = (
-        ms for state, ms in line.states.items() if "for a core" in state or "profiler" in state
-    )
+    foreign = (line.states.get(state.value, 0) for state in (State.CORE, State.PROFILER))
     return line.step_ms - sum(foreign)
