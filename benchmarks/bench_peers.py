@@ -21,7 +21,7 @@ from tests.support.site import Site
 JOB = Path(__file__).with_name("peer_job.py")
 PATIENCE_S, ROUNDS = 180, 9
 
-# The part of the step that a job's fix shortens. These labels were made before a peer had run.
+# The part of the step that a job's fix shortens. Model-labelled, from the jobs' docstrings.
 INPUT, MODEL, REST, RANKS = "input", "model", "the rest", "ranks"
 _JOBS_OF = {
     (INPUT,): """adaptation birdsong bookshop cardiology census churn collider_events faces
